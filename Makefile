@@ -1,0 +1,59 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+INSTALL_PROJECT := PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation
+NATIVE_SOURCES := $(shell find native/src native/include native/tools -type f -not -name '*.pyc') native/CMakeLists.txt
+C_FILES := $(shell find native tests bench -name '*.[ch]')
+
+.PHONY: run build test test-slow test-sanitizers lint format clean
+
+run: build
+	@exec $(BIN)/bonsaiq serve --model "$(MODEL)" $(ARGS)
+
+build: .venv/.built
+
+test: .venv/.dev build
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/.dev build
+	$(BIN)/pytest -m slow $(ARGS)
+
+# The C tests, once under ASan with UBSan and once under TSan.
+test-sanitizers: .venv/.tools
+	set -e; export PATH="$(CURDIR)/$(BIN):$$PATH"; for sanitizer in address,undefined thread; do \
+	    folder=build/sanitize-$${sanitizer%,*}; \
+	    cmake -S native -B $$folder -G Ninja -DBONSAIQ_TESTS=ON -DBONSAIQ_SANITIZE=$$sanitizer --log-level=WARNING; \
+	    cmake --build $$folder; \
+	    ctest --test-dir $$folder --output-on-failure --no-tests=error; \
+	done
+
+lint: .venv/.dev build
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/mypy -p bonsaiq
+	$(BIN)/lint-imports --no-logo
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format --quiet .
+	$(BIN)/clang-format -i $(C_FILES)
+
+clean:
+	rm -rf .venv build
+
+.venv/.tools: constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) scikit-build-core cffi setuptools cmake ninja
+	@touch $@
+
+.venv/.built: .venv/.tools pyproject.toml $(NATIVE_SOURCES)
+	@echo "Building bonsaiq..."
+	@$(INSTALL_PROJECT) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.tools pyproject.toml
+	$(INSTALL_PROJECT) --editable '.[dev]'
+	@touch $@

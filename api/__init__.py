@@ -1,0 +1,1 @@
+"""HTTP dialects over one `Generation` type and one event stream."""

@@ -1,0 +1,1 @@
+"""A fair, queue-backed language-model service for CPUs."""

@@ -1,0 +1,3 @@
+from bonsaiq.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Front ends for GBNF and JSON Schema. They need no model."""

@@ -1,0 +1,105 @@
+"""A model as the engine wants it, whichever kind of file it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsaiq.protocol.card import ModelCard
+
+
+class TensorType(Enum):
+    """Storage formats, as (weights per block, bytes per block, what tells equal sizes apart)."""
+
+    F32 = (1, 4, "")
+    F16 = (1, 2, "IEEE")
+    BF16 = (1, 2, "brain")
+    Q8_0 = (32, 34, "")
+    Q2_0 = (64, 18, "")
+    # First-generation Q2_0 has the same bytes, and is read as this type.
+    PQ2_0 = (128, 34, "")
+    PTQ1_0 = (128, 28, "")
+
+    def size_bytes(self, weights: int) -> int:
+        block_weights, block_bytes, _ = self.value
+        return weights // block_weights * block_bytes
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor's bytes lie: `rows` runs of `columns` values. A vector has one row."""
+
+    type: TensorType
+    rows: int
+    columns: int
+    path: Path
+    offset: int
+
+    @property
+    def size_bytes(self) -> int:
+        return self.type.size_bytes(self.rows * self.columns)
+
+    def map(self) -> NDArray[np.uint8]:
+        """The stored bytes. They stop counting as resident memory when the array is dropped."""
+        return np.memmap(self.path, np.uint8, "r", self.offset, (self.size_bytes,))
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    key_heads: int
+    value_heads: int
+    head_size: int
+    conv_kernel: int
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: Literal["llama", "qwen35"]
+    width: int
+    ffn_width: int
+    vocab_size: int
+    # One entry per trunk layer: True for DeltaNet, False for attention.
+    recurrent_layers: tuple[bool, ...]
+    heads: int
+    kv_heads: int
+    head_size: int
+    norm_epsilon: float
+    rope_dimensions: int
+    rope_base: float
+    # True turns (x[2i], x[2i + 1]), as llama GGUF files need; False turns (x[i], x[i + rope_dimensions / 2]).
+    rope_adjacent: bool
+    # Each query head is followed by a gate of its size.
+    gated_attention: bool
+    # Query and key heads are normalised before they are turned.
+    qk_norm: bool
+    delta_net: DeltaNet | None
+
+
+@dataclass(frozen=True)
+class Hadamard:
+    block_size: int
+    # By input width. An identity sign mode gives vectors of ones.
+    signs: Mapping[int, NDArray[np.int8]]
+    # Tensors whose input is H(s * x). With a tied head, "output.weight" is among them.
+    rotated: frozenset[str]
+    # Rows of the embedding table are s * H(row).
+    rotated_embedding: bool
+    # The input of a rotated ssm_out has its value heads grouped by key head.
+    grouped_values: bool
+
+
+@dataclass(frozen=True)
+class Model:
+    """A checked model: every tensor that the architecture needs is present, with the right shape."""
+
+    architecture: Architecture
+    # By GGUF name, with the norm before the feed-forward always called "ffn_norm". A tied head has no "output.weight".
+    tensors: Mapping[str, Tensor]
+    hadamard: Hadamard | None
+    card: ModelCard
+    # The files that hold the weights.
+    files: tuple[Path, ...]

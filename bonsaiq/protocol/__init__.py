@@ -1,0 +1,1 @@
+"""What API and workers say to each other, and its stored form."""

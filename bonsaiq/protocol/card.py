@@ -1,0 +1,22 @@
+"""What an API needs to know of a model, so that it needs no model file."""
+
+from bonsaiq.protocol.record import Record
+
+
+class ModelCard(Record):
+    name: str
+    # In the format of Hugging Face's tokenizer.json, whatever file it came from.
+    tokenizer_json: str
+    # Rows of the output layer. Ids past the tokenizer's last are padding and have no text.
+    vocab_size: int
+    chat_template: str | None
+    bos_token: int | None
+    eos_token: int | None
+    add_bos: bool
+    # Every token that ends a reply.
+    end_tokens: tuple[int, ...]
+    # Fields of `Sampling` that the model's files recommend.
+    sampling_defaults: dict[str, int | float]
+    trained_context: int
+    # Prompt plus reply, per request. A worker lowers it to what it planned memory for.
+    context_limit: int

@@ -1,0 +1,59 @@
+"""What a job's log holds: any number of Progress and Tokens events, then one Done or Failed."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from bonsaiq.protocol.record import Record, unpack_fields
+
+
+class Progress(Record):
+    """How far the prompt has been read."""
+
+    kind: Literal["progress"] = "progress"
+    processed: int
+    total: int
+    elapsed_ms: float
+
+
+class Logprobs(Record):
+    chosen: float
+    # (token, log-probability), likeliest first.
+    top: tuple[tuple[int, float], ...] = ()
+
+
+class Tokens(Record):
+    """New tokens, and the text that became certain with them. The reply is all `text` joined."""
+
+    kind: Literal["tokens"] = "tokens"
+    tokens: tuple[int, ...]
+    text: str
+    logprobs: tuple[Logprobs, ...] | None = None
+    # Mirostat's state after these tokens, which a resume cannot rebuild from tokens alone.
+    mirostat_mu: float | None = None
+
+
+class Done(Record):
+    kind: Literal["done"] = "done"
+    reason: Literal["eos", "word", "limit"]
+    stop_word: str | None = None
+    prompt_tokens: int
+    # Every token drawn, the end token included.
+    completion_tokens: int
+    prompt_ms: float
+    predicted_ms: float
+
+
+class Failed(Record):
+    kind: Literal["failed"] = "failed"
+    # invalid: the request is at fault; unavailable: no worker served it in time; internal: we are at fault.
+    code: Literal["invalid", "canceled", "deadline", "unavailable", "internal"]
+    message: str
+
+
+Event = Progress | Tokens | Done | Failed
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
+
+
+def unpack_event(packed: bytes) -> Event:
+    return _EVENT.validate_python(unpack_fields(packed))

@@ -1,0 +1,1 @@
+"""Everything that knows how jobs, events and model cards lie in Redis."""

@@ -1,0 +1,1 @@
+"""The cffi binding of the C library: forward pass, sampler and grammar matcher."""

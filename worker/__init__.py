@@ -1,0 +1,1 @@
+"""An RQ worker with one resident model and several slots."""

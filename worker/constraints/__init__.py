@@ -1,0 +1,1 @@
+"""Ways to restrict which token may come next."""

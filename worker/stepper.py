@@ -1,0 +1,41 @@
+"""The line between a worker's two halves: the one that talks to Redis, and the one that runs the model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from bonsaiq.protocol.events import Event, Tokens
+from bonsaiq.protocol.generation import Generation
+
+
+@dataclass(frozen=True)
+class Update:
+    """What one step did for one job. After a Done or Failed event the job is already released."""
+
+    job_id: str
+    events: Sequence[Event]
+    # Prompt tokens computed in this step, replayed reply tokens included.
+    prefilled: int = 0
+
+
+class Stepper(Protocol):
+    """Runs the jobs that hold slots. All calls but `progress` come from one thread."""
+
+    def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
+        """Give a job a slot. `history` is its log from earlier attempts, which is never emitted again.
+
+        A job that cannot start gets a Failed event from the next step.
+        """
+
+    def park(self, job_id: str) -> None:
+        """Free the job's slot, but keep all that was computed for it."""
+
+    def unpark(self, job_id: str) -> None: ...
+
+    def release(self, job_id: str) -> None:
+        """Drop a running or parked job. An unknown one is ignored."""
+
+    def step(self) -> list[Update]: ...
+
+    def progress(self) -> int:
+        """A count that keeps rising during a step, unless the engine is stuck."""
