@@ -1,31 +1,37 @@
 """One reply to be generated. With the model and the KV type, this decides every token of it."""
 
+from typing import Annotated
+
 from pydantic import Field, NonNegativeInt
 
 from bonsaiq.protocol.constraint import ConstraintSource
 from bonsaiq.protocol.record import Record
-from bonsaiq.protocol.sampling import Sampling
+from bonsaiq.protocol.sampling import MAX_INT, Sampling, Token
+
+MAX_STOPS = 256
+MAX_STOP_CHARS = 1024
+MAX_TOP_LOGPROBS = 256
 
 
 class Reasoning(Record):
     """The reply may think first. The constraint then binds only what follows `end_token`."""
 
-    end_token: NonNegativeInt
+    end_token: Token
     # None when the prompt already opened the thought; otherwise the reply may open one with this as its first token.
-    start_token: NonNegativeInt | None = None
+    start_token: Token | None = None
 
 
 class Generation(Record):
-    prompt: tuple[NonNegativeInt, ...] = Field(min_length=1)
+    prompt: tuple[Token, ...] = Field(min_length=1)
     # Fixed at enqueue, so that prompt and reply fit the context. 0 only reads the prompt.
     max_tokens: NonNegativeInt
     sampling: Sampling = Sampling()
     # Which of a request's `n` replies this is. It keys the noise.
-    choice: NonNegativeInt = 0
+    choice: int = Field(0, ge=0, le=MAX_INT)
     constraint: ConstraintSource | None = None
     reasoning: Reasoning | None = None
-    stop: tuple[str, ...] = ()
+    stop: tuple[Annotated[str, Field(max_length=MAX_STOP_CHARS)], ...] = Field((), max_length=MAX_STOPS)
     # None reports no probabilities; 0 only the chosen token's.
-    top_logprobs: NonNegativeInt | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     # Report probabilities after the sampler chain instead of the model's own.
     post_sampling_probs: bool = False
