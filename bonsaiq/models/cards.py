@@ -1,0 +1,37 @@
+"""The parts of a model card that are made the same way for every kind of file."""
+
+from collections.abc import Iterable, Mapping
+
+from pydantic import ValidationError
+
+from bonsaiq.models.fields import Fields, shown
+from bonsaiq.protocol.errors import ModelError
+from bonsaiq.protocol.sampling import Sampling
+from bonsaiq.text.tokenizer import Tokenizer
+
+# Files often name one end token where the model was trained to use several.
+_END_OF_TURN = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+
+
+def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
+    try:
+        return Tokenizer(tokenizer_json, vocab_size)
+    except ValueError as error:
+        raise ModelError(f"the tokenizer is unusable: {shown(str(error))}") from None
+
+
+def end_tokens(tokenizer: Tokenizer, declared: Iterable[int | None]) -> tuple[int, ...]:
+    customary = {token for text, token in tokenizer.added_tokens.items() if text in _END_OF_TURN}
+    return tuple(sorted({token for token in declared if token is not None} | customary))
+
+
+def sampling_defaults(fields: Fields, names: Mapping[str, str]) -> dict[str, int | float]:
+    """`names` maps the file's keys to the fields of `Sampling`."""
+    defaults = {}
+    for key, name in names.items():
+        if key in fields:
+            try:
+                defaults[name] = getattr(Sampling.model_validate({name: fields.number(key, low=-1, high=2**31)}), name)
+            except ValidationError as error:
+                raise ModelError(f"{fields.prefix}{key} is {fields.get(key)}: {error.errors()[0]['msg']}") from None
+    return defaults

@@ -1,0 +1,221 @@
+"""A model from a Hugging Face folder."""
+
+from pathlib import Path
+from typing import Any
+
+from bonsaiq.models import cards
+from bonsaiq.models.description import Architecture, Model
+from bonsaiq.models.fields import Fields, shown
+from bonsaiq.models.files import json_object, read_text, reading
+from bonsaiq.models.layout import MAX_CONTEXT, MAX_LAYERS, MAX_VOCAB, StoredTensor, check_geometry, select_tensors
+from bonsaiq.models.safetensors_file import read_safetensors
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.errors import ModelError
+from bonsaiq.text.tokenizer import Tokenizer
+
+CONFIG, WEIGHTS, WEIGHTS_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+# Every file that is read, besides the weights.
+DESCRIPTION_FILES = (
+    CONFIG,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    WEIGHTS_INDEX,
+)
+
+_STORED_NAMES = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+    "attn_norm": "input_layernorm",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_output": "self_attn.o_proj",
+    "ffn_norm": "post_attention_layernorm",
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj",
+    "ffn_down": "mlp.down_proj",
+}
+_SAMPLING = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "typical_p": "typical_p",
+    "repetition_penalty": "repeat_penalty",
+}
+
+
+def load_folder(folder: Path, name: str) -> Model:
+    config, architecture = read_config(folder)
+    with reading(CONFIG):
+        tied = config.flag("tie_word_embeddings", False)
+    files = tuple(folder / file for file in weight_files(folder))
+    stored: dict[str, StoredTensor] = {}
+    for path in files:
+        with reading(path.name):
+            part = read_safetensors(path)
+            if repeated := part.keys() & stored.keys():
+                raise ModelError(f"tensor {shown(min(repeated))} is in another file too")
+        # Old checkpoints store RoPE's frequencies, which follow from the settings.
+        stored |= {name: tensor for name, tensor in part.items() if not name.endswith("rotary_emb.inv_freq")}
+
+    if tied and (head := stored.pop("lm_head.weight", None)):
+        stored.setdefault("model.embed_tokens.weight", head)
+    if not tied and "lm_head.weight" not in stored:
+        raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
+    tensors = select_tensors(architecture, stored, stored_name)
+    return Model(architecture, tensors, None, _card(folder, name, config, architecture.vocab_size), files)
+
+
+def stored_name(name: str) -> str:
+    """The Hugging Face name of a GGUF tensor."""
+    *block, part, _ = name.split(".")
+    return (f"model.layers.{block[1]}." if block else "") + _STORED_NAMES[part] + ".weight"
+
+
+def read_config(folder: Path) -> tuple[Fields, Architecture]:
+    if not (folder / CONFIG).exists():
+        if (folder / "adapter_config.json").exists():
+            raise ModelError("it is an adapter, not a language model; merge it into its base model first")
+        hint = "; give one of its .gguf files" if any(folder.glob("*.gguf")) else ""
+        raise ModelError(f"the folder has no {CONFIG}{hint}")
+    config = _read_json(folder / CONFIG)
+    with reading(CONFIG):
+        architecture = _architecture(config)
+        check_geometry(architecture)
+    return config, architecture
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / WEIGHTS).exists() or not (folder / WEIGHTS_INDEX).exists():
+        if not (folder / WEIGHTS).exists() and any(folder.glob("pytorch_model*.bin")):
+            raise ModelError("its weights are pickled (.bin); only safetensors are supported")
+        return [WEIGHTS]
+    weight_map = _read_json(folder / WEIGHTS_INDEX).get("weight_map")
+    files = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not files or not all(isinstance(file, str) and file.isprintable() and "/" not in file for file in files):
+        raise ModelError(f"{WEIGHTS_INDEX}: weight_map must map tensors to files in the same folder")
+    return sorted(set(files))
+
+
+def _read_json(path: Path, *, optional: bool = False) -> Fields:
+    with reading(path.name):
+        return Fields({} if optional and not path.exists() else json_object(read_text(path)))
+
+
+def _architecture(config: Fields) -> Architecture:
+    if (model_type := config.text("model_type")) != "llama":
+        raise ModelError(f"the architecture {shown(model_type)} is not supported in a folder; only llama is")
+    config.only("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
+    config.only("hidden_act", "silu", "swish")
+    config.only("partial_rotary_factor", 1)
+    for key in ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window", "quantization_config"):
+        config.only(key, False)
+
+    width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    head_size = config.integer("head_dim", max(width // heads, 1))
+    return Architecture(
+        name="llama",
+        width=width,
+        ffn_width=config.integer("intermediate_size"),
+        vocab_size=config.integer("vocab_size", high=MAX_VOCAB),
+        recurrent_layers=(False,) * config.integer("num_hidden_layers", high=MAX_LAYERS),
+        heads=heads,
+        kv_heads=config.integer("num_key_value_heads", heads),
+        head_size=head_size,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6, low=1e-30, high=1),
+        rope_dimensions=head_size,
+        rope_base=_rope_base(config),
+        rope_adjacent=False,
+        gated_attention=False,
+        qk_norm=False,
+        delta_net=None,
+    )
+
+
+def _rope_base(config: Fields) -> float:
+    """transformers 5 moved rope_theta and rope_scaling into rope_parameters."""
+    base = config.number("rope_theta", 10000, low=1)
+    for key in ("rope_scaling", "rope_parameters"):
+        settings = config.get(key, {})
+        if not isinstance(settings, dict):
+            raise ModelError(f"{key} is {shown(settings)}, but must be an object")
+        rope = Fields({f"{key}.{name}": value for name, value in settings.items()}, key + ".")
+        rope.only("rope_type", "default")
+        rope.only("type", "default")
+        rope.only("factor", 1)
+        rope.only("partial_rotary_factor", 1)
+        base = rope.number("rope_theta", base, low=1)
+    return base
+
+
+def _card(folder: Path, name: str, config: Fields, vocab_size: int) -> ModelCard:
+    with reading("tokenizer.json"):
+        tokenizer_json = read_text(folder / "tokenizer.json")
+        tokenizer = cards.checked_tokenizer(tokenizer_json, vocab_size)
+    with reading(CONFIG):
+        context = config.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
+        starts, ends = _token_ids(config, "bos_token_id", vocab_size), _token_ids(config, "eos_token_id", vocab_size)
+
+    generation = _read_json(folder / "generation_config.json", optional=True)
+    with reading("generation_config.json"):
+        ends = _token_ids(generation, "eos_token_id", vocab_size) + ends
+        sampling = cards.sampling_defaults(generation, _SAMPLING)
+        if not generation.flag("do_sample", True):
+            sampling["temperature"] = 0.0
+
+    settings = _read_json(folder / "tokenizer_config.json", optional=True)
+    with reading("tokenizer_config.json"):
+        # The chat template spells these two, so the tokenizer's names come before the config's ids.
+        starts = _named_token(settings, "bos_token", tokenizer) + starts
+        ends = _named_token(settings, "eos_token", tokenizer) + ends
+        add_bos = settings.flag("add_bos_token", bool(starts) and tokenizer.frames_text_with(starts[0]))
+        template = _inline_template(settings)
+    if (folder / "chat_template.jinja").exists():
+        with reading("chat_template.jinja"):
+            template = read_text(folder / "chat_template.jinja")
+
+    return ModelCard(
+        name=name,
+        tokenizer_json=tokenizer_json,
+        vocab_size=vocab_size,
+        chat_template=template or None,
+        bos_token=starts[0] if starts else None,
+        eos_token=ends[0] if ends else None,
+        add_bos=add_bos and bool(starts),
+        end_tokens=cards.end_tokens(tokenizer, ends),
+        sampling_defaults=sampling,
+        trained_context=context,
+        context_limit=context,
+    )
+
+
+def _token_ids(fields: Fields, key: str, vocab_size: int) -> list[int]:
+    value = fields.get(key, [])
+    listed = value if isinstance(value, list) else [value]
+    return [Fields({key: token}).integer(key, low=0, high=vocab_size - 1) for token in listed]
+
+
+def _named_token(settings: Fields, key: str, tokenizer: Tokenizer) -> list[int]:
+    value = settings.get(key)
+    text = value.get("content") if isinstance(value, dict) else value
+    if not text:
+        return []
+    token = tokenizer.token_id(text) if isinstance(text, str) else None
+    if token is None:
+        raise ModelError(f"{key} {shown(text)} is not a token")
+    return [token]
+
+
+def _inline_template(settings: Fields) -> str:
+    templates: Any = settings.get("chat_template")
+    if not isinstance(templates, list):
+        return settings.text("chat_template", "")
+    for entry in templates:
+        match entry:
+            case {"name": "default", "template": str(template)}:
+                return template
+    raise ModelError("chat_template lists no template named default")
