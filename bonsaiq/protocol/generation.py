@@ -11,6 +11,9 @@ from bonsaiq.protocol.sampling import MAX_INT, Sampling, Token
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 MAX_TOP_LOGPROBS = 256
+# Models leave a blank line between thought and answer. Tokens of newlines alone, up to this many newlines, may follow
+# the thought without being part of the answer.
+MAX_GAP_NEWLINES = 2
 
 
 class Reasoning(Record):
