@@ -1,0 +1,21 @@
+"""bonsaiq pull"""
+
+from typing import Annotated
+
+import typer
+
+from bonsaiq.models.digest import weights_digest
+from bonsaiq.models.load import load_model
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def pull(
+    model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help="owner/repo or owner/repo:QUANT.")],
+) -> None:
+    """Download a model into the Hugging Face cache, or update it there. Check it, and print where its weights lie."""
+    pulled = load_model(model, update=True)
+    weights_digest(pulled)  # Remembered, so that the first worker need not wait for it.
+    for path in pulled.files:
+        print(path)

@@ -1,0 +1,141 @@
+"""Write GGUF files with the `gguf` package, Bonsai's ternary types included."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+# Name: type id, bytes per 128 weights. Q2_0_g128 is the first generation's reading of id 42.
+TERNARY = {"Q2_0": (42, 36), "Q2_0_g128": (42, 34), "PQ2_0": (142, 34), "PTQ1_0": (143, 28), "TQ2_0": (35, 33)}
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    # Rows first, as NumPy has it.
+    shape: tuple[int, ...]
+    type_id: int
+    size_bytes: int
+    # Called only when the tensor is written, so that a large file needs little memory.
+    make_bytes: Callable[[], np.ndarray]
+
+
+def plain_tensor(values, kind):
+    """A tensor of one of the `gguf` package's own types."""
+    type_id = gguf.GGMLQuantizationType[kind]
+    data = gguf.quantize(np.asarray(values, np.float32), type_id)
+    return TensorRecord(values.shape, type_id, data.nbytes, lambda: data)
+
+
+def ternary_tensor(shape, kind, make_bytes):
+    type_id, group_bytes = TERNARY[kind]
+    return TensorRecord(tuple(shape), type_id, shape[0] * shape[1] // 128 * group_bytes, make_bytes)
+
+
+def pack_ternary(kind, trits, scales):
+    """One row of bytes per block, for groups of 128 trits (-1, 0, 1) with one scale each."""
+    codes = (trits.reshape(-1, 128) + 1).astype(np.uint8)
+    scale_bytes = scales.astype("<f2").reshape(-1, 1).view(np.uint8)
+    if kind == "PTQ1_0":
+        runs = []
+        for start, size, digits in ((0, 16, 5), (80, 8, 5), (120, 2, 4)):
+            run = codes[:, start : start + size * digits].reshape(-1, digits, size).astype(np.uint16)
+            fraction = sum(run[:, digit] * 3 ** (4 - digit) for digit in range(digits))
+            runs.append(((fraction * 256 + 242) // 243).astype(np.uint8))
+        return np.hstack([*runs, scale_bytes])
+    if kind == "TQ2_0":  # 256 weights share a scale, so every second scale is dropped.
+        packed = codes[:, :32] | codes[:, 32:64] << 2 | codes[:, 64:96] << 4 | codes[:, 96:] << 6
+        return np.hstack([packed.reshape(-1, 64), scale_bytes[::2]])
+    packed = codes[:, 0::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
+    if kind == "Q2_0":
+        return np.hstack([scale_bytes, packed[:, :16], scale_bytes, packed[:, 16:]])
+    return np.hstack([scale_bytes, packed])
+
+
+def write_gguf(path, metadata, tensors):
+    """`metadata` maps keys to plain values or lists, and `tensors` names to TensorRecords."""
+    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if isinstance(value, list | np.ndarray):
+            writer.add_array(key, value if isinstance(value, list) else value.tolist())
+        elif key != "general.architecture":
+            unsigned = type(value) is int and value >= 0
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if unsigned else gguf.GGUFValueType.get_type(value)
+            )
+    for name, tensor in tensors.items():
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.int8), tensor.size_bytes, raw_dtype=tensor.type_id)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in tensors.values():
+        writer.write_tensor_data(tensor.make_bytes())
+    writer.close()
+    return path
+
+
+def vocabulary_metadata(tokenizer, vocab_size, pre, filler=lambda token: (f"[PAD{token}]", 5)):
+    """The keys for a parsed tokenizer.json. `filler` gives the text and type of an id that it does not have."""
+    known = {token: (text, 1) for text, token in tokenizer["model"]["vocab"].items()}
+    known |= {added["id"]: (added["content"], 3 if added["special"] else 4) for added in tokenizer["added_tokens"]}
+    entries = [known.get(token) or filler(token) for token in range(vocab_size)]
+    merges = tokenizer["model"]["merges"]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": pre,
+        "tokenizer.ggml.tokens": [text for text, _ in entries],
+        "tokenizer.ggml.token_type": [kind for _, kind in entries],
+        "tokenizer.ggml.merges": [merge if isinstance(merge, str) else " ".join(merge) for merge in merges],
+    }
+
+
+def architecture_metadata(a, context):
+    """The keys for an Architecture. Every fourth layer of a qwen35 model has attention, unless it says otherwise."""
+    layers = len(a.recurrent_layers)
+    keys = {
+        "block_count": layers,
+        "context_length": context,
+        "embedding_length": a.width,
+        "feed_forward_length": a.ffn_width,
+        "attention.head_count": a.heads,
+        "attention.head_count_kv": a.kv_heads,
+        "attention.key_length": a.head_size,
+        "attention.value_length": a.head_size,
+        "attention.layer_norm_rms_epsilon": a.norm_epsilon,
+        "rope.dimension_count": a.rope_dimensions,
+        "rope.freq_base": a.rope_base,
+    }
+    if d := a.delta_net:
+        pairs = a.rope_dimensions // 2
+        keys |= {
+            "full_attention_interval": 4,
+            "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
+            "ssm.conv_kernel": d.conv_kernel,
+            "ssm.state_size": d.head_size,
+            "ssm.group_count": d.key_heads,
+            "ssm.time_step_rank": d.value_heads,
+            "ssm.inner_size": d.value_heads * d.head_size,
+        }
+        if a.recurrent_layers != tuple(layer % 4 != 3 for layer in range(layers)):
+            keys["attention.recurrent_layers"] = list(a.recurrent_layers)
+    return {"general.architecture": a.name, "general.quantization_version": 2} | {
+        f"{a.name}.{key}": value for key, value in keys.items()
+    }
+
+
+def hadamard_metadata(block_size, signs, rotated, *, tied=False):
+    """`signs` maps input widths to vectors. The embedding is always rotated."""
+    keys = {
+        "version": 2 if tied else 1,
+        "block_size": block_size,
+        "transform": "normalized-sylvester-walsh-hadamard",
+        "axis": "input-last-dimension",
+        "sign_mode": "explicit",
+        "sign_widths": list(signs),
+        "sign_values": np.concatenate(list(signs.values())),
+        "weight_names": list(rotated),
+        "inverse_weight_names": ["token_embd.weight"],
+        "gdn_v_grouped": True,
+        **({"tied_output": True} if tied else {}),
+    }
+    return {f"prism.hadamard.{key}": value for key, value in keys.items()}

@@ -1,0 +1,189 @@
+"""Small models of any geometry, with seeded random weights and Sapling's vocabulary and chat template."""
+
+import json
+import zlib
+from dataclasses import replace
+
+import gguf
+import numpy as np
+
+from bonsaiq.models.description import Architecture, DeltaNet
+from bonsaiq.models.folder_model import stored_name
+from bonsaiq.models.gguf_file import read_gguf
+from bonsaiq.models.layout import tensor_shapes
+from tests.support import gguf_writer as writer
+from tests.support.paths import DATA, SAPLING
+
+TOKENIZER = DATA / "sapling/tokenizer.json"
+BOS, EOS = 748, 750
+
+
+def llama(layers=2, **changes):
+    """An Architecture. `changes` are its fields; the vocabulary needs at least 757 tokens."""
+    head_size = changes.get("head_size", 32)
+    base = Architecture(
+        name="llama",
+        width=96,
+        ffn_width=160,
+        vocab_size=768,
+        recurrent_layers=(False,) * layers,
+        heads=4,
+        kv_heads=2,
+        head_size=head_size,
+        norm_epsilon=1e-5,
+        rope_dimensions=head_size,
+        rope_base=10000.0,
+        rope_adjacent=True,
+        gated_attention=False,
+        qk_norm=False,
+        delta_net=None,
+    )
+    return replace(base, **changes)
+
+
+def qwen35(layers=4, **changes):
+    hybrid = {
+        "name": "qwen35",
+        "width": 128,
+        "ffn_width": 256,
+        "recurrent_layers": tuple(layer % 4 != 3 for layer in range(layers)),
+        "norm_epsilon": 1e-6,
+        "rope_dimensions": 16,
+        "rope_base": 1e7,
+        "rope_adjacent": False,
+        "gated_attention": True,
+        "qk_norm": True,
+        "delta_net": DeltaNet(key_heads=2, value_heads=4, head_size=32, conv_kernel=4),
+    }
+    return llama(**hybrid | changes)
+
+
+def random_for(name):
+    return np.random.default_rng(zlib.crc32(name.encode()))
+
+
+def gain(name, columns):
+    """A scale that keeps activations near one, and spreads the logits."""
+    return 1.0 if name == "token_embd.weight" else (3.0 if name == "output.weight" else 1.0) / columns**0.5
+
+
+def random_values(name, shape):
+    """For any tensor but the embedding and the output."""
+    noise = random_for(name).standard_normal(shape)
+    if name.endswith("norm.weight"):
+        return 1 + 0.1 * noise
+    return -np.exp(noise - 3) if name.endswith("ssm_a") else noise / shape[-1] ** 0.5
+
+
+def sapling_text_metadata(vocab_size, template=None, **options):
+    return writer.vocabulary_metadata(json.loads(TOKENIZER.read_text()), vocab_size, "qwen35", **options) | {
+        "tokenizer.ggml.bos_token_id": BOS,
+        "tokenizer.ggml.eos_token_id": EOS,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.chat_template": template or read_gguf(SAPLING).metadata.text("tokenizer.chat_template"),
+    }
+
+
+def _shapes(architecture, tied):
+    """By name in a GGUF file, rows first."""
+    ffn_norm = "post_attention_norm" if architecture.name == "qwen35" else "ffn_norm"
+    return {
+        name.replace("ffn_norm", ffn_norm): shape[::-1]
+        for name, shape in tensor_shapes(architecture).items()
+        if not (tied and name == "output.weight")
+    }
+
+
+def _matrix_gain(name, columns, tied):
+    return gain("output.weight" if tied and name == "token_embd.weight" else name, columns)
+
+
+def _values(name, shape, tied):
+    if name in ("token_embd.weight", "output.weight"):
+        return random_for(name).standard_normal(shape) * _matrix_gain(name, shape[1], tied)
+    return random_values(name, shape)
+
+
+def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, context=2048):
+    """Metadata and tensors, which a test may edit before `write_gguf`. `kind` is the type of the large matrices."""
+    tensors, rotated = {}, []
+    for name, shape in _shapes(architecture, tied).items():
+        if len(shape) == 1 or any(part in name for part in ("conv1d", "alpha", "beta")):
+            tensors[name] = writer.plain_tensor(random_values(name, shape), "F32")
+            continue
+        rotated.append(name)
+        if kind in writer.TERNARY:
+            rng, groups = random_for(name), shape[0] * shape[1] // 128
+            scales = _matrix_gain(name, shape[1], tied) * rng.uniform(0.8, 1.6, groups)
+            data = writer.pack_ternary(kind, rng.integers(-1, 2, shape), scales)
+            tensors[name] = writer.ternary_tensor(shape, kind, lambda data=data: data)
+        else:
+            tensors[name] = writer.plain_tensor(_values(name, shape, tied), kind)
+
+    metadata = writer.architecture_metadata(architecture, context) | sapling_text_metadata(architecture.vocab_size)
+    if hadamard_block:
+        widths = sorted({tensors[name].shape[1] for name in rotated})
+        signs = {width: random_for(str(width)).choice([-1, 1], width) for width in widths}
+        rotated.remove("token_embd.weight")
+        metadata |= writer.hadamard_metadata(hadamard_block, signs, rotated, tied=tied)
+    return metadata, tensors
+
+
+def write_random_gguf(path, architecture, kind="F32", **options):
+    """The options are those of `gguf_parts`."""
+    return writer.write_gguf(path, *gguf_parts(architecture, kind, **options))
+
+
+def write_safetensors(path, tensors, kind):
+    header, data = {}, b""
+    for name, values in tensors.items():
+        stored = gguf.quantize(values.astype(np.float32), gguf.GGMLQuantizationType[kind]).tobytes()
+        header[name] = {"dtype": kind, "shape": values.shape, "data_offsets": [len(data), len(data) + len(stored)]}
+        data += stored
+    encoded = json.dumps(header).encode()
+    path.write_bytes(len(encoded).to_bytes(8, "little") + encoded + data)
+
+
+def write_random_folder(folder, architecture, kind="BF16", *, tied=False, shards=1, context=2048):
+    """The llama model that `write_random_gguf` writes, as Hugging Face stores it."""
+    a, tensors = architecture, {}
+    for name, shape in _shapes(a, tied).items():
+        values = _values(name, shape, tied)
+        if name.endswith(("attn_q.weight", "attn_k.weight")):  # GGUF turns adjacent pairs, Hugging Face halves.
+            values = values.reshape(-1, a.head_size // 2, 2, a.width).swapaxes(1, 2).reshape(shape)
+        tensors[stored_name(name)] = values
+
+    folder.mkdir(parents=True, exist_ok=True)
+    parts = [f"model-{part + 1:05}-of-{shards:05}.safetensors" for part in range(shards)]
+    weight_map = {name: parts[i % shards] if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)}
+    for file in set(weight_map.values()):
+        write_safetensors(folder / file, {name: tensors[name] for name in tensors if weight_map[name] == file}, kind)
+
+    documents = {
+        "config.json": {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_size": a.width,
+            "intermediate_size": a.ffn_width,
+            "num_hidden_layers": len(a.recurrent_layers),
+            "num_attention_heads": a.heads,
+            "num_key_value_heads": a.kv_heads,
+            "head_dim": a.head_size,
+            "rms_norm_eps": a.norm_epsilon,
+            "rope_theta": a.rope_base,
+            "max_position_embeddings": context,
+            "tie_word_embeddings": tied,
+            "vocab_size": a.vocab_size,
+            "bos_token_id": BOS,
+            "eos_token_id": EOS,
+        },
+        "tokenizer.json": json.loads(TOKENIZER.read_text()),
+        "tokenizer_config.json": {
+            "eos_token": "<|im_end|>",
+            "chat_template": read_gguf(SAPLING).metadata.text("tokenizer.chat_template"),
+        },
+        **({"model.safetensors.index.json": {"weight_map": weight_map}} if shards > 1 else {}),
+    }
+    for file, document in documents.items():
+        (folder / file).write_text(json.dumps(document, indent=1))
+    return folder

@@ -1,0 +1,156 @@
+"""The forward pass in plain float32 NumPy: slow, obvious, and sharing no code with the engine."""
+
+import numpy as np
+
+from bonsaiq.models.description import TensorType
+
+# Matrices are widened this many rows at a time and not kept, so that the 27B's widths need little memory.
+_ROWS_AT_ONCE = 2048
+
+
+def dequantise_blocks(kind, data):
+    """The float32 weights that a run of whole blocks holds."""
+    if kind is TensorType.BF16:
+        return (data.view("<u2").astype("<u4") << 16).view("<f4")
+    if kind in (TensorType.F32, TensorType.F16):
+        return data.view("<f4" if kind is TensorType.F32 else "<f2").astype(np.float32)
+
+    blocks = data.reshape(-1, kind.value[1])
+    if kind is TensorType.PTQ1_0:
+        scales, runs = blocks[:, 26:], ((0, 16, 5), (16, 8, 5), (24, 2, 4))
+        fractions = [blocks[:, at : at + size] * np.uint8(3**n) for at, size, digits in runs for n in range(digits)]
+        codes = (np.hstack(fractions).astype(np.int16) * 3 >> 8) - 1
+    elif kind is TensorType.Q8_0:
+        scales, codes = blocks[:, :2], blocks[:, 2:].view(np.int8)
+    else:
+        by_byte = ((np.arange(256)[:, None] >> np.array([0, 2, 4, 6]) & 3) - 1).astype(np.int8)
+        scales, codes = blocks[:, :2], by_byte.view("<u4")[:, 0][blocks[:, 2:]].view(np.int8)
+    return (codes * scales.copy().view("<f2").astype(np.float32)).ravel()
+
+
+def dequantise(tensor, rows=slice(None)):
+    """float32[rows, columns]. `rows` is a slice or a list."""
+    stored = np.array(tensor.map().reshape(tensor.rows, -1)[rows])
+    return dequantise_blocks(tensor.type, stored.ravel()).reshape(len(stored), tensor.columns)
+
+
+def hadamard_transform(x, block_size):
+    """Each run of `block_size` values times the normalised Sylvester matrix, which is its own inverse."""
+    index = np.arange(block_size)
+    matrix = (-1.0) ** np.bitwise_count(index[:, None] & index) / np.sqrt(block_size)
+    return (x.reshape(-1, block_size) @ matrix.astype(np.float32)).reshape(x.shape)
+
+
+def log_softmax(logits):
+    logits = np.asarray(logits, np.float64)
+    shifted = logits - logits.max(-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def _sigmoid(x):
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _silu(x):
+    return x * _sigmoid(x)
+
+
+class ReferenceModel:
+    def __init__(self, model):
+        self.architecture, self.tensors, self.hadamard = model.architecture, model.tensors, model.hadamard
+
+    def logits(self, tokens):
+        """float32[len(tokens), vocab]: at each position, the logits for the next token."""
+        return self._product("output.weight", self.hidden(tokens))
+
+    def hidden(self, tokens):
+        """The state that the output layer reads."""
+        x = self.embed(tokens)
+        for layer, recurrent in enumerate(self.architecture.recurrent_layers):
+            block = f"blk.{layer}."
+            mixer = self._delta_net if recurrent else self._attention
+            x = x + mixer(block, self._norm(block + "attn_norm.weight", x))
+            u = self._norm(block + "ffn_norm.weight", x)
+            gated = _silu(self._product(block + "ffn_gate.weight", u)) * self._product(block + "ffn_up.weight", u)
+            x = x + self._product(block + "ffn_down.weight", gated)
+        return self._norm("output_norm.weight", x)
+
+    def embed(self, tokens):
+        rows = dequantise(self.tensors["token_embd.weight"], list(tokens))
+        if self.hadamard and self.hadamard.rotated_embedding:
+            return self.hadamard.signs[rows.shape[1]] * hadamard_transform(rows, self.hadamard.block_size)
+        return rows
+
+    def _rotated(self, name):
+        return self.hadamard is not None and name in self.hadamard.rotated
+
+    def _product(self, name, x):
+        if self._rotated(name):
+            x = hadamard_transform(self.hadamard.signs[x.shape[1]] * x, self.hadamard.block_size)
+        tied = name == "output.weight" and name not in self.tensors
+        tensor = self.tensors["token_embd.weight" if tied else name]
+        starts = range(0, tensor.rows, _ROWS_AT_ONCE)
+        return np.hstack([x @ dequantise(tensor, slice(start, start + _ROWS_AT_ONCE)).T for start in starts])
+
+    def _vector(self, name):
+        return dequantise(self.tensors[name])[0]
+
+    def _norm(self, name, x):
+        return self._vector(name) * x / np.sqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_epsilon)
+
+    def _rope(self, x):
+        """x is [positions, heads, head size]."""
+        a = self.architecture
+        pairs = np.arange(a.rope_dimensions // 2)
+        angles = np.arange(len(x))[:, None, None] * a.rope_base ** (-pairs / len(pairs))
+        first, second = (2 * pairs, 2 * pairs + 1) if a.rope_adjacent else (pairs, pairs + len(pairs))
+        turned = x.copy()
+        turned[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
+        turned[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
+        return turned
+
+    def _attention(self, block, u):
+        a, n = self.architecture, len(u)
+        q, gate = np.split(self._product(block + "attn_q.weight", u).reshape(n, a.heads, -1), [a.head_size], -1)
+        k, v = (self._product(f"{block}attn_{name}.weight", u).reshape(n, a.kv_heads, -1) for name in "kv")
+        if a.qk_norm:
+            q, k = self._norm(block + "attn_q_norm.weight", q), self._norm(block + "attn_k_norm.weight", k)
+        q, k = self._rope(q), self._rope(k)
+
+        out, causal = np.empty_like(q), np.tri(n, dtype=bool)
+        for head in range(a.heads):
+            kv_head = head // (a.heads // a.kv_heads)
+            scores = np.where(causal, q[:, head] @ k[:, kv_head].T / a.head_size**0.5, -np.inf)
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            out[:, head] = weights @ v[:, kv_head] / weights.sum(-1, keepdims=True)
+        if a.gated_attention:
+            out *= _sigmoid(gate)
+        return self._product(block + "attn_output.weight", out.reshape(n, -1))
+
+    def _delta_net(self, block, u):
+        d, n = self.architecture.delta_net, len(u)
+        beta = _sigmoid(self._product(block + "ssm_beta.weight", u))
+        rate = np.logaddexp(0, self._product(block + "ssm_alpha.weight", u) + self._vector(block + "ssm_dt.bias"))
+        decay = np.exp(self._vector(block + "ssm_a") * rate)
+
+        padded = np.pad(self._product(block + "attn_qkv.weight", u), ((d.conv_kernel - 1, 0), (0, 0)))
+        taps = dequantise(self.tensors[block + "ssm_conv1d.weight"])
+        mixed = _silu(sum(padded[tap : tap + n] * taps[:, tap] for tap in range(d.conv_kernel)))
+        q, k, v = np.split(mixed.reshape(n, -1, d.head_size), [d.key_heads, 2 * d.key_heads], 1)
+        # Value head j reads key head j mod key_heads.
+        key_head = np.arange(d.value_heads) % d.key_heads
+        q, k = ((y / np.sqrt((y * y).sum(-1, keepdims=True) + 1e-6))[:, key_head] for y in (q, k))
+        q /= d.head_size**0.5
+
+        state, out = np.zeros((d.value_heads, d.head_size, d.head_size), np.float32), np.empty_like(v)
+        for t in range(n):
+            state *= decay[t, :, None, None]
+            delta = beta[t, :, None, None] * (v[t, :, None] - k[t, :, None] @ state)
+            state += k[t, :, :, None] * delta
+            out[t] = (q[t, :, None] @ state)[:, 0]
+
+        gate = _silu(self._product(block + "attn_gate.weight", u)).reshape(out.shape)
+        out = self._norm(block + "ssm_norm.weight", out) * gate
+        if self._rotated(block + "ssm_out.weight") and self.hadamard.grouped_values:
+            out = out.reshape(n, -1, d.key_heads, d.head_size).swapaxes(1, 2)
+        return self._product(block + "ssm_out.weight", out.reshape(n, -1))
