@@ -1,0 +1,69 @@
+"""A generation as an RQ job. Nothing here unpickles, imports or calls what a job hash names."""
+
+from typing import Any, NoReturn
+
+import msgpack
+import redis
+from rq.exceptions import DeserializationError, NoSuchJobError
+from rq.job import Job
+from rq.queue import Queue
+
+from bonsaiq.protocol.generation import Generation
+
+# A label, not an importable name: a stock RQ worker that is given this job fails it.
+FUNCTION = "bonsaiq.generate"
+_HOOK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks", b"meta")
+
+
+class ForeignJob(Exception):
+    """The hash is not one that our enqueue wrote. The message quotes nothing from it."""
+
+
+class MsgpackSerializer:
+    @staticmethod
+    def dumps(value: Any, /) -> bytes:
+        return msgpack.packb(value)
+
+    @staticmethod
+    def loads(packed: bytes, /) -> Any:
+        return msgpack.unpackb(packed)
+
+
+class GenerationJob(Job):
+    """RQ falls back to pickle wherever a caller forgets the serializer, so this class ignores the argument."""
+
+    def __init__(self, id: str | None = None, connection: redis.Redis | None = None, serializer: Any = None) -> None:
+        super().__init__(id, connection, MsgpackSerializer)
+
+    @staticmethod
+    def pack_data(generation: Generation) -> bytes:
+        """RQ's `data` field: function, instance, arguments, keyword arguments."""
+        return MsgpackSerializer.dumps([FUNCTION, None, [generation.pack()], {}])
+
+    @classmethod
+    def generation_in(cls, job_id: str, fields: dict[bytes, bytes], connection: redis.Redis) -> Generation:
+        if any(fields.get(field) for field in _HOOK_FIELDS):
+            raise ForeignJob("it carries a callback, a webhook or metadata")
+        try:
+            job = cls(job_id, connection)
+            job.restore(fields)
+            match job.func_name, job.instance, job.args, job.kwargs:
+                case name, None, [bytes(packed)], {} if name == FUNCTION and not job.kwargs:
+                    return Generation.unpack(packed)
+        except (DeserializationError, NoSuchJobError, ValueError, TypeError):
+            raise ForeignJob("it does not hold a generation in msgpack") from None
+        raise ForeignJob(f"it is not a call of {FUNCTION}")
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise ForeignJob("a job hash never chooses what runs")
+
+    perform = send_webhooks = _refuse
+    func = success_callback = failure_callback = stopped_callback = property(_refuse)
+
+
+class GenerationQueue(Queue):
+    job_class = GenerationJob
+
+    def __init__(self, name: str, connection: redis.Redis | None = None, **options: Any) -> None:
+        options.update(serializer=MsgpackSerializer, job_class=GenerationJob)
+        super().__init__(name, connection, **options)

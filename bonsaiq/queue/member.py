@@ -1,0 +1,140 @@
+"""The queue as one worker sees it. Calls raise redis.RedisError in an outage, and are all safe to repeat."""
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import redis
+
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.events import Event, Tokens, unpack_event
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.queue.job import ForeignJob, GenerationJob
+from bonsaiq.queue.keys import log_key
+from bonsaiq.queue.records import WorkerInfo
+from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.queue.scripts import run_script
+
+# resumable: only jobs that have no token yet, or that a worker of the same version can go on with.
+HandOver = Literal["resumable", "all"]
+
+
+class Holding(NamedTuple):
+    job_id: str
+    # Names one attempt at the job. Redis takes reports from no other.
+    execution: str
+    tenant: str
+    # Reports taken so far in this execution.
+    step: int
+    parked: bool
+
+
+class Report(NamedTuple):
+    execution: str
+    step: int
+    events: Sequence[Event]
+    prefilled: int = 0
+
+
+class Assignment(NamedTuple):
+    generation: Generation
+    history: list[Tokens]
+    # In the queue, since the job was enqueued or last handed back.
+    waited_s: float
+
+
+class Member:
+    def __init__(
+        self,
+        connection: redis.Redis,
+        info: WorkerInfo,
+        version: ModelVersion,
+        card: ModelCard,
+        rq_fields: Mapping[str, Any],
+    ) -> None:
+        self.info = info
+        self._connection = connection
+        self._version = version.model_dump()
+        self._card = card
+        self._rq_fields = rq_fields
+        # The lease's thread must not list again a worker that has just begun to drain, or has left.
+        self._listing = threading.Lock()
+        self._left = False
+
+    def register(self, *, draining: bool = False) -> None:
+        with self._listing:
+            self.info = self.info.model_copy(update={"draining": draining or self.info.draining})
+            self._register()
+
+    def renew(self) -> None:
+        """Extends the lease, and publishes worker and card again if Redis has forgotten them."""
+        with self._listing:
+            if not self._left and not self._announce(renew=True):
+                self._register()
+
+    def _register(self) -> None:
+        if not self._announce(rq_fields=self._rq_fields):
+            self._announce(rq_fields=self._rq_fields, card=self._card.pack())
+
+    def _announce(self, **arguments: Any) -> bool:
+        worker = self.info.model_dump()
+        return bool(run_script(self._connection, "register", worker=worker, model=self._version, **arguments))
+
+    def leave(self, *, died: bool) -> None:
+        with self._listing:
+            self._left = True
+            run_script(self._connection, "leave", worker=self.info.name, died=died)
+
+    def exchange(self, reports: Mapping[str, Report], hand_over: HandOver | None = None) -> list[Holding]:
+        """Logs a step's events and returns every job that the worker now holds, parked ones first."""
+        packed = {
+            job_id: {
+                "execution": report.execution,
+                "step": report.step,
+                "prefilled": report.prefilled,
+                "events": [
+                    (event.kind, event.pack(), len(event.tokens) if isinstance(event, Tokens) else 0)
+                    for event in report.events
+                ],
+            }
+            for job_id, report in reports.items()
+        }
+        while True:
+            held = run_script(self._connection, "step", worker=self.info.name, reports=packed, hand_over=hand_over)
+            if held is not False:
+                return [Holding(*job) for job in held]
+            self.register()
+
+    def fetch(self, holding: Holding) -> Assignment | None:
+        """None if the job has been taken away since. Raises ForeignJob."""
+        if not holding.job_id.isascii():
+            raise ForeignJob("its id is not one of RQ's")
+        with self._connection.pipeline() as pipeline:
+            pipeline.hgetall(GenerationJob.key_for(holding.job_id))
+            pipeline.xrange(log_key(holding.job_id))
+            pipeline.time()
+            fields, entries, (seconds, microseconds) = pipeline.execute(raise_on_error=False)
+        if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
+            return None
+        generation = GenerationJob.generation_in(holding.job_id, fields, self._connection)
+        try:
+            events = [unpack_event(entry[b"e"]) for _, entry in entries]
+            waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
+        except (KeyError, TypeError, ValueError):
+            raise ForeignJob("its log or its bookkeeping is not ours") from None
+        return Assignment(generation, [event for event in events if isinstance(event, Tokens)], waited_s)
+
+    def cancel(self, holding: Holding) -> None:
+        run_script(self._connection, "status", tenant=holding.tenant, ids=[holding.job_id], cancel=True)
+
+    def sweep(self, connected_s: float) -> list[str]:
+        """Returns the names of the workers that it reaped."""
+        reaped: list[str] = run_script(self._connection, "sweep", connected_s=connected_s)["reaped"]
+        return reaped
+
+
+def bury(connection: redis.Redis, host: str, pid: int) -> None:
+    """Frees the jobs of a worker whose process is known to be dead, without waiting for its lease to lapse."""
+    for worker in run_script(connection, "fleet")["workers"]:
+        if (worker["host"], worker["pid"]) == (host, pid):
+            run_script(connection, "leave", worker=worker["name"], died=True)

@@ -1,0 +1,121 @@
+"""What the queue's client takes and returns."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from pydantic import Field, PositiveInt
+
+from bonsaiq.protocol.events import Done, Event, Failed, Progress
+from bonsaiq.protocol.record import Record
+
+Priority = Literal["interactive", "background"]
+Status = Literal["queued", "running", "finished", "failed", "canceled"]
+
+
+class Tenant(Record):
+    """A tenant and its limits. They travel with each request, so the newest request's limits hold."""
+
+    # Longer than a name that users give, since a front end's name is extended for each of its users.
+    name: str = Field("default", pattern=r"^[A-Za-z0-9_-]{1,128}$")
+    weight: float = Field(1.0, ge=0.001, le=1000)
+    # Jobs waiting, for each model and class.
+    max_queued: PositiveInt = 1000
+    # Jobs running at once, in the whole fleet.
+    max_slots: PositiveInt | None = None
+    # Prompt and reply tokens. A tenant that is over it is refused new jobs, and its queued ones wait.
+    tokens_per_minute: float | None = Field(None, gt=0)
+
+
+class Idempotency(NamedTuple):
+    key: str
+    # The request as the client sent it, or anything else that is equal just when two requests are. Only a hash is kept.
+    request: bytes
+
+
+class Accepted(NamedTuple):
+    job_ids: list[str]
+    # False when the idempotency key named earlier jobs.
+    created: bool
+
+
+class Entry(NamedTuple):
+    """An event of a job's log. The id is `<reply tokens so far>-<n>`."""
+
+    id: str
+    event: Event
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    id: str
+    status: Status
+    model: str
+    fingerprint: str
+    priority: Priority
+    # Unix times on Redis's clock.
+    created: float
+    started: float | None
+    # The worker that holds the job, or that ended it.
+    worker: str | None
+    # A running job that has yielded its slot for now.
+    parked: bool
+    # While queued: how many of the tenant's own jobs are ahead. Other tenants' jobs take turns with them.
+    place: int | None
+    progress: Progress | None
+    prompt_tokens: int
+    completion_tokens: int
+    final: Done | Failed | None
+    note: bytes
+
+
+class JobPage(NamedTuple):
+    jobs: list[JobStatus]
+    # For the next page; None on the last.
+    cursor: str | None
+
+
+class WorkerInfo(Record):
+    name: str
+    # The fingerprint.
+    model: str
+    host: str
+    pid: int
+    slots: int
+    parking_places: int
+    context_limit: int
+    lease_s: float
+    draining: bool = False
+
+
+class WorkerLoad(WorkerInfo):
+    running: int
+    parked: int
+
+
+class QueueLoad(Record):
+    fingerprint: str
+    tenant: str
+    priority: Priority
+    queued: int
+    # Running or parked.
+    held: int
+
+
+class TenantLoad(Record):
+    name: str
+    weight: float
+    running: int
+    # Totals since the tenant last had no job in Redis.
+    prompt_tokens: int
+    completion_tokens: int
+    # Prompt and reply tokens, each fading with a time constant of a minute. Shares are ratios of this.
+    recent_tokens: float
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    # Fingerprint to name, for every version that Redis knows.
+    models: dict[str, str]
+    workers: list[WorkerLoad]
+    queues: list[QueueLoad]
+    tenants: list[TenantLoad]

@@ -1,0 +1,93 @@
+"""Runs the Lua scripts. Every one is safe to repeat, so a caller that lost its connection just calls again."""
+
+import asyncio
+import functools
+import hashlib
+from importlib.resources import files
+from typing import Any
+
+import msgpack
+import redis
+import redis.asyncio
+from redis.exceptions import NoScriptError
+
+from bonsaiq.protocol.record import FORMAT_VERSION
+from bonsaiq.queue.connection import is_outage
+from bonsaiq.queue.errors import Unavailable
+from bonsaiq.queue.keys import OWN_PREFIX, RQ_PREFIX
+
+_LIBRARY = ("lib/base", "lib/shares", "lib/jobs")
+_RETRY_PAUSES_S = (0, 0.05, 0.2, 0.5, 1.0)
+_MAX_CONNECTIONS = 16
+
+
+@functools.cache
+def _script(name: str) -> tuple[str, str]:
+    """The source and its SHA-1."""
+    *library, body = ((files(__package__) / f"lua/{part}.lua").read_text() for part in (*_LIBRARY, name))
+    source = "\n".join(
+        [
+            f"local RQ_PREFIX, OWN_PREFIX, FORMAT_VERSION = '{RQ_PREFIX}', '{OWN_PREFIX}', {FORMAT_VERSION}",
+            *library,
+            f"return cmsgpack.pack((function()\n{body}\nend)())",
+        ]
+    )
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+
+
+# Lua has one type for text and bytes, and Redis's msgpack has no `bin`. Both travel as `str`, and bytes that are
+# not UTF-8 as surrogates.
+def _pack(arguments: dict[str, Any]) -> bytes:
+    return msgpack.packb(arguments, use_bin_type=False, unicode_errors="surrogateescape")
+
+
+def _unpack(reply: Any) -> Any:
+    return msgpack.unpackb(reply, unicode_errors="surrogateescape")
+
+
+def as_bytes(field: str) -> bytes:
+    """A binary field of a script's reply."""
+    return field.encode(errors="surrogateescape")
+
+
+def run_script(connection: redis.Redis, name: str, /, **arguments: Any) -> Any:
+    source, sha = _script(name)
+    packed = _pack(arguments)
+    try:
+        return _unpack(connection.evalsha(sha, 0, packed))
+    except NoScriptError:
+        return _unpack(connection.eval(source, 0, packed))
+
+
+class AsyncScripts:
+    """Rides out a dropped connection, and raises Unavailable for a longer outage."""
+
+    def __init__(self, connection: redis.asyncio.Redis) -> None:
+        self.connection = connection
+        # A burst of requests waits here, where redis-py's pool would refuse it.
+        self._turns = asyncio.Semaphore(_MAX_CONNECTIONS)
+
+    async def run(self, name: str, /, **arguments: Any) -> Any:
+        source, sha = _script(name)
+        packed = _pack(arguments)
+        try:
+            return _unpack(await self.command("EVALSHA", sha, 0, packed))
+        except NoScriptError:
+            return _unpack(await self.command("EVAL", source, 0, packed))
+
+    async def command(self, *words: str | bytes | int, patience_s: float = 3.0) -> Any:
+        clock = asyncio.get_running_loop().time
+        give_up_at = clock() + patience_s
+        pauses = iter(_RETRY_PAUSES_S)
+        while True:
+            try:
+                async with self._turns:
+                    return await self.connection.execute_command(*words)  # type: ignore[no-untyped-call]
+            except redis.RedisError as error:
+                if not is_outage(error):
+                    raise
+                pause_s = next(pauses, None)
+                if pause_s is None or clock() + pause_s > give_up_at:
+                    cause = "is full" if isinstance(error, redis.OutOfMemoryError) else "is not available"
+                    raise Unavailable(f"The queue's Redis server {cause}. Try again shortly.") from error
+            await asyncio.sleep(pause_s)

@@ -1,0 +1,101 @@
+"""Private Redis servers. Import a fixture into a conftest.py or a test module to use it."""
+
+import contextlib
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import redis
+
+from bonsaiq.queue import embedded
+from bonsaiq.queue.connection import connect
+
+
+def wait_until(condition, what="the condition", timeout_s=60, every_s=0.01):
+    """Returns the condition's first true value."""
+    give_up_at = time.monotonic() + timeout_s
+    while not (value := condition()):
+        if time.monotonic() > give_up_at:
+            raise TimeoutError(f"gave up waiting for {what}")
+        time.sleep(every_s)
+    return value
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def server_binary(kind):
+    if kind == "valkey":
+        return embedded.bundled_server()
+    return shutil.which("redis-server") or pytest.skip("redis-server is not installed")
+
+
+class RedisServer:
+    """A server on a Unix socket of its own. `options` are further words of its command line."""
+
+    def __init__(self, kind="valkey", options=(), durable=False):
+        self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-test-"))
+        self.url = embedded.socket_url(self.folder)
+        self._command = [*embedded.server_command(server_binary(kind), self.folder), *map(str, options)]
+        if durable:
+            self._command += ["--appendonly", "yes", "--appendfsync", "always"]
+        self.client = connect(self.url)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        wait_until(self._answers, "Redis to start")
+
+    def _answers(self):
+        assert self.process.poll() is None, f"Redis exited: {self._command}"
+        try:
+            return self.client.ping()
+        except redis.AuthenticationError:
+            return True
+        except redis.ConnectionError:
+            return False
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        """It comes back empty unless it is durable."""
+        self.stop()
+        self.start()
+
+    def drop_connections(self):
+        for kind in ("normal", "pubsub"):
+            with contextlib.suppress(redis.ConnectionError):
+                self.client.client_kill_filter(_type=kind, skipme=True)
+
+    def close(self):
+        self.stop()
+        self.client.close()
+        shutil.rmtree(self.folder)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(params=["valkey", "redis"])
+def any_redis_server(request):
+    """The bundled Valkey, then the system's redis-server."""
+    with RedisServer(request.param) as server:
+        yield server

@@ -1,0 +1,103 @@
+"""Keeps a Stepper in line with what Redis says the worker holds, and turns its steps into reports."""
+
+import logging
+import time
+from collections.abc import Sequence
+
+from bonsaiq.protocol.events import Done, Event, Failed, Tokens
+from bonsaiq.queue.job import ForeignJob
+from bonsaiq.queue.member import Holding, Member, Report
+from bonsaiq.worker.metrics import WorkerMetrics
+from bonsaiq.worker.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+
+class Slots:
+    """Logs name jobs and count tokens. They never quote a prompt, a reply, or an error that might."""
+
+    def __init__(self, stepper: Stepper, member: Member, metrics: WorkerMetrics) -> None:
+        self._stepper = stepper
+        self._member = member
+        self._metrics = metrics
+        self.held: dict[str, Holding] = {}
+        # Not yet known to be in Redis.
+        self.reports: dict[str, Report] = {}
+        metrics.running.set_function(lambda: self._count(parked=False))
+        metrics.parked.set_function(lambda: self._count(parked=True))
+
+    def _count(self, *, parked: bool) -> int:
+        return sum(job.parked == parked for job in list(self.held.values()))
+
+    @property
+    def busy(self) -> bool:
+        return self._count(parked=False) > 0
+
+    def adopt(self, holdings: Sequence[Holding]) -> None:
+        """Takes Redis's answer to `reports`. Slots are freed before any is filled."""
+        self.reports = {}
+        executions = {job.job_id: job.execution for job in holdings}
+        for job in [job for job in self.held.values() if executions.get(job.job_id) != job.execution]:
+            self._stepper.release(job.job_id)
+            del self.held[job.job_id]
+            self._metrics.jobs.labels("released").inc()
+            log.info("Job %s was canceled, expired or handed over", job.job_id)
+        for job in holdings:
+            known = self.held.get(job.job_id)
+            if known is None:
+                if not job.parked:
+                    self._start(job)
+            elif known.parked != job.parked:
+                if job.parked:
+                    self._stepper.park(job.job_id)
+                    self._metrics.preemptions.inc()
+                else:
+                    self._stepper.unpark(job.job_id)
+                self.held[job.job_id] = job
+
+    def _start(self, job: Holding) -> None:
+        try:
+            assignment = self._member.fetch(job)
+        except ForeignJob as error:
+            log.warning("Job %.40r is refused: %s", job.job_id, error)
+            self._report(job, [Failed(code="invalid", message=f"The job was not queued by bonsaiq: {error}.")])
+            return
+        if assignment is None:
+            return
+        self._stepper.start(job.job_id, job.tenant, assignment.generation, assignment.history)
+        self.held[job.job_id] = job
+        self._metrics.queue_time.observe(assignment.waited_s)
+        if assignment.history:
+            self._metrics.resumes.inc()
+            log.info("Job %s resumes at token %d", job.job_id, sum(len(event.tokens) for event in assignment.history))
+
+    def step(self) -> None:
+        started = time.perf_counter()
+        updates = self._stepper.step()
+        self._metrics.step.observe(time.perf_counter() - started)
+        for update in updates:
+            self._report(self.held.pop(update.job_id), update.events, update.prefilled)
+
+    def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0) -> None:
+        self.reports[job.job_id] = Report(job.execution, job.step + 1, events, prefilled)
+        if prefilled:
+            self._metrics.prompt_tokens.inc(prefilled)
+        for event in events:
+            match event:
+                case Tokens():
+                    self._metrics.generation_tokens.inc(len(event.tokens))
+                case Done():
+                    self._metrics.jobs.labels("finished").inc()
+                    counts = (event.prompt_tokens, event.completion_tokens)
+                    log.info("Job %s of %s finished: %d prompt tokens, %d in reply", job.job_id, job.tenant, *counts)
+                    return
+                case Failed():
+                    self._metrics.jobs.labels("failed").inc()
+                    log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code)
+                    return
+        self.held[job.job_id] = Holding(job.job_id, job.execution, job.tenant, job.step + 1, job.parked)
+
+    def release_all(self) -> None:
+        for job_id in self.held:
+            self._stepper.release(job_id)
+        self.held.clear()
