@@ -3,7 +3,6 @@
 import logging
 import re
 import time
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -79,23 +78,25 @@ def is_outage(error: BaseException) -> bool:
     return isinstance(error, redis.ResponseError) and any(f"{mark} " in str(error) for mark in marks)
 
 
-def wait_for_redis(url: str, give_up: Callable[[], bool] = lambda: False) -> bool:
-    """Blocks until the server answers. A wrong password or an unfit server is an error, since waiting cannot help."""
-    reported = None
+def probe_redis(url: str) -> redis.RedisError | None:
+    """The outage, if there is one. A wrong password or an unfit server is raised, since waiting cannot help."""
     with connect(url) as client:
-        while not give_up():
-            try:
-                _check_server(client.info(), url)
-                return True
-            except redis.RedisError as error:
-                hopeless = isinstance(error, redis.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error)
-                if hopeless or not is_outage(error):
-                    raise BonsaiqError(f"cannot use Redis at {redact(url)}: {error}") from None
-                if type(error) is not reported:
-                    log.warning("Waiting for Redis at %s: %s", redact(url), error)
-                    reported = type(error)
-            time.sleep(0.2)
-    return False
+        try:
+            _check_server(client.info(), url)
+        except redis.RedisError as error:
+            hopeless = isinstance(error, redis.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error)
+            if hopeless or not is_outage(error):
+                raise BonsaiqError(f"cannot use Redis at {redact(url)}: {error}") from None
+            return error
+    return None
+
+
+def wait_for_redis(url: str) -> None:
+    if outage := probe_redis(url):
+        log.warning("Waiting for Redis at %s: %s", redact(url), outage)
+    while outage:
+        time.sleep(0.2)
+        outage = probe_redis(url)
 
 
 def _check_server(info: dict[str, Any], url: str) -> None:

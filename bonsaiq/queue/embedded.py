@@ -24,6 +24,10 @@ def socket_url(folder: Path) -> str:
     return f"unix://{quote(str(folder / 'redis.sock'))}"
 
 
+def log_file(folder: Path) -> Path:
+    return folder / "redis.log"
+
+
 def server_command(binary: str, folder: Path) -> list[str]:
     settings = {
         "port": "0",
@@ -33,5 +37,6 @@ def server_command(binary: str, folder: Path) -> list[str]:
         "save": "",
         "maxmemory-policy": "noeviction",
         "loglevel": "warning",
+        "logfile": str(log_file(folder)),
     }
     return [binary, *(word for name, value in settings.items() for word in (f"--{name}", value))]

@@ -1,5 +1,6 @@
 """The queue as one worker sees it. Calls raise redis.RedisError in an outage, and are all safe to repeat."""
 
+import socket
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -133,8 +134,14 @@ class Member:
         return reaped
 
 
-def bury(connection: redis.Redis, host: str, pid: int) -> None:
+def worker_of_process(connection: redis.Redis, pid: int) -> str | None:
+    """The name of the listed worker that is this machine's process `pid`."""
+    process = (socket.gethostname(), pid)
+    workers = run_script(connection, "fleet")["workers"]
+    return next((worker["name"] for worker in workers if (worker["host"], worker["pid"]) == process), None)
+
+
+def bury(connection: redis.Redis, pid: int) -> None:
     """Frees the jobs of a worker whose process is known to be dead, without waiting for its lease to lapse."""
-    for worker in run_script(connection, "fleet")["workers"]:
-        if (worker["host"], worker["pid"]) == (host, pid):
-            run_script(connection, "leave", worker=worker["name"], died=True)
+    if name := worker_of_process(connection, pid):
+        run_script(connection, "leave", worker=name, died=True)
