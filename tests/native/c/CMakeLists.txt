@@ -1,0 +1,11 @@
+function(add_c_test name source library)
+    add_executable(${name} ${source})
+    target_link_libraries(${name} ${library})
+    add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/..)
+endfunction()
+
+file(GLOB test_sources CONFIGURE_DEPENDS test_*.c)
+foreach(source ${test_sources})
+    get_filename_component(name ${source} NAME_WE)
+    add_c_test(${name} ${source} bonsaiq)
+endforeach()
