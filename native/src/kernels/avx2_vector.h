@@ -11,7 +11,8 @@ typedef struct {
 
 enum { VEC_ACCUMULATORS = 6 };
 
-#define BOTH_HALVES(operation) return (vec){operation(a.low, b.low), operation(a.high, b.high)}
+#define BOTH_HALVES(operation)                                                                                         \
+    return (vec) { operation(a.low, b.low), operation(a.high, b.high) }
 
 BQ_INLINE __m256 half_from_f16(const uint8_t *x) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)x)); }
 

@@ -1,7 +1,7 @@
 // The kernels for AVX-512 with VNNI.
 //
-// The integer product keeps a panel's 32 rows (two registers) by up to 12 tokens in 24 registers. A step takes one quad:
-// two registers of weights, and per token one broadcast and two dot instructions.
+// The integer product keeps a panel's 32 rows (two registers) by up to 12 tokens in 24 registers. A step takes one
+// quad: two registers of weights, and per token one broadcast and two dot instructions.
 #include "kernels/avx512_vector.h"
 
 #include "kernels/generic/table.h"
@@ -59,7 +59,8 @@ BQ_INLINE void int_block(const bq_int_tile *tile, int bits, bool streams, int to
         } while (inputs < (const uint8_t *)headers);
         inputs += tokens * sizeof *headers;
 
-        // A sum's bits are the float BQ_ROUNDER + n. An f16 scale times BQ_ROUNDER is exact, so one FMA gives n * scale.
+        // A sum's bits are the float BQ_ROUNDER + n. An f16 scale times BQ_ROUNDER is exact, so one FMA gives n *
+        // scale.
         vec scale[2], excess[2];
         BQ_UNROLL for (int half = 0; half < 2; half++) {
             scale[half] = vec_load_f16(scales + 2 * BQ_LANES * half);
@@ -78,8 +79,9 @@ BQ_INLINE void int_block(const bq_int_tile *tile, int bits, bool streams, int to
 }
 
 static void int_tile(const bq_int_tile *tile) {
-    if (tile->bits == 2)
-        switch (tile->tokens) { BQ_CASES_TO_12(int_block, tile, 2, true) }
+    if (tile->bits == 2) switch (tile->tokens) {
+            BQ_CASES_TO_12(int_block, tile, 2, true)
+        }
     else if (!tile->ahead)
         switch (tile->tokens) { BQ_CASES_TO_12(int_block, tile, 8, true) }
     else

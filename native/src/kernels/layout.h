@@ -51,3 +51,9 @@ static inline size_t bq_panel_group_bytes(int group, int bits) {
 static inline size_t bq_tile_group_bytes(int group, int tokens) {
     return (size_t)tokens * (group + sizeof(bq_group_header));
 }
+
+// The stored, unsigned code of one weight in a panel's group.
+static inline int bq_panel_code(const uint8_t *group, int bits, unsigned row, unsigned column) {
+    const uint8_t *byte = group + BQ_PANEL_SCALE_BYTES + 4 * row + column % 4;
+    return bits == 8 ? byte[column / 4 * BQ_QUAD_BYTES] : byte[column / 16 * BQ_QUAD_BYTES] >> 2 * (column / 4 % 4) & 3;
+}

@@ -4,15 +4,6 @@
 
 #include "kernels/generic/table.h"
 
-static void read_group(int16_t *out, const uint8_t *codes, int row, const bq_int_tile *tile) {
-    for (int quad = 0; quad < tile->group / 4; quad++)
-        for (int i = 0; i < 4; i++) {
-            int code = tile->bits == 8 ? codes[quad * BQ_QUAD_BYTES + 4 * row + i]
-                                       : codes[quad / 4 * BQ_QUAD_BYTES + 4 * row + i] >> 2 * (quad % 4) & 3;
-            out[4 * quad + i] = (int16_t)(code - tile->offset);
-        }
-}
-
 static void int_tile(const bq_int_tile *tile) {
     for (int g = 0; g < tile->groups; g++) {
         const uint8_t *panel = tile->weights + g * bq_panel_group_bytes(tile->group, tile->bits);
@@ -20,7 +11,8 @@ static void int_tile(const bq_int_tile *tile) {
         const bq_group_header *headers = (const bq_group_header *)(inputs + tile->group * tile->tokens);
         for (int row = 0; row < BQ_PANEL_ROWS; row++) {
             int16_t weights[BQ_LARGEST_GROUP];
-            read_group(weights, panel + BQ_PANEL_SCALE_BYTES, row, tile);
+            for (int column = 0; column < tile->group; column++)
+                weights[column] = (int16_t)(bq_panel_code(panel, tile->bits, row, column) - tile->offset);
             float weight_scale = bq_from_f16(bq_read16(panel + 2 * row));
             for (int t = 0; t < tile->tokens; t++) {
                 int32_t sum = 0;

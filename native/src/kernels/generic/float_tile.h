@@ -37,8 +37,9 @@ BQ_INLINE void float_block(const bq_float_tile *tile, int row, int column, bq_el
 }
 
 BQ_INLINE void float_columns(const bq_float_tile *tile, int column, bq_element type, int vectors) {
-    for (int row = 0; row < tile->rows; row += FLOAT_TILE_ROWS)
-        switch (bq_min(tile->rows - row, FLOAT_TILE_ROWS)) { BQ_CASES_TO_6(float_block, tile, row, column, type, vectors) }
+    for (int row = 0; row < tile->rows; row += FLOAT_TILE_ROWS) switch (bq_min(tile->rows - row, FLOAT_TILE_ROWS)) {
+            BQ_CASES_TO_6(float_block, tile, row, column, type, vectors)
+        }
 }
 
 BQ_INLINE void float_tile_of(const bq_float_tile *tile, bq_element type) {

@@ -8,6 +8,7 @@
 #include "kernels/generic/unpack.h"
 
 #define GENERIC_KERNELS                                                                                                \
-    .unpack = unpack, .quantize = quantize, .float_tile = float_tile, .widen = widen, .dot = dot, .multiply = multiply, .scale = scale,  \
-    .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate, .hadamard = hadamard,  \
-    .max = max, .exp_sum = exp_sum, .convolve = convolve, .delta_rule = delta_rule
+    .unpack = unpack, .quantize = quantize, .float_tile = float_tile, .widen = widen, .dot = dot,                      \
+    .multiply = multiply, .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate,                \
+    .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve,          \
+    .delta_rule = delta_rule

@@ -1,0 +1,236 @@
+// A product has two stages. First each token's row is normalised or gated, rotated and quantised, once for all the
+// matrices that want it in the same form. Then threads share out the weight panels, and never a sum.
+#include "engine/product.h"
+
+#include "core/numbers.h"
+
+enum {
+    // Four tokens fill a cache line of an activation tile, so threads that take whole fours never share one.
+    TOKENS_PER_ITEM = 4,
+    // A large batch is blocked for the caches. A slice of one panel stays in L1 while all tokens pass over it, and a
+    // band of the activations stays in L2 while a set of panels passes over that.
+    SLICE_COLUMNS = 512,
+    BAND_BYTES = 256 << 10,
+    SET_PANELS = 8,
+    UNPACKED_SLICE_BYTES = SLICE_COLUMNS * BQ_PANEL_ROWS * 9 / 8,
+};
+
+typedef struct {
+    bq_engine *engine;
+    bq_input input;
+    const bq_matrix *matrices;
+    int count;
+    uint8_t *forms[BQ_MAX_SHARED_INPUTS]; // each matrix's prepared input
+    bool owns_form[BQ_MAX_SHARED_INPUTS];
+    bq_rows out;
+    bool add;
+} product;
+
+size_t bq_product_scratch_bytes(int rows, int columns, int matrices) {
+    return (size_t)matrices * rows * columns * sizeof(float);
+}
+
+size_t bq_product_workspace_bytes(int rows, int columns) {
+    return bq_max(2 * columns, UNPACKED_SLICE_BYTES / 4 + SET_PANELS * rows * BQ_PANEL_ROWS) * sizeof(float);
+}
+
+static size_t form_row_bytes(const bq_matrix *matrix) {
+    if (!matrix->bits) return matrix->columns * sizeof(float);
+    return matrix->columns / matrix->group * bq_tile_group_bytes(matrix->group, 1);
+}
+
+static bool same_form(const bq_matrix *a, const bq_matrix *b) {
+    return a->signs == b->signs && a->group == b->group && a->offset == b->offset;
+}
+
+static void prepare_row(const product *job, int token, float *workspace) {
+    const bq_kernel_table *kernels = job->engine->kernels;
+    const bq_architecture *architecture = &job->engine->architecture;
+    const bq_input *input = &job->input;
+    const int columns = job->matrices->columns;
+    const float *plain = bq_row(input->rows, token);
+    if (input->norm) kernels->rms_norm(workspace, plain, input->norm, architecture->norm_epsilon, columns);
+    if (input->gates) kernels->silu_gate(workspace, plain, input->gates + token * input->rows.pitch, columns);
+    if (input->norm || input->gates) plain = workspace;
+
+    for (int m = 0; m < job->count; m++) {
+        if (!job->owns_form[m]) continue;
+        const bq_matrix *matrix = &job->matrices[m];
+        const float *row = plain;
+        if (matrix->signs) {
+            kernels->multiply(workspace + columns, plain, matrix->signs, columns);
+            kernels->hadamard(workspace + columns, architecture->hadamard_block, columns);
+            row = workspace + columns;
+        }
+        if (matrix->bits) {
+            int first = token - token % BQ_TILE_TOKENS;
+            kernels->quantize(job->forms[m] + first * form_row_bytes(matrix), token - first,
+                              bq_min(BQ_TILE_TOKENS, input->count - first), row, columns, matrix->group,
+                              matrix->offset);
+        } else {
+            memcpy(job->forms[m] + token * form_row_bytes(matrix), row, form_row_bytes(matrix));
+        }
+    }
+}
+
+static void prepare_rows(void *context, int begin, int end, int thread) {
+    const product *job = context;
+    for (int token = begin * TOKENS_PER_ITEM; token < bq_min(end * TOKENS_PER_ITEM, job->input.count); token++)
+        prepare_row(job, token, bq_workspace(job->engine, thread));
+}
+
+// Up to SET_PANELS neighbouring panels of one matrix.
+typedef struct {
+    const bq_kernel_table *kernels;
+    const bq_matrix *matrix;
+    const uint8_t *weights, *form;
+    int panels, tokens;
+    float *sums; // [panels][tokens][BQ_PANEL_ROWS]
+    uint8_t *unpacked;
+} panel_set;
+
+static float *panel_sums(const panel_set *set, int panel) { return set->sums + panel * set->tokens * BQ_PANEL_ROWS; }
+
+static const uint8_t *weights_at(const panel_set *set, int panel, int column) {
+    const bq_matrix *matrix = set->matrix;
+    return set->weights + panel * matrix->panel_bytes +
+           column / matrix->group * bq_panel_group_bytes(matrix->group, matrix->bits);
+}
+
+static void multiply_floats(const panel_set *set) {
+    const bq_matrix *matrix = set->matrix;
+    const size_t column_bytes = BQ_PANEL_ROWS * bq_element_bytes(matrix->element);
+    for (int panel = 0; panel < set->panels; panel++)
+        for (int column = 0; column < matrix->columns; column += SLICE_COLUMNS / 2) {
+            const uint8_t *slice = set->weights + panel * matrix->panel_bytes + column * column_bytes;
+            set->kernels->float_tile(&(bq_float_tile){.out = panel_sums(set, panel),
+                                                      .out_pitch = BQ_PANEL_ROWS,
+                                                      .left = (const float *)set->form + column,
+                                                      .left_pitch = matrix->columns,
+                                                      .right = slice,
+                                                      .right_type = matrix->element,
+                                                      .right_pitch = BQ_PANEL_ROWS,
+                                                      .rows = set->tokens,
+                                                      .columns = BQ_PANEL_ROWS,
+                                                      .depth = bq_min(SLICE_COLUMNS / 2, matrix->columns - column),
+                                                      .ahead = slice + 64 * column_bytes});
+        }
+}
+
+static bq_int_tile whole_panel(const panel_set *set, int panel) {
+    const bq_matrix *matrix = set->matrix;
+    return (bq_int_tile){.out = panel_sums(set, panel),
+                         .out_pitch = BQ_PANEL_ROWS,
+                         .weights = weights_at(set, panel, 0),
+                         .bits = matrix->bits,
+                         .offset = matrix->offset,
+                         .activations = set->form,
+                         .tokens = set->tokens,
+                         .group = matrix->group,
+                         .groups = matrix->columns / matrix->group};
+}
+
+// One tile of tokens: the weights stream from memory through the kernel, once.
+static void multiply_few(const panel_set *set) {
+    for (int panel = 0; panel < set->panels; panel++) {
+        bq_int_tile tile = whole_panel(set, panel);
+        set->kernels->int_tile(&tile);
+    }
+}
+
+// The token tiles take turns to prefetch the slice that comes next.
+static void multiply_slice(const panel_set *set, int panel, int column, const uint8_t *next) {
+    const bq_matrix *matrix = set->matrix;
+    bq_int_tile tile = whole_panel(set, panel);
+    tile.weights = weights_at(set, panel, column);
+    tile.groups = bq_min(SLICE_COLUMNS, matrix->columns - column) / tile.group;
+    if (tile.bits == 2) {
+        set->kernels->unpack(set->unpacked, tile.weights, tile.group, tile.groups);
+        tile.weights = set->unpacked, tile.bits = 8;
+    }
+    const size_t row_bytes = form_row_bytes(matrix), skipped_groups = column / tile.group;
+    const size_t slice_bytes = weights_at(set, 0, SLICE_COLUMNS) - set->weights;
+    size_t fetched = 0;
+    for (int first = 0; first < set->tokens; first += BQ_TILE_TOKENS, tile.out += BQ_TILE_TOKENS * BQ_PANEL_ROWS) {
+        tile.tokens = bq_min(BQ_TILE_TOKENS, set->tokens - first);
+        tile.activations =
+            set->form + first * row_bytes + skipped_groups * bq_tile_group_bytes(tile.group, tile.tokens);
+        tile.ahead = fetched < slice_bytes ? next + fetched : tile.weights;
+        fetched += tile.groups * tile.group / BQ_CHUNK_COLUMNS * BQ_CACHE_LINE;
+        set->kernels->int_tile(&tile);
+    }
+}
+
+static void multiply_many(const panel_set *set) {
+    const int columns = set->matrix->columns,
+              band = bq_max(BAND_BYTES / set->tokens / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
+    for (int start = 0; start < columns; start += band) {
+        const int end = bq_min(start + band, columns);
+        for (int panel = 0; panel < set->panels; panel++)
+            for (int column = start; column < end; column += SLICE_COLUMNS) {
+                const uint8_t *next = column + SLICE_COLUMNS < end ? weights_at(set, panel, column + SLICE_COLUMNS)
+                                      : panel + 1 < set->panels    ? weights_at(set, panel + 1, start)
+                                      : end < columns              ? weights_at(set, 0, end)
+                                                                   : weights_at(set, set->panels, 0);
+                multiply_slice(set, panel, column, next);
+            }
+    }
+}
+
+static void write_sums(const product *job, const panel_set *set, int out_column) {
+    for (int token = 0; token < set->tokens; token++)
+        for (int panel = 0; panel < set->panels; panel++) {
+            const float *restrict sums = panel_sums(set, panel) + token * BQ_PANEL_ROWS;
+            float *restrict out = bq_row(job->out, token) + out_column + panel * BQ_PANEL_ROWS;
+            if (job->add)
+                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i];
+            else
+                memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
+        }
+}
+
+// Panels are numbered through all the matrices.
+static void multiply_panels(void *context, int begin, int end, int thread) {
+    const product *job = context;
+    uint8_t *workspace = bq_workspace(job->engine, thread);
+    for (int m = 0, first = 0; m < job->count; m++) {
+        const bq_matrix *matrix = &job->matrices[m];
+        const int next_first = first + bq_ceil_div(matrix->rows, BQ_PANEL_ROWS), last = bq_min(end, next_first);
+        for (int panel = bq_max(begin, first); panel < last; panel += SET_PANELS) {
+            panel_set set = {.kernels = job->engine->kernels,
+                             .matrix = matrix,
+                             .weights = matrix->panels + (panel - first) * matrix->panel_bytes,
+                             .form = job->forms[m],
+                             .panels = bq_min(SET_PANELS, last - panel),
+                             .tokens = job->input.count,
+                             .sums = (float *)(workspace + UNPACKED_SLICE_BYTES),
+                             .unpacked = workspace};
+            memset(set.sums, 0, sizeof(float) * set.panels * set.tokens * BQ_PANEL_ROWS);
+            if (!matrix->bits)
+                multiply_floats(&set);
+            else if (set.tokens <= BQ_TILE_TOKENS)
+                multiply_few(&set);
+            else
+                multiply_many(&set);
+            write_sums(job, &set, panel * BQ_PANEL_ROWS);
+        }
+        first = next_first;
+    }
+}
+
+bool bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_rows out, bool add) {
+    product job = {.engine = engine, .input = input, .matrices = matrices, .count = count, .out = out, .add = add};
+    int panels = 0;
+    for (int m = 0; m < count; m++) {
+        int twin = 0;
+        while (!same_form(&matrices[twin], &matrices[m])) twin++;
+        job.owns_form[m] = twin == m;
+        job.forms[m] =
+            twin < m ? job.forms[twin] : bq_arena_take(&engine->scratch, input.count * form_row_bytes(&matrices[m]));
+        if (!job.forms[m]) return false;
+        panels += bq_ceil_div(matrices[m].rows, BQ_PANEL_ROWS);
+    }
+    bq_run(engine, BQ_STAGE_INPUTS, prepare_rows, &job, bq_ceil_div(input.count, TOKENS_PER_ITEM));
+    bq_run(engine, BQ_STAGE_PRODUCTS, multiply_panels, &job, panels);
+    return bq_arena_release(&engine->scratch, job.forms[0]);
+}

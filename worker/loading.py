@@ -1,0 +1,68 @@
+"""Brings a model into memory, ready to step."""
+
+import logging
+from dataclasses import dataclass
+
+from bonsaiq.models.description import Model
+from bonsaiq.native.engine import Capacity, Engine, KvType
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.text.tokenizer import Tokenizer
+from bonsaiq.worker.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.memory_plan import MemoryPlan, plan_memory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    engine: Engine
+    card: ModelCard
+    tokenizer: Tokenizer
+    plan: MemoryPlan
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def load(
+    model: Model,
+    *,
+    slots: int,
+    parking_places: int,
+    ctx_size: int | None,
+    threads: int | None,
+    kv_type: KvType,
+    share: float = 1.0,
+) -> LoadedModel:
+    plan = plan_memory(
+        model,
+        slots=slots,
+        parking_places=parking_places,
+        ctx_size=ctx_size,
+        threads=threads,
+        kv_type=kv_type,
+        share=share,
+    )
+    plan.require_fit()
+    if plan.ctx_size > model.card.trained_context:
+        log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
+    card = model.card.model_copy(update={"context_limit": plan.ctx_size})
+    tokenizer = Tokenizer(card.tokenizer_json, card.vocab_size)
+    return LoadedModel(build_engine(model, plan.capacity), card, tokenizer, plan)
+
+
+def build_engine(model: Model, capacity: Capacity, instruction_set: str | None = None) -> Engine:
+    engine = Engine(engine_geometry(model), capacity, instruction_set)
+    try:
+        # One tensor is mapped at a time, so the file never adds more than that to resident memory.
+        for name, tensor in model.tensors.items():
+            match name.split(".", 2):
+                case ["blk", layer, role]:
+                    engine.load(int(layer), role, tensor_layout(model, name), tensor.map())
+                case _:
+                    engine.load(None, name, tensor_layout(model, name), tensor.map())
+        engine.seal()
+    except BaseException:
+        engine.close()
+        raise
+    return engine
