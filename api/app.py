@@ -1,0 +1,69 @@
+"""The ASGI application."""
+
+from collections.abc import Awaitable
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bonsaiq.api.errors import api_error
+from bonsaiq.api.metrics import Metrics
+from bonsaiq.api.routes import jobs, models, operations, replies
+from bonsaiq.api.service import Service, json_response
+
+# nginx's number for a request whose client left first. It is only counted, never sent.
+_CLIENT_LEFT = 499
+
+
+def create_app(service: Service) -> FastAPI:
+    app = FastAPI(title="bonsaiq", openapi_url=None)
+    app.state.service = service
+    for module in (replies, jobs, models, operations):
+        app.include_router(module.router)
+    app.add_exception_handler(HTTPException, _answer_routing_error)
+    app.add_middleware(_Outcomes, metrics=service.metrics)
+    # Keys travel in headers and never in cookies, so another site's page gains nothing by a visitor's browser.
+    app.add_middleware(
+        CORSMiddleware,
+        allow_origins=["*"],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After", "Location"],
+    )
+    return app
+
+
+def _error_response(error: Exception) -> Response:
+    refusal = api_error(error)
+    return json_response({"error": refusal.fields}, refusal.status, refusal.headers)
+
+
+async def _answer_routing_error(_: Request, error: Exception) -> Response:
+    return _error_response(error)
+
+
+class _Outcomes:
+    """Turns what a route raises into an error response, and counts every response."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def count(status: int) -> None:
+            # The route's pattern and not the path, which a client could vary without end.
+            self._metrics.count_response(getattr(scope.get("route"), "path", "unknown"), status)
+
+        def counting_send(message: Message) -> Awaitable[None]:
+            if message["type"] == "http.response.start":
+                count(message["status"])
+            return send(message)
+
+        try:
+            await self._app(scope, receive, counting_send)
+        except ClientDisconnect:
+            count(_CLIENT_LEFT)
+        except Exception as error:
+            await _error_response(error)(scope, receive, counting_send)

@@ -1,0 +1,76 @@
+"""What a dialect must do, and the pieces of a reply that it renders."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, ClassVar, Generic, TypeVar
+
+from bonsaiq.api import sse
+from bonsaiq.api.body import JsonObject
+from bonsaiq.api.errors import ApiError
+from bonsaiq.api.model import ServedModel
+from bonsaiq.api.request import GenerationRequest
+from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
+
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
+
+
+@dataclass(slots=True)
+class Delta:
+    """A stretch of one choice's reply."""
+
+    content: str = ""
+    reasoning: str = ""
+    tokens: Sequence[int] = ()
+    # One for each token, if the request asked for them.
+    logprobs: Sequence[Logprobs] = ()
+
+    @staticmethod
+    def join(deltas: Sequence["Delta"]) -> "Delta":
+        return Delta(
+            "".join(delta.content for delta in deltas),
+            "".join(delta.reasoning for delta in deltas),
+            list(chain.from_iterable(delta.tokens for delta in deltas)),
+            list(chain.from_iterable(delta.logprobs for delta in deltas)),
+        )
+
+
+class Dialect(ABC, Generic[RequestT]):
+    """One request and its reply. A stream renders each delta of `read`; a whole reply renders their sum."""
+
+    request_type: ClassVar[type[GenerationRequest]]
+
+    def __init__(self, request: RequestT, model: ServedModel) -> None:
+        """Does the slow work of templating, tokenising and checking, so it runs off the event loop."""
+        self.request = request
+        self.model = model
+        self.generations = request.generations(model)
+        self.created = int(time.time())
+
+    def read(self, index: int, event: Tokens) -> Delta:
+        return Delta(event.text, tokens=event.tokens, logprobs=event.logprobs or ())
+
+    def progress_frames(self, index: int, progress: Progress) -> Iterable[bytes]:
+        return ()
+
+    @abstractmethod
+    def delta_frames(self, index: int, delta: Delta) -> Iterable[bytes]: ...
+
+    @abstractmethod
+    def done_frames(self, index: int, done: Done) -> Iterable[bytes]: ...
+
+    def closing_frames(self, endings: Sequence[Done]) -> Iterable[bytes]:
+        return ()
+
+    def error_frame(self, error: ApiError) -> bytes:
+        return sse.frame({"error": error.fields})
+
+    @abstractmethod
+    def whole(self, replies: Sequence[Delta], endings: Sequence[Done]) -> Any: ...
+
+    def describe_token(self, token: int) -> JsonObject:
+        """The bytes of a reply's tokens join to its text."""
+        piece = self.model.reply_piece(token)
+        return {"token": piece.decode(errors="replace"), "bytes": list(piece)}

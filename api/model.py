@@ -1,0 +1,72 @@
+"""A model as the API knows it: its card, and the text tools built from the card."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from bonsaiq.api.errors import prompt_too_long
+from bonsaiq.api.shield import ControlShield
+from bonsaiq.api.template import ChatTemplate
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.queue.routing import Route
+from bonsaiq.text.tokenizer import Tokenizer
+
+# Tokenising takes some hundred bytes of memory for each character, so long texts are first counted in slices.
+_SLICE_CHARS = 1 << 17
+# How many tokens a cut between two slices may add to the count, at most.
+_TOKENS_PER_CUT = 64
+
+
+class ModelText:
+    """Tokenizer and template. They take up to a second to build, and all requests for the model share them."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self.card = card
+        self.tokenizer = Tokenizer(card.tokenizer_json, card.vocab_size)
+        self.shield = ControlShield(self.tokenizer)
+        marks = {"bos_token": card.bos_token, "eos_token": card.eos_token}
+        constants = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}
+        self.template = ChatTemplate(card.chat_template, constants) if card.chat_template else None
+
+        start, end = self.tokenizer.token_id("<think>"), self.tokenizer.token_id("</think>")
+        # The tokens that open and close a thought, if the model thinks.
+        self.think_tokens = None if start is None or end is None else (start, end)
+
+
+class ServedModel:
+    """A model for the length of one request. Its route, and not its card, has today's context limit."""
+
+    def __init__(self, text: ModelText, route: Route) -> None:
+        self.card = text.card
+        self.text = text
+        self.tokenizer = text.tokenizer
+        self.route = route
+
+    def check_tokens(self, tokens: Sequence[Any], place: str) -> None:
+        for token in tokens:
+            if type(token) is not int:
+                raise InvalidRequest(f"{place}: a token id should be an integer")
+            if not 0 <= token < self.card.vocab_size:
+                raise InvalidRequest(
+                    f"{place}: unknown token id {token!s:.24}; this model's run from 0 to {self.card.vocab_size - 1}"
+                )
+
+    def refuse_vast_prompt(self, text: str) -> None:
+        """Stop at the first slice that shows that the text cannot fit, without tokenising the rest."""
+        if len(text) <= _SLICE_CHARS:
+            return
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            count += len(self.tokenizer.encode(text[start : start + _SLICE_CHARS], parse_special=True))
+            count -= _TOKENS_PER_CUT
+            if count > self.route.context_limit:
+                raise prompt_too_long(count, self.route.context_limit, exact=False)
+
+    def reply_piece(self, token: int) -> bytes:
+        """What the token adds to a reply. Control tokens and end tokens add nothing."""
+        is_silent = token in self.tokenizer.control_tokens or token in self.card.end_tokens
+        return b"" if is_silent else self.tokenizer.pieces[token]
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        bos = self.card.bos_token
+        return [bos, *tokens] if self.card.add_bos and bos is not None and tokens[:1] != [bos] else tokens

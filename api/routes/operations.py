@@ -1,0 +1,89 @@
+"""Routes for operators: probes, metrics and the state of the fleet."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from bonsaiq.api.auth import account_of
+from bonsaiq.api.body import JsonObject
+from bonsaiq.api.catalog import NO_WORKER
+from bonsaiq.api.errors import ApiError
+from bonsaiq.api.service import admit, json_response, service_of
+from bonsaiq.queue.errors import Unavailable
+from bonsaiq.queue.records import Snapshot
+
+_OK = {"status": "ok"}
+
+router = APIRouter()
+
+
+@router.api_route("/health", methods=["GET", "HEAD"])
+@router.api_route("/v1/health", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    # This also builds the tokenizers, so that the first request does not wait for them.
+    if not any(model.route.ready for model in await service_of(request).catalog.models()):
+        raise Unavailable(NO_WORKER)
+    return json_response(_OK)
+
+
+@router.api_route("/readyz", methods=["GET", "HEAD"])
+async def readyz(request: Request) -> Response:
+    if not await service_of(request).queue.ping():
+        raise Unavailable("The queue's Redis server does not answer.")
+    return json_response(_OK)
+
+
+@router.api_route("/livez", methods=["GET", "HEAD"])
+async def livez() -> Response:
+    return json_response(_OK)
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    service, caller = admit(request)
+    if not caller.admin:
+        raise ApiError(403, "/metrics shows every tenant's use, so it needs a key with `admin = true`")
+    try:
+        snapshot = await service.queue.snapshot()
+    except Unavailable:
+        snapshot = None
+    return Response(service.metrics.render(snapshot, service.config.tenant_names), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/status")
+async def status(request: Request) -> Response:
+    service, caller = admit(request)
+    snapshot = await service.queue.snapshot()
+    return json_response(_fleet(snapshot, lambda tenant: caller.admin or account_of(tenant) == caller.account))
+
+
+def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
+    """Anyone may see how busy the fleet is. Who keeps it busy is for admins."""
+    workers = [
+        worker.model_dump(include={"name", "slots", "running", "parked", "context_limit", "draining"})
+        | {"model": snapshot.models.get(worker.model, worker.model), "fingerprint": worker.model}
+        for worker in snapshot.workers
+    ]
+
+    queued: Counter[tuple[str, str]] = Counter()
+    held: Counter[tuple[str, str]] = Counter()
+    queued_by_tenant: Counter[str] = Counter()
+    for queue in snapshot.queues:
+        key = snapshot.models.get(queue.fingerprint, queue.fingerprint), queue.priority
+        queued[key] += queue.queued
+        held[key] += queue.held
+        queued_by_tenant[queue.tenant] += queue.queued
+    queues = [
+        {"model": key[0], "priority": key[1], "queued": queued[key], "running": held[key]} for key in sorted(held)
+    ]
+
+    recent_tokens = sum(tenant.recent_tokens for tenant in snapshot.tenants)
+    tenants = [
+        tenant.model_dump(include={"name", "weight", "running", "prompt_tokens", "completion_tokens"})
+        | {"queued": queued_by_tenant[tenant.name], "share": recent_tokens and tenant.recent_tokens / recent_tokens}
+        for tenant in snapshot.tenants
+        if is_visible(tenant.name)
+    ]
+    return {"workers": workers, "queues": queues, "tenants": tenants}

@@ -1,0 +1,138 @@
+"""The dialect routes: queue a request's jobs, follow them while the client waits, and cancel them if it leaves."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from bonsaiq.api.body import parse_json, read_body
+from bonsaiq.api.dialects.base import Delta, Dialect
+from bonsaiq.api.dialects.chat import Chat
+from bonsaiq.api.dialects.completions import Completions
+from bonsaiq.api.dialects.llama import Llama
+from bonsaiq.api.errors import job_error
+from bonsaiq.api.service import Service, admit, json_response
+from bonsaiq.api.sse import EventStream
+from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
+from bonsaiq.queue.records import Entry
+
+DIALECTS: dict[str, type[Dialect[Any]]] = {
+    "/v1/chat/completions": Chat,
+    "/chat/completions": Chat,
+    "/v1/completions": Completions,
+    "/completion": Llama,
+    "/completions": Llama,
+}
+
+# What happened, and to which choice.
+Updates = AsyncGenerator[tuple[int, Delta | Progress | Done], None]
+
+
+def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable[Response]]:
+    async def reply(request: Request) -> Response:
+        service, caller = admit(request)
+        body = await read_body(request)
+        arrival = time.monotonic()
+        fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
+        caller = caller.for_user(fields.user)
+        model = await service.catalog.find(fields.model)
+        dialect = await service.compute(caller, dialect_type, fields, model)
+        accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
+
+        updates = _updates(service, caller.tenant, accepted.job_ids, dialect, arrival)
+        if fields.stream:
+            return EventStream(_frames(dialect, updates), service.waiters, dialect.error_frame)
+        async with aclosing(updates), service.waiters.watch(request.receive):
+            replies, endings = await _fold(dialect, updates)
+        return await service.compute(caller, lambda: json_response(dialect.whole(replies, endings)))
+
+    return reply
+
+
+async def _updates(service: Service, tenant: str, job_ids: list[str], dialect: Dialect[Any], arrival: float) -> Updates:
+    """Ends when every job is done. If it is closed before that, or one job fails, the others are cancelled."""
+    unfinished = dict(enumerate(job_ids))
+    clocks = [service.metrics.clock(dialect.model.card.name, arrival) for _ in job_ids]
+    try:
+        async with aclosing(_merge([service.queue.events(tenant, job_id) for job_id in job_ids])) as entries:
+            async for index, (_, event) in entries:
+                match event:
+                    case Tokens():
+                        clocks[index].tokens_came(len(event.tokens))
+                        yield index, dialect.read(index, event)
+                    case Progress():
+                        yield index, event
+                    case Done():
+                        clocks[index].reply_ended()
+                        del unfinished[index]
+                        yield index, event
+                    case Failed():
+                        raise job_error(event)
+    finally:
+        service.cancel_soon(tenant, unfinished.values())
+
+
+async def _merge(logs: Sequence[AsyncGenerator[Entry, None]]) -> AsyncGenerator[tuple[int, Entry], None]:
+    if len(logs) == 1:  # The usual case costs no task for each event.
+        async with aclosing(logs[0]):
+            async for entry in logs[0]:
+                yield 0, entry
+        return
+
+    merged: asyncio.Queue[tuple[int, Entry] | Exception | None] = asyncio.Queue(len(logs))
+
+    async def forward(index: int) -> None:
+        try:
+            async with aclosing(logs[index]):
+                async for entry in logs[index]:
+                    await merged.put((index, entry))
+            await merged.put(None)
+        except Exception as error:
+            await merged.put(error)
+
+    tasks = [asyncio.create_task(forward(index)) for index in range(len(logs))]
+    try:
+        for _ in logs:
+            while item := await merged.get():
+                if isinstance(item, Exception):
+                    raise item
+                yield item
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _frames(dialect: Dialect[Any], updates: Updates) -> AsyncGenerator[bytes, None]:
+    endings: dict[int, Done] = {}
+    async with aclosing(updates):
+        async for index, update in updates:
+            match update:
+                case Delta():
+                    frames = dialect.delta_frames(index, update)
+                case Progress():
+                    frames = dialect.progress_frames(index, update)
+                case Done():
+                    endings[index] = update
+                    frames = dialect.done_frames(index, update)
+            if data := b"".join(frames):
+                yield data
+    yield b"".join(dialect.closing_frames([endings[index] for index in sorted(endings)]))
+
+
+async def _fold(dialect: Dialect[Any], updates: Updates) -> tuple[list[Delta], list[Done]]:
+    deltas: list[list[Delta]] = [[] for _ in dialect.generations]
+    endings: dict[int, Done] = {}
+    async for index, update in updates:
+        if isinstance(update, Delta):
+            deltas[index].append(update)
+        elif isinstance(update, Done):
+            endings[index] = update
+    return [Delta.join(choice) for choice in deltas], [endings[index] for index in sorted(endings)]
+
+
+router = APIRouter()
+for path, dialect_class in DIALECTS.items():
+    router.add_api_route(path, _endpoint(dialect_class), methods=["POST"])

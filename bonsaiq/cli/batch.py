@@ -1,0 +1,140 @@
+"""bonsaiq batch"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import pydantic_core
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from bonsaiq.cli.batch_files import Line, Results, open_results, read_lines
+from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
+from bonsaiq.protocol.errors import BonsaiqError
+
+# How long an API that has answered before may be away, as in a restart, before the run stops.
+OUTAGE_PATIENCE_S = 120
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def batch(
+    requests: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="OpenAI batch lines, or plain request bodies.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="OUT.jsonl", envvar="BONSAIQ_OUTPUT", help="One result a line.")
+    ],
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    parallel: Annotated[
+        int, typer.Option(min=1, max=512, envvar="BONSAIQ_PARALLEL", help="Requests to keep in the queue.")
+    ] = 16,
+) -> None:
+    """Run a JSONL file of requests in the background class. Run it again to do only what is missing or failed."""
+    options = client_options(url, api_key, tenant)
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = [TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()]
+    try:
+        with requests.open("rb") as source:
+            if not source.seekable():
+                raise BonsaiqError(f"{requests}: the input must be a plain file, since it is read twice")
+            ids = {line.id for line in read_lines(source)}
+            with (
+                open_results(output) as results,
+                Progress(*columns, TimeElapsedColumn(), TimeRemainingColumn(), console=console) as progress,
+            ):
+                earlier = len(ids & results.answered)
+                bar = progress.add_task("requests", total=len(ids), completed=earlier)
+                missing = (line for line in read_lines(source) if line.id not in results.answered)
+                asyncio.run(_run(missing, results, options, parallel, lambda: progress.advance(bar)))
+    except OSError as error:
+        raise BonsaiqError(f"{error.filename or output}: {error.strerror}") from None
+    except KeyboardInterrupt:
+        console.print("Interrupted. The same command goes on from here.")
+        raise typer.Exit(130) from None
+
+    answered = len(ids & results.answered)
+    console.print(f"{answered} of {len(ids)} answered ({earlier} in earlier runs), {results.failures} failed: {output}")
+    if results.failures:
+        raise typer.Exit(1)
+
+
+async def _run(
+    lines: Iterator[Line], results: Results, options: dict[str, Any], parallel: int, advance: Callable[[], None]
+) -> None:
+    async def work(sender: _Sender) -> None:
+        for line in lines:
+            if line.fault:
+                results.add(line, error=("invalid_line", line.fault))
+            else:
+                response = await sender.send(line)
+                error = None if response.is_success else (f"http_{response.status_code}", error_message(response))
+                results.add(line, response={"status_code": response.status_code, "body": _body(response)}, error=error)
+            advance()
+
+    # A background job may wait for hours, so only connecting has a time limit.
+    timeout, limits = httpx.Timeout(None, connect=10), httpx.Limits(max_connections=parallel)
+    async with httpx.AsyncClient(**options, timeout=timeout, limits=limits) as client:
+        sender = _Sender(client)
+        await sender.check_access()
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(parallel):
+                    group.create_task(work(sender))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+
+def _body(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        if response.is_success:
+            raise BonsaiqError(error_message(response)) from None
+        return None
+
+
+class _Sender:
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self._client = client
+
+    async def check_access(self) -> None:
+        """A wrong address or key is one message, not an error for every line."""
+        try:
+            response = await self._client.get("/v1/models", timeout=30)
+        except httpx.RequestError as error:
+            raise unreachable(self._client.base_url, error) from None
+        if not response.is_success:
+            raise BonsaiqError(error_message(response))
+
+    async def send(self, line: Line) -> httpx.Response:
+        """Waits out full queues and short outages. Raises for what would fail every other line too."""
+        body = pydantic_core.to_json({**(line.body or {}), "stream": False, "priority": "background"})
+        outage_start = None
+        while True:
+            sent = time.monotonic()
+            try:
+                response = await self._client.post(line.route, content=body)
+            except httpx.RequestError as error:
+                problem = unreachable(self._client.base_url, error)
+            else:
+                if response.status_code == 429:
+                    delay = response.headers.get("retry-after", "")
+                    await asyncio.sleep(int(delay) if delay.isdecimal() else 1)
+                    continue
+                if response.status_code not in (401, 403, 502, 503):
+                    return response
+                problem = BonsaiqError(error_message(response))
+                if response.status_code in (401, 403):
+                    raise problem
+            now = time.monotonic()
+            if outage_start is None or now - sent > OUTAGE_PATIENCE_S:
+                outage_start = now
+            if now - outage_start > OUTAGE_PATIENCE_S:
+                raise problem
+            await asyncio.sleep(1)

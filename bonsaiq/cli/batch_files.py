@@ -1,0 +1,148 @@
+"""The two files of `bonsaiq batch`: requests in, results out, one JSON object a line."""
+
+import codecs
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import pydantic_core
+
+from bonsaiq.protocol.errors import BonsaiqError
+
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/completion")
+_RESULT_START = b'{"id": "batch_req_'
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    # Made from the line's content and not its place, so that lines may be added or mended between two runs.
+    id: str
+    custom_id: Any = None
+    route: str = ""
+    body: dict[str, Any] | None = None
+    fault: str | None = None
+
+
+def read_lines(file: IO[bytes]) -> Iterator[Line]:
+    """Bytes, so that a line that is not UTF-8 is one bad line and the rest go on."""
+    file.seek(0)
+    repeats: Counter[bytes] = Counter()
+    for number, raw in enumerate(file, 1):
+        if number == 1 and b"\0" in raw:
+            raise BonsaiqError("the input is not UTF-8 text (it may be UTF-16); save it as UTF-8")
+        raw = raw.removeprefix(codecs.BOM_UTF8).strip()
+        if not raw:
+            continue
+        record = fault = None
+        try:
+            record = pydantic_core.from_json(raw, allow_inf_nan=False)
+            raw = pydantic_core.to_json(record)
+            route, body = _request(record)
+        except ValueError as error:
+            route, body = "", None
+            fault = str(error) if record is not None else "not valid JSON: " + re.sub("line 1 ", "", str(error))
+        digest = hashlib.sha256(raw).digest()[:12]
+        repeats[digest] += 1
+        custom_id = record.get("custom_id") if isinstance(record, dict) else None
+        yield Line(number, f"batch_req_{digest.hex()}_{repeats[digest]}", custom_id, route, body, fault)
+
+
+def _request(record: Any) -> tuple[str, dict[str, Any]]:
+    """From an OpenAI batch line or a plain body."""
+    body = record.get("body", record) if isinstance(record, dict) else None
+    if not isinstance(body, dict):
+        raise ValueError("a line, and its `body`, should be a JSON object")
+    if str(record.get("method") or "POST").upper() != "POST":
+        raise ValueError("`method` should be POST")
+    if record.get("url") is not None and "body" in record:
+        if record["url"] not in ROUTES:
+            raise ValueError(f"`url` should be one of {', '.join(ROUTES)}")
+        return record["url"], body
+    if (body.get("messages") is None) == (body.get("prompt") is None):
+        raise ValueError("a request needs either `messages` or `prompt`")
+    return ROUTES[0] if body.get("prompt") is None else ROUTES[1], body
+
+
+class Results:
+    """The output file. A run keeps the replies of earlier runs, and tries their failed lines again."""
+
+    def __init__(self, file: IO[bytes], answered: set[str]) -> None:
+        self._file = file
+        self.answered = answered
+        self.failures = 0
+
+    def add(self, line: Line, *, response: dict[str, Any] | None = None, error: tuple[str, str] | None = None) -> None:
+        fault = error and {"code": error[0], "message": f"line {line.number}: {error[1]}"}
+        record = {"id": line.id, "custom_id": line.custom_id, "line": line.number, "response": response, "error": fault}
+        self._file.write(json.dumps(record).encode() + b"\n")
+        self._file.flush()
+        if error:
+            self.failures += 1
+        else:
+            self.answered.add(line.id)
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[Results]:
+    with _open_locked(path) as file:
+        answered, stale = _scan(file, path)
+        if not stale:
+            yield Results(file, answered)
+            return
+        # Replaced in one step, so that an interruption here loses no reply.
+        path = path.resolve()
+        with _open_locked(path.with_name(path.name + ".tmp")) as copy:
+            copy.truncate(0)
+            os.fchmod(copy.fileno(), path.stat().st_mode)
+            file.seek(0)
+            copy.writelines(raw for number, raw in enumerate(file, 1) if number not in stale)
+            copy.flush()
+            os.fsync(copy.fileno())
+            Path(copy.name).replace(path)
+            yield Results(copy, answered)
+
+
+@contextmanager
+def _open_locked(path: Path) -> Iterator[IO[bytes]]:
+    if path.exists() and not path.is_file():
+        raise BonsaiqError(f"{path}: the output must be a plain file, since a later run reads it")
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BonsaiqError(f"{path}: another run is writing to it") from None
+        yield file
+
+
+def _scan(file: IO[bytes], path: Path) -> tuple[set[str], set[int]]:
+    """The ids that have a reply, and the numbers of the lines to drop: errors, and a last line that was cut off."""
+    answered, stale = set(), set()
+    file.seek(0)
+    for number, raw in enumerate(file, 1):
+        raw = raw.removeprefix(codecs.BOM_UTF8)
+        try:
+            record = json.loads(raw)
+        except (ValueError, RecursionError):
+            record = None
+        match record:
+            case {"id": str(line_id), "line": int(), "error": None}:
+                answered.add(line_id)
+                if not raw.endswith(b"\n"):
+                    file.write(b"\n")
+                    file.flush()
+            case {"id": str(), "line": int(), "error": dict()}:
+                stale.add(number)
+            case None if not raw.strip() or (not raw.endswith(b"\n") and _RESULT_START.startswith(raw[:18])):
+                stale.add(number)
+            case _:
+                raise BonsaiqError(f"{path}: line {number} is not a result of `bonsaiq batch`; name another output")
+    return answered, stale

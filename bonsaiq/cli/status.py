@@ -1,0 +1,88 @@
+"""bonsaiq status"""
+
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import httpx
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, client_options, error_message, unreachable
+from bonsaiq.protocol.errors import BonsaiqError
+
+_SHOWN_TENANTS = 30
+
+Row = dict[str, Any]
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def status(
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    as_json: Annotated[bool, typer.Option("--json", envvar="BONSAIQ_JSON", help="Print all of it as JSON.")] = False,
+) -> None:
+    """Show workers, slots, queues and tenants' shares. A key that is not an admin's sees only its own tenant."""
+    with httpx.Client(**client_options(url, api_key), timeout=30) as client:
+        try:
+            response = client.get("/v1/status")
+        except httpx.RequestError as error:
+            raise unreachable(client.base_url, error) from None
+    if not response.is_success or response.headers.get("content-type") != "application/json":
+        raise BonsaiqError(error_message(response))
+    fleet = response.json()
+    if as_json:
+        typer.echo(json.dumps(fleet, indent=2))
+    else:
+        _show(fleet)
+
+
+def _show(fleet: dict[str, list[Row]]) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 200
+
+    def table(rows: list[Row], when_empty: str, **columns: Callable[[Row], object]) -> None:
+        grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for heading in columns:
+            grid.add_column(heading.replace("_", " "), overflow="fold")
+        for row in rows:
+            grid.add_row(*(str(cell(row)) for cell in columns.values()))
+        console.print(grid if rows else when_empty)
+        console.print()
+
+    table(
+        fleet["workers"],
+        "No worker is running.",
+        Worker=lambda worker: worker["name"],
+        Model=lambda worker: worker["model"],
+        Busy_slots=lambda worker: f"{worker['running']}/{worker['slots']}",
+        Parked=lambda worker: worker["parked"],
+        Context=lambda worker: worker["context_limit"],
+        State=lambda worker: "draining" if worker["draining"] else "ready",
+    )
+    table(
+        fleet["queues"],
+        "The queues are empty.",
+        Queue=lambda queue: queue["model"],
+        Class=lambda queue: queue["priority"],
+        Queued=lambda queue: queue["queued"],
+        Running=lambda queue: queue["running"],
+    )
+    tenants = sorted(fleet["tenants"], key=lambda tenant: (-tenant["share"], -tenant["queued"]))
+    table(
+        tenants[:_SHOWN_TENANTS],
+        "No tenant has jobs.",
+        Tenant=lambda tenant: tenant["name"],
+        Weight=lambda tenant: f"{tenant['weight']:g}",
+        Queued=lambda tenant: tenant["queued"],
+        Running=lambda tenant: tenant["running"],
+        Tokens=lambda tenant: f"{tenant['prompt_tokens'] + tenant['completion_tokens']:,}",
+        Recent_share=lambda tenant: f"{tenant['share']:.0%}",
+    )
+    if len(tenants) > _SHOWN_TENANTS:
+        console.print(f"{len(tenants) - _SHOWN_TENANTS} more tenants are left out; --json shows all.")

@@ -1,0 +1,35 @@
+import pytest
+
+from tests.api.harness import Api, scripted_worker
+from tests.support.redis_server import RedisServer, redis_server  # noqa: F401
+
+
+@pytest.fixture(scope="package")
+def shared_redis():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def worker(shared_redis):
+    with scripted_worker(shared_redis.url) as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def api(shared_redis, worker):
+    """No keys, and one scripted worker with two slots."""
+    with Api(shared_redis.url) as running:
+        yield running
+
+
+@pytest.fixture
+def queued(api, worker):
+    """The generations that a request makes, as the worker gets them."""
+
+    def queued(path, **body):
+        before = len(worker.stepper.started)
+        api.stream(path, **body) if body.pop("stream", False) else api.whole(path, **body)
+        return [generation for _, generation in worker.stepper.started[before:]]
+
+    return queued
