@@ -10,7 +10,7 @@ from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.text.tokenizer import Tokenizer
 
 # Files often name one end token where the model was trained to use several.
-_END_OF_TURN = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+END_OF_TURN = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
 
 
 def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
@@ -21,7 +21,7 @@ def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
 
 
 def end_tokens(tokenizer: Tokenizer, declared: Iterable[int | None]) -> tuple[int, ...]:
-    customary = {token for text, token in tokenizer.added_tokens.items() if text in _END_OF_TURN}
+    customary = {token for text, token in tokenizer.added_tokens.items() if text in END_OF_TURN}
     return tuple(sorted({token for token in declared if token is not None} | customary))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsaiq.protocol.card import ModelCard
+from bonsaiq.text.tokenizer import Tokenizer
 
 
 class TensorType(Enum):
@@ -101,5 +102,7 @@ class Model:
     tensors: Mapping[str, Tensor]
     hadamard: Hadamard | None
     card: ModelCard
+    # Built from the card. Checking the model needs it, and a large vocabulary takes over a second to build.
+    tokenizer: Tokenizer
     # The files that hold the weights.
     files: tuple[Path, ...]

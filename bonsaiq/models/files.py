@@ -1,10 +1,11 @@
 """What all model files share: the usual ways a download goes wrong, and JSON."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import pydantic_core
 
 from bonsaiq.protocol.errors import ModelError
 
@@ -44,9 +45,10 @@ def read_text(path: Path) -> str:
 
 
 def json_object(source: str | bytes) -> dict[str, Any]:
+    """Unlike the json module, this parser limits nesting and refuses lone surrogates."""
     try:
-        value = json.loads(source)
-    except (ValueError, RecursionError) as error:
+        value = pydantic_core.from_json(source)
+    except ValueError as error:
         raise ModelError(f"broken JSON: {error}") from None
     if not isinstance(value, dict):
         raise ModelError("its JSON is not an object")

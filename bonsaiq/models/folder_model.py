@@ -67,7 +67,10 @@ def load_folder(folder: Path, name: str) -> Model:
     if not tied and "lm_head.weight" not in stored:
         raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
     tensors = select_tensors(architecture, stored, stored_name)
-    return Model(architecture, tensors, None, _card(folder, name, config, architecture.vocab_size), files)
+    with reading("tokenizer.json"):
+        tokenizer_json = read_text(folder / "tokenizer.json")
+        tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
+    return Model(architecture, tensors, None, _card(folder, name, config, tokenizer_json, tokenizer), tokenizer, files)
 
 
 def stored_name(name: str) -> str:
@@ -152,10 +155,8 @@ def _rope_base(config: Fields) -> float:
     return base
 
 
-def _card(folder: Path, name: str, config: Fields, vocab_size: int) -> ModelCard:
-    with reading("tokenizer.json"):
-        tokenizer_json = read_text(folder / "tokenizer.json")
-        tokenizer = cards.checked_tokenizer(tokenizer_json, vocab_size)
+def _card(folder: Path, name: str, config: Fields, tokenizer_json: str, tokenizer: Tokenizer) -> ModelCard:
+    vocab_size = tokenizer.vocab_size
     with reading(CONFIG):
         context = config.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
         starts, ends = _token_ids(config, "bos_token_id", vocab_size), _token_ids(config, "eos_token_id", vocab_size)

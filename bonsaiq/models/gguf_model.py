@@ -7,11 +7,12 @@ from bonsaiq.models import cards
 from bonsaiq.models.description import Architecture, DeltaNet, Model
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.gguf_file import GgufFile, read_gguf
-from bonsaiq.models.gguf_vocabulary import read_vocabulary
+from bonsaiq.models.gguf_vocabulary import Vocabulary, read_vocabulary
 from bonsaiq.models.hadamard import OUTPUT, read_hadamard
 from bonsaiq.models.layout import MAX_CONTEXT, MAX_LAYERS, MAX_VOCAB, select_tensors
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.text.tokenizer import Tokenizer
 
 _SAMPLING = {
     "temp": "temperature",
@@ -44,8 +45,11 @@ def load_gguf(path: Path, name: str) -> Model:
 
     if hadamard := read_hadamard(file.metadata, file.tensors):
         hadamard = replace(hadamard, rotated=hadamard.rotated & {*tensors, OUTPUT})
-    card = _card(file.metadata, name, architecture.vocab_size, fields.integer("context_length", high=MAX_CONTEXT))
-    return Model(architecture, tensors, hadamard, card, (path,))
+    context = fields.integer("context_length", high=MAX_CONTEXT)
+    vocabulary = read_vocabulary(file.metadata)
+    tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, architecture.vocab_size)
+    card = _card(file.metadata, name, vocabulary, tokenizer, context)
+    return Model(architecture, tensors, hadamard, card, tokenizer, (path,))
 
 
 def _architecture_name(metadata: Fields) -> str:
@@ -126,18 +130,15 @@ def _delta_net(fields: Fields) -> DeltaNet:
     return delta_net
 
 
-def _card(metadata: Fields, name: str, vocab_size: int, context: int) -> ModelCard:
-    vocabulary = read_vocabulary(metadata)
-    tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, vocab_size)
-
+def _card(metadata: Fields, name: str, vocabulary: Vocabulary, tokenizer: Tokenizer, context: int) -> ModelCard:
     def token(role: str) -> int | None:
         key = f"tokenizer.ggml.{role}_token_id"
-        return metadata.integer(key, low=0, high=vocab_size - 1) if key in metadata else None
+        return metadata.integer(key, low=0, high=tokenizer.vocab_size - 1) if key in metadata else None
 
     return ModelCard(
         name=name,
         tokenizer_json=vocabulary.tokenizer_json,
-        vocab_size=vocab_size,
+        vocab_size=tokenizer.vocab_size,
         chat_template=metadata.text("tokenizer.chat_template", "") or None,
         bos_token=token("bos"),
         eos_token=token("eos"),

@@ -83,8 +83,8 @@ def check_geometry(a: Architecture) -> None:
         input_widths["DeltaNet output"] = d.value_heads * d.head_size
         groups["DeltaNet value heads"] = (d.value_heads, "key heads", d.key_heads)
     for name, size in head_sizes.items():
-        if size % 16 or not 16 <= size <= 256:
-            raise ModelError(f"its {name} head size is {size}; only multiples of 16 up to 256 are supported")
+        if size % 32 or size > 256:
+            raise ModelError(f"its {name} head size is {size}; only multiples of 32 up to 256 are supported")
     for name, width in input_widths.items():
         if width % 32:
             raise ModelError(f"its {name} width is {width}; only multiples of 32 are supported")

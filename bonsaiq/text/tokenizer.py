@@ -70,10 +70,13 @@ class Tokenizer:
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """Adds no BOS. Unless `parse_special`, the result holds no control token, whatever the text.
 
-        A lone surrogate raises UnicodeEncodeError.
+        Raises ValueError for a lone surrogate, and for a run of about a million blanks, which some patterns give up on.
         """
         text.encode()
-        tokens = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
+        try:
+            tokens = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
+        except ValueError as error:
+            raise ValueError(f"the text has too long a run of white space to be split into words ({error})") from None
         if parse_special or self.control_tokens.isdisjoint(tokens):
             return tokens
         return [plain for token in tokens for plain in self._as_plain_text(token)]

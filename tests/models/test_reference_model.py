@@ -68,7 +68,7 @@ def test_saplings_four_files_give_identical_logits():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_folder_and_its_gguf_file_are_the_same_model(tmp_path, tied):
-    architecture = random_models.llama(head_size=48, heads=6, kv_heads=2)
+    architecture = random_models.llama(head_size=96, heads=6, kv_heads=2)
     paths = (
         random_models.write_random_gguf(tmp_path / "model.gguf", architecture, tied=tied),
         random_models.write_random_folder(tmp_path / "folder", architecture, "F32", tied=tied, shards=3),

@@ -1,0 +1,176 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants, hf_api
+
+from bonsaiq.models.load import load_model
+from tests.support import random_models
+from tests.support.mock_hub import MockHub
+from tests.support.paths import SAPLING
+
+GGUF = SAPLING.read_bytes()
+BONSAI_FILES = [
+    "README.md",
+    "B-F16.gguf",
+    "B-BF16.gguf",
+    "B-PQ2_0.gguf",
+    "B-PTQ1_0.gguf",
+    "B-PTQ1_0-MTP.gguf",
+    "dev/B-Q2_0_g64.gguf",
+    "B-Q4_K_M.gguf",
+    "B-mmproj-Q8_0.gguf",
+    "mtp-B-Q8_0.gguf",
+    "B-F32-00001-of-00002.gguf",
+    "B-F32-00002-of-00002.gguf",
+]
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """This process and its children see only the mock, and an empty cache."""
+    with MockHub() as hub:
+        hub.repos["prism/bonsai"] = dict.fromkeys(BONSAI_FILES, GGUF)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        for name in ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"):
+            monkeypatch.setenv(name, str(tmp_path / name))
+            monkeypatch.setattr(constants, name, str(tmp_path / name))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
+        yield hub
+
+
+@pytest.fixture
+def llama(hub, tmp_path):
+    folder = random_models.write_random_folder(tmp_path / "source", random_models.llama(1), shards=2)
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    spare = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors", "llama-Q8_0.gguf"]
+    hub.repos["acme/llama"] = files | dict.fromkeys(spare, b"spare")
+    return sorted(files)
+
+
+@pytest.mark.parametrize(
+    ("suffix", "file"),
+    [
+        ("", "B-PQ2_0.gguf"),
+        (":ptq1_0", "B-PTQ1_0.gguf"),
+        (":PTQ1_0-MTP", "B-PTQ1_0-MTP.gguf"),
+        (":F16", "B-F16.gguf"),
+        (":Q2_0", "dev/B-Q2_0_g64.gguf"),
+        (":B-BF16.gguf", "B-BF16.gguf"),
+    ],
+)
+def test_one_gguf_file_is_fetched_once(hub, suffix, file):
+    model = load_model("prism/bonsai" + suffix)
+    assert hub.downloads == [file] and model.card.name == "prism/bonsai" + suffix
+    hub.requests = 0
+    assert load_model("prism/bonsai" + suffix).files == model.files
+    assert hub.requests == 0
+
+
+@pytest.mark.parametrize(
+    ("spec", "cause"),
+    [
+        ("prism/bonsai:Q8_0", "no file matches Q8_0; the repository has 'B-BF16.gguf'"),
+        ("prism/bonsai:Q4_K_M", "the type Q4_K_M is not supported"),
+        ("prism/bonsai:F32", "in several parts"),
+        ("prism/bonsai:B", "several files match B"),
+        ("prism/absent", "no such file, folder or repository"),
+        ("prism/bad..name", "prism/bad..name"),
+    ],
+)
+def test_refusals_download_nothing(hub, refusal, spec, cause):
+    assert cause in refusal(spec)
+    assert hub.downloads == []
+
+
+def test_a_folder_brings_only_what_is_read(hub, llama):
+    model = load_model("acme/llama")
+    assert sorted(hub.downloads) == llama
+    hub.requests = 0
+    assert load_model("acme/llama").card == model.card and hub.requests == 0
+
+
+def test_an_interrupted_download_is_completed(hub, llama):
+    shard = load_model("acme/llama").files[1]
+    shard.resolve().unlink()
+    shard.unlink()
+    hub.downloads.clear()
+    load_model("acme/llama")
+    assert hub.downloads == [shard.name]
+
+
+def test_an_unsupported_config_is_refused_before_the_weights(hub, llama, refusal):
+    files = hub.repos["acme/llama"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"model_type": "gemma"}).encode()
+    assert "'gemma' is not supported" in refusal("acme/llama")
+    assert hub.downloads == ["config.json"]
+
+
+def test_only_an_update_sees_a_new_version(hub, llama):
+    load_model("acme/llama")
+    hub.repos["acme/llama"]["chat_template.jinja"] = b"new"
+    assert load_model("acme/llama").card.chat_template != "new"
+    hub.downloads.clear()
+    assert load_model("acme/llama", update=True).card.chat_template == "new"
+    assert hub.downloads == ["chat_template.jinja"]
+    assert load_model("acme/llama").card.chat_template == "new"
+
+
+def test_the_token_opens_a_gated_repository(hub, refusal, monkeypatch):
+    hub.gated["prism/bonsai"] = "test-token"
+    assert "gated" in refusal("prism/bonsai")
+    monkeypatch.setenv("HF_TOKEN", "test-token")
+    assert load_model("prism/bonsai").architecture.name == "qwen35"
+
+
+def test_offline_mode(hub, refusal, monkeypatch):
+    files = load_model("prism/bonsai:PQ2_0").files
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.requests = 0
+    assert load_model("prism/bonsai:PQ2_0", update=True).files == files
+    assert "HF_HUB_OFFLINE" in refusal("prism/bonsai:F16")
+    assert hub.requests == 0
+
+
+def test_a_hub_that_is_down(hub, refusal):
+    hub.__exit__()
+    assert "the download failed" in refusal("prism/bonsai")
+
+
+PULL = [sys.executable, "-m", "bonsaiq.cli", "pull"]
+
+
+def test_pull_draws_a_progress_bar_and_prints_the_file(hub):
+    terminal, child_end = pty.openpty()
+    termios.tcsetwinsize(child_end, (24, 120))
+    with subprocess.Popen([*PULL, "prism/bonsai:PTQ1_0"], stdout=subprocess.PIPE, stderr=child_end, text=True) as pull:
+        os.close(child_end)
+        drawn = b""
+        with suppress(OSError):
+            while chunk := os.read(terminal, 4096):
+                drawn += chunk
+        os.close(terminal)
+        assert Path(pull.stdout.read().strip()).read_bytes() == GGUF
+    assert pull.returncode == 0 and b"B-PTQ1_0.gguf" in drawn and b"100%" in drawn
+
+
+def test_pull_refuses_a_cut_file_in_one_line(hub):
+    hub.repos["prism/bonsai"]["B-PQ2_0.gguf"] = GGUF[:100_000]
+    result = subprocess.run([*PULL, "prism/bonsai"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    [line] = result.stderr.splitlines()
+    assert line.startswith("bonsaiq: prism/bonsai: it is truncated")
