@@ -13,8 +13,8 @@ SHARED_STEP_RATIO = 2
 REMEASURE_EVERY = 16
 # With nobody decoding, a step ends in about this time, so that a cancel or a newcomer is noticed.
 PREFILL_STEP_S = 2.0
-# Such a step reads a multiple of this many rows. Fewer would spend their time fetching weights.
-PREFILL_ROW_UNIT = 8
+# Such a step reads a multiple of this many rows, which is what one pass over the weights serves.
+PREFILL_ROW_UNIT = 12
 
 
 class Scheduler:
@@ -24,7 +24,7 @@ class Scheduler:
         self._shared_streak = REMEASURE_EVERY
         # Prompt rows that fit a step, with and without decode rows. Each follows the times that `record` is given.
         self._shared_rows = 4.0
-        self._prefill_rows = 32.0
+        self._prefill_rows = 3.0 * PREFILL_ROW_UNIT
         self._turn = 0
         self._planned = (0, 0)
 

@@ -45,20 +45,20 @@ def test_prefill_never_starves_however_dear_a_row_is():
 @pytest.mark.parametrize("cost", MACHINES.values(), ids=MACHINES)
 def test_prefill_alone_takes_the_largest_chunks_that_end_in_time(cost):
     for (rows,) in run(Scheduler(128), [LONG], cost, 10)[3:]:
-        assert cost(rows) <= PREFILL_STEP_S
-        assert rows == 128 or cost(rows + 8) > PREFILL_STEP_S
+        assert cost(rows) <= PREFILL_STEP_S or rows == 12
+        assert rows == 120 or cost(rows + 12) > PREFILL_STEP_S
 
 
 def test_short_prompts_do_not_shrink_the_chunk():
     scheduler, cost = Scheduler(128), MACHINES["small model"]
     run(scheduler, [LONG], cost, 3)
     run(scheduler, [2], lambda rows: 0.5, 5)
-    assert scheduler.plan([LONG]) == [128]
+    assert scheduler.plan([LONG]) == [120]
 
 
 def test_prompts_share_the_step_and_a_short_one_leaves_its_rest_to_the_others():
     plans = run(Scheduler(128), [LONG, 6, LONG], MACHINES["small model"], 3)
-    assert plans[-1] == [61, 6, 61]
+    assert plans[-1] == [57, 6, 57]
 
 
 def test_prompts_take_turns_when_there_are_fewer_rows_than_prompts():
