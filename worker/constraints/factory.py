@@ -1,0 +1,24 @@
+"""Turns the constraint source of a job into a live constraint."""
+
+from collections.abc import Collection
+
+from bonsaiq.protocol.constraint import ConstraintSource, GbnfSource
+from bonsaiq.text.tokenizer import Tokenizer
+from bonsaiq.worker.constraints.base import Constraint, ConstraintError
+from bonsaiq.worker.constraints.gbnf import GbnfCompiler
+
+
+class ConstraintFactory:
+    """One per model. It may be called from any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._gbnf = GbnfCompiler(tokenizer, end_tokens)
+
+    def create(self, source: ConstraintSource, tenant: str = "") -> Constraint:
+        """Raises ConstraintError. The caller closes the result."""
+        if isinstance(source, GbnfSource):
+            return self._gbnf.create(source, tenant)
+        raise ConstraintError("this worker enforces only GBNF grammars")
+
+    def close(self) -> None:
+        self._gbnf.close()
