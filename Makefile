@@ -41,6 +41,8 @@ format: .venv/.dev
 	$(BIN)/ruff format --quiet .
 	$(BIN)/clang-format -i $(C_FILES)
 
+-include bench/bench.mk tests/*.mk
+
 clean:
 	rm -rf .venv build
 

@@ -18,6 +18,7 @@ COMMANDS = {
     "key": "Make an API key.",
     "pull": "Download a model.",
     "inspect": "Show a model and its memory plan.",
+    "bench": "Measure a model on this machine, beside the machine's limits.",
     "grammar": "Check a grammar or schema, or turn a schema into GBNF.",
 }
 

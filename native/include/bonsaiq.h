@@ -16,4 +16,5 @@ int64_t bq_live_handles(void);
 
 #include "engine.h"
 #include "grammar.h"
+#include "probe.h"
 #include "sampler.h"
