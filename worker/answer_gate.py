@@ -1,0 +1,74 @@
+"""Makes a constraint bind only the answer of a reply that may think first."""
+
+import enum
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from bonsaiq.protocol.generation import MAX_GAP_NEWLINES, Reasoning
+from bonsaiq.worker.constraints.base import Constraint, Mask
+
+
+class GateTokens:
+    """What every gate needs to know of a vocabulary."""
+
+    def __init__(self, pieces: Sequence[bytes], end_tokens: Collection[int]) -> None:
+        self.all_but_end: Mask = np.full((len(pieces) + 31) // 32, 2**32 - 1, np.uint32)
+        for token in end_tokens:
+            self.all_but_end[token // 32] &= ~np.uint32(1 << token % 32)
+        # The tokens that are only newlines, and how many.
+        self.newlines = {token: len(piece) for token, piece in enumerate(pieces) if piece and not piece.strip(b"\n")}
+
+
+class _Phase(enum.Enum):
+    # Before the first token, which either opens a thought or begins the answer.
+    UNDECIDED = enum.auto()
+    THOUGHT = enum.auto()
+    GAP = enum.auto()
+    ANSWER = enum.auto()
+
+
+class AnswerGate:
+    """Stands in front of a constraint, and lets it see the answer's tokens only."""
+
+    def __init__(self, constraint: Constraint, reasoning: Reasoning | None, tokens: GateTokens) -> None:
+        self._constraint = constraint
+        self._tokens = tokens
+        self._gap_left = MAX_GAP_NEWLINES
+        self._start_token = self._end_token = None
+        self._phase = _Phase.ANSWER
+        if reasoning is not None:
+            self._start_token, self._end_token = reasoning.start_token, reasoning.end_token
+            self._phase = _Phase.THOUGHT if reasoning.start_token is None else _Phase.UNDECIDED
+
+    def mask(self) -> Mask | None:
+        if self._phase is _Phase.THOUGHT:
+            # A reply that ended here would have no answer at all.
+            return self._tokens.all_but_end
+        mask = self._constraint.mask()
+        if self._phase is _Phase.ANSWER or mask is None:
+            return mask
+        mask = mask.copy()
+        for token in self._detours():
+            mask[token // 32] |= np.uint32(1 << token % 32)
+        return mask
+
+    def accept(self, token: int) -> bool:
+        """Whether the token is part of the answer."""
+        if self._phase is _Phase.THOUGHT:
+            if token == self._end_token:
+                self._phase = _Phase.GAP
+        elif self._phase is _Phase.ANSWER or token not in self._detours():
+            self._phase = _Phase.ANSWER
+            self._constraint.accept(token)
+        elif self._phase is _Phase.UNDECIDED:
+            self._phase = _Phase.THOUGHT
+        else:
+            self._gap_left -= self._tokens.newlines[token]
+        return self._phase is _Phase.ANSWER
+
+    def _detours(self) -> list[int]:
+        """The tokens that put the answer off, where it could also begin."""
+        if self._phase is _Phase.UNDECIDED and self._start_token is not None:
+            return [self._start_token]
+        return [token for token, count in self._tokens.newlines.items() if count <= self._gap_left]

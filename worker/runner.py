@@ -1,0 +1,161 @@
+"""The half of a worker that runs the model. Each step chooses a batch, runs it and records it."""
+
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+
+from bonsaiq.native.engine import Span
+from bonsaiq.native.handle import NativeError
+from bonsaiq.native.sampler import Logits, NoTokenAllowed
+from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
+from bonsaiq.protocol.events import Done, Failed, Tokens
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.constraints.factory import ConstraintFactory
+from bonsaiq.worker.loading import LoadedModel
+from bonsaiq.worker.pool import Pool, PoolExhausted
+from bonsaiq.worker.reply import ReplyTools
+from bonsaiq.worker.running_job import RunningJob
+from bonsaiq.worker.scheduler import Scheduler
+from bonsaiq.worker.sequence import TokenSequence
+from bonsaiq.worker.stepper import Update
+
+log = logging.getLogger(__name__)
+
+# How long a step with nothing else to do waits for a constraint to compile.
+COMPILE_WAIT_S = 0.05
+
+Batch = list[tuple[RunningJob, Span]]
+
+
+class Runner:
+    """A `Stepper`. Whatever goes wrong with one job fails that job alone; only the engine's errors are raised."""
+
+    def __init__(self, loaded: LoadedModel) -> None:
+        self._engine = loaded.engine
+        self._vocab_size = loaded.card.vocab_size
+        self._ctx_size = loaded.plan.ctx_size
+        self._scheduler = Scheduler(loaded.plan.max_rows)
+        self._tools = ReplyTools(loaded.tokenizer, loaded.card.end_tokens)
+        self._constraints = ConstraintFactory(loaded.tokenizer, loaded.card.end_tokens)
+        # A large grammar takes many steps' time to compile, and the other slots must not wait for it.
+        self._compiler = ThreadPoolExecutor(1, "constraint-compiler")
+        self._jobs: dict[str, RunningJob] = {}
+        # Last events of jobs that ended before they reached the engine.
+        self._ended_early: dict[str, Update] = {}
+        self.pages = Pool("KV pages", loaded.plan.pages)
+        self.states = Pool("recurrent states", loaded.plan.states)
+        self.times = self._tools.times
+
+    def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
+        self.release(job_id)
+        tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
+        try:
+            self._check(generation, tokens)
+            sequence = TokenSequence(tokens, self.pages, self.states)
+        except (InvalidRequest, PoolExhausted) as error:
+            self._end_early(job_id, _failure(job_id, error))
+            return
+        source = generation.constraint
+        constraint = None if source is None else self._compiler.submit(self._constraints.create, source, tenant)
+        self._jobs[job_id] = RunningJob(job_id, generation, history, sequence, constraint)
+
+    def park(self, job_id: str) -> None:
+        if job := self._jobs.get(job_id):
+            job.park()
+
+    def unpark(self, job_id: str) -> None:
+        if job := self._jobs.get(job_id):
+            job.unpark()
+
+    def release(self, job_id: str) -> None:
+        self._ended_early.pop(job_id, None)
+        if job := self._jobs.pop(job_id, None):
+            job.close()
+
+    def step(self) -> list[Update]:
+        began = time.perf_counter()
+        batch = self._choose()
+        updates = self._record(batch, self._run(batch)) if batch else []
+        updates += self._ended_early.values()
+        self._ended_early.clear()
+        self.times.steps += 1
+        self.times.step_s += time.perf_counter() - began
+        return updates
+
+    def progress(self) -> int:
+        return self._engine.progress()
+
+    def close(self) -> None:
+        """Frees all but the model, which the caller closes."""
+        for job_id in list(self._jobs):
+            self.release(job_id)
+        self._compiler.shutdown()
+        self._constraints.close()
+        self._tools.close()
+
+    def _choose(self) -> Batch:
+        self._begin_newcomers()
+        jobs = [job for job in self._jobs.values() if job.begun and not job.parked]
+        rows = self._scheduler.plan([job.sequence.pending for job in jobs])
+        return [(job, job.next_span(count)) for job, count in zip(jobs, rows, strict=True) if count]
+
+    def _run(self, batch: Batch) -> Logits:
+        began = time.perf_counter()
+        logits = self._engine.step([span for _, span in batch])
+        seconds = time.perf_counter() - began
+        self._scheduler.record(seconds)
+        self.times.engine_s += seconds
+        return logits
+
+    def _record(self, batch: Batch, logits: Logits) -> list[Update]:
+        updates = []
+        rows = iter(logits)
+        for job, span in batch:
+            try:
+                update = job.record(len(span.tokens), next(rows) if span.logit_rows else None)
+            except Exception as error:
+                update = Update(job.id, [_failure(job.id, error)])
+            if update.events and isinstance(update.events[-1], Done | Failed):
+                self.release(job.id)
+            updates.append(update)
+        return updates
+
+    def _begin_newcomers(self) -> None:
+        in_slots = [job for job in self._jobs.values() if not job.parked]
+        compiling = [job.constraint for job in in_slots if not job.begun and job.constraint is not None]
+        if compiling and len(compiling) == len(in_slots):
+            wait(compiling, COMPILE_WAIT_S, FIRST_COMPLETED)
+        for job in in_slots:
+            if not job.begun and (job.constraint is None or job.constraint.done()):
+                try:
+                    if (done := job.begin(self._tools)) is not None:
+                        self._end_early(job.id, done)
+                except Exception as error:
+                    self._end_early(job.id, _failure(job.id, error))
+
+    def _end_early(self, job_id: str, event: Done | Failed) -> None:
+        self.release(job_id)
+        self._ended_early[job_id] = Update(job_id, [event])
+
+    def _check(self, generation: Generation, tokens: Sequence[int]) -> None:
+        """The API has checked this too, but one bad span would stop the whole batch."""
+        needed = len(generation.prompt) + generation.max_tokens
+        if needed > self._ctx_size:
+            raise InvalidRequest(f"prompt and reply need {needed} tokens, but the context holds {self._ctx_size}")
+        if len(tokens) > needed:
+            raise InvalidRequest(f"the job's log holds more than its limit of {generation.max_tokens} tokens")
+        named = [*tokens, *(token for token, _ in generation.sampling.logit_bias)]
+        if reasoning := generation.reasoning:
+            named += [reasoning.end_token, reasoning.start_token or 0]
+        for token in (min(named), max(named)):
+            if not 0 <= token < self._vocab_size:
+                raise InvalidRequest(f"token {token} is not among the model's {self._vocab_size} tokens")
+
+
+def _failure(job_id: str, error: Exception) -> Failed:
+    if isinstance(error, BonsaiqError | NoTokenAllowed):
+        return Failed(code="invalid", message=str(error))
+    log.error("job %s failed", job_id, exc_info=error)
+    explained = isinstance(error, NativeError | PoolExhausted)
+    return Failed(code="internal", message=str(error) if explained else "the worker failed; its log has the cause")

@@ -1,0 +1,115 @@
+"""A job that is on this worker, in a slot or parked: what it owns, and the events that a step gives it."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+
+from bonsaiq.native.engine import Span
+from bonsaiq.native.sampler import Logits
+from bonsaiq.protocol.events import Done, Event, Progress, Tokens
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.constraints.base import Constraint
+from bonsaiq.worker.reply import Reply, ReplyTools
+from bonsaiq.worker.sequence import TokenSequence
+from bonsaiq.worker.stepper import Update
+
+
+class RunningJob:
+    _reply: Reply
+
+    def __init__(
+        self,
+        job_id: str,
+        generation: Generation,
+        history: Sequence[Tokens],
+        sequence: TokenSequence,
+        constraint: Future[Constraint] | None,
+    ) -> None:
+        """Takes over `sequence` and `constraint`. The job can begin once that is compiled."""
+        self.id = job_id
+        self.sequence = sequence
+        self.constraint = constraint
+        self.begun = False
+        self.parked = False
+        self._generation = generation
+        self._history = history
+        self._owned = ExitStack()
+        self._owned.callback(sequence.close)
+        if constraint is not None:
+            self._owned.callback(_discard, constraint)
+        self._reading_prompt = True
+        self._prompt_ms = self._predicted_ms = 0.0
+        self._lap_began = time.perf_counter()
+
+    def begin(self, tools: ReplyTools) -> Done | None:
+        """Gives the last event at once if the history already holds the last token."""
+        constraint = None if self.constraint is None else self.constraint.result()
+        self._reply = self._owned.enter_context(closing(Reply(self._generation, constraint, tools)))
+        self._reply.replay(self._history)
+        self.begun = True
+        return self._done() if self._reply.length else None
+
+    def park(self) -> None:
+        self.parked = True
+
+    def unpark(self) -> None:
+        self.parked = False
+        self._lap_began = time.perf_counter()
+
+    def next_span(self, rows: int) -> Span:
+        return self.sequence.next_span(rows, wants_logits=self._reply.end is None)
+
+    def record(self, rows: int, logits: Logits | None) -> Update:
+        """The engine has read `rows` more tokens. There are logits if these were the last, and a reply is wanted."""
+        self.sequence.computed += rows
+        self._lap()
+        events: list[Event] = []
+        prefilled = rows if self._reading_prompt else 0
+        if prefilled and not self._reply.length:
+            total = len(self._generation.prompt)
+            events.append(Progress(processed=self.sequence.computed, total=total, elapsed_ms=self._prompt_ms))
+        if not self.sequence.pending:
+            self._reading_prompt = False
+            if logits is not None:
+                drawn = self._reply.advance(logits)
+                self.sequence.tokens += drawn.tokens
+                events.append(drawn)
+            if (done := self._done()) is not None:
+                events.append(done)
+        return Update(self.id, events, prefilled)
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def _lap(self) -> None:
+        now = time.perf_counter()
+        if self._reading_prompt:
+            self._prompt_ms += 1000 * (now - self._lap_began)
+        else:
+            self._predicted_ms += 1000 * (now - self._lap_began)
+        self._lap_began = now
+
+    def _done(self) -> Done | None:
+        if self._reply.end is None:
+            return None
+        self._lap()
+        return Done(
+            reason=self._reply.end,
+            stop_word=self._reply.stop_word,
+            prompt_tokens=len(self._generation.prompt),
+            completion_tokens=self._reply.length,
+            prompt_ms=self._prompt_ms,
+            predicted_ms=self._predicted_ms,
+        )
+
+
+def _discard(constraint: Future[Constraint]) -> None:
+    """Close it now, or as soon as it has been compiled."""
+    if not constraint.cancel():
+        constraint.add_done_callback(_close_compiled)
+
+
+def _close_compiled(constraint: Future[Constraint]) -> None:
+    if constraint.exception() is None:
+        constraint.result().close()
