@@ -1,0 +1,192 @@
+"""Prints the normal form as GBNF that llama.cpp reads the same way. Keys keep the schema's order."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from itertools import accumulate
+
+from bonsaiq.grammar.schema import charsets
+from bonsaiq.grammar.schema.charsets import CharSet
+from bonsaiq.grammar.schema.form import Form, Rule, String
+from bonsaiq.grammar.schema.limits import TooComplex
+from bonsaiq.grammar.schema.printer import MAX_INDENT, Entry, Expression, Printer, either, sequence
+from bonsaiq.grammar.schema.regex import Kind, Regex
+
+# GBNF refuses a count of 2000 or more, or takes it for no bound at all.
+_BLOCK = 1000
+_MAX_STATES = 2000
+_WIDTH = 100
+_ESCAPES = {"\t": r"\t", "\r": r"\r", "\n": r"\n", "\\": r"\\"}
+
+
+def print_schema(form: Form) -> str:
+    return _GbnfPrinter(form).text()
+
+
+def _escape(char: str) -> str:
+    if char in _ESCAPES or char.isprintable():
+        return _ESCAPES.get(char, char)
+    point = ord(char)
+    return f"\\x{point:02X}" if point < 0x100 else f"\\u{point:04X}" if point < 0x10000 else f"\\U{point:08X}"
+
+
+# The pieces of a rule's body, as far as they matter for its size and its line breaks.
+_PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|\{[0-9,]+\}|[a-z0-9-]+|.""")
+
+
+def _size(body: str) -> int:
+    """At least the number of rules that llama.cpp makes of `body` in brackets."""
+    size = 1
+    for piece in _PIECE.findall(body):
+        size += int(piece.strip("{,}").rpartition(",")[2]) + 1 if piece[0] == "{" else piece in "(*+?"
+    return size
+
+
+def _wrap(body: str) -> str:
+    """A long body goes in brackets, where a line may end. Lines break between its outermost items."""
+    if len(body) <= _WIDTH:
+        return body or '""'
+    items, depth = [""], 0
+    for piece in _PIECE.findall(body):
+        depth += (piece == "(") - (piece == ")")
+        if piece == " " and len(items[-1]) > _WIDTH // 2 and depth == 0:
+            items.append("")
+        else:
+            items[-1] += piece
+    return "(\n" + "".join(f"  {line}\n" for line in items) + ")" if len(items) > 1 else body
+
+
+class _GbnfPrinter(Printer):
+    def __init__(self, form: Form) -> None:
+        super().__init__(form.regexes)
+        self._root = form.root
+        self._states = 0
+        self._has_gaps = False
+
+    def text(self) -> str:
+        self.references[self._root] = self.later("root", lambda: self.body(self._root))
+        self.reserve("ws")
+        self.finish()
+        del self.bodies["ws"]
+        if self._has_gaps:
+            self.bodies["ws"] = f'(" " | "\\n"{{1,2}} [ \\t]{{0,{MAX_INDENT}}})?'
+        return "".join(f"{name} ::= {_wrap(body)}\n" for name, body in self.bodies.items())
+
+    def spell_name(self, name: str, *, token: bool) -> str:
+        return name
+
+    def literal(self, text: str) -> str:
+        return '"' + "".join(map(_escape, text)).replace('"', '\\"') + '"'
+
+    def char_class(self, chars: CharSet) -> str:
+        def spell(point: int) -> str:
+            return f"\\x{point:02X}" if chr(point) in "[]^-" else _escape(chr(point))
+
+        if chars == charsets.ALL:
+            return "."
+        negated = chars[-1][1] == charsets.LAST
+        ranges = charsets.invert(chars) if negated else chars
+        inside = "".join(spell(a) if a == b else spell(a) + "-" * (b > a + 1) + spell(b) for a, b in ranges)
+        return f"[{'^' * negated}{inside}]"
+
+    def mark(self, sign: str) -> str:
+        self._has_gaps = True
+        return sequence("ws", self.literal(sign)) if sign in "]}" else sequence(self.literal(sign), "ws")
+
+    def repeat(self, item: str, low: int, high: int | None) -> str:
+        # A group's size counts against the same limit, and a named rule has size one.
+        count = max(low, high or 0)
+        if isinstance(item, Expression) and max(count, 1) * _size(item) >= 2 * _BLOCK:
+            item = self.define("group", item)
+        if count <= _BLOCK:
+            return super().repeat(item, low, high)
+        block = self.define("thousand", super().repeat(item, _BLOCK, _BLOCK))
+        if low:
+            blocks, rest = divmod(low, _BLOCK)
+            fixed = sequence(self.repeat(block, blocks, blocks), self.repeat(item, rest, rest))
+            return sequence(fixed, self.repeat(item, 0, high and high - low))
+        blocks, rest = divmod(count, _BLOCK)
+        short = sequence(self.repeat(block, 0, blocks - 1), self.repeat(item, 0, _BLOCK - 1))
+        return self.define(
+            "up-to", either([short, sequence(self.repeat(block, blocks, blocks), self.repeat(item, 0, rest))])
+        )
+
+    # GBNF has no `and` and no `not`, so such a pattern is printed as its automaton.
+
+    def _moves(self, node: Regex) -> dict[Regex, CharSet]:
+        return {target: chars for target, chars in self.regexes.moves(node).items() if self.regexes.inhabited(target)}
+
+    def _unfolded(self, node: Regex) -> Regex:
+        regexes, moves = self.regexes, self._moves(node)
+        loop = regexes.repeat(regexes.chars(moves.pop(node, ())), 0, None)
+        options = [regexes.seq(regexes.chars(chars), target) for target, chars in moves.items()]
+        return regexes.seq(loop, regexes.alt([*options, regexes.empty] if node.nullable else options))
+
+    def parts(self, node: Regex) -> Iterable[Regex]:
+        if node.kind not in (Kind.AND, Kind.NOT):
+            return node.parts
+        self._states += 1
+        if self._states > _MAX_STATES:
+            raise TooComplex(f"GBNF would need more than {_MAX_STATES:,} rules for it")
+        return [self._unfolded(node)]
+
+    def combination(self, node: Regex, spell: Callable[[Regex], str], *, quoted: bool) -> str:
+        return spell(self._unfolded(node))
+
+    def string(self, option: String, hint: str) -> str:
+        try:
+            return super().string(option, hint)
+        except TooComplex as error:
+            if option.keyword is None:
+                raise
+            raise option.keyword.unenforceable(f"together with the string's other conditions, {error}") from None
+
+    def free_key(self, keys: Regex, names: tuple[str, ...], rule: Rule) -> str:
+        regexes = self.regexes
+        taken = regexes.alt(regexes.text(name) for name in names if regexes.matches(keys, name))
+        return self.string(String(regexes.both(keys, regexes.negate(taken)), None), f"{rule.name}-key")
+
+    def entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
+        required = sum(entry.required for entry in entries)
+        if high is not None or low > required or not required:
+            return self.enclose(signs, self._chain(entries, low, high, rule), empty=low == required == 0)
+        # The first required entry is the one without a comma.
+        comma, first = self.mark(","), next(index for index, entry in enumerate(entries) if entry.required)
+        items = []
+        for index, (text, needed, repeats) in enumerate(entries):
+            with_comma = sequence(text, comma) if index < first else sequence(comma, text)
+            if index == first:
+                items.append(sequence(text, self.repeat(with_comma, 0, None if repeats else 0)))
+            else:
+                items.append(self.repeat(with_comma, int(needed), None if repeats else 1))
+        return self.enclose(signs, sequence(*items), empty=False)
+
+    def _chain(self, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
+        """A rule for each entry and count so far: write that entry or skip it, and go on."""
+        comma = self.mark(",")
+        required_from = [*accumulate((entry.required for entry in reversed(entries)), initial=0)][::-1]
+        low = 0 if low == 1 else low  # the chain never matches nothing
+
+        def can_write(index: int, count: int) -> bool:
+            enough = index < len(entries) and count + len(entries) - index >= low
+            return enough and (high is None or count + max(required_from[index], 1) <= high)
+
+        @cache
+        def start_at(index: int, count: int) -> str:
+            return self.later(f"{rule.name}-from-{index + 1}", lambda: body(index, count))
+
+        def body(index: int, count: int) -> str:
+            self.regexes.budget.spend(30)
+            text, required, repeats = entries[index]
+            after = min(count + 1, low) if high is None else count + 1
+            options = []
+            if high is None or after + required_from[index + 1] <= high:
+                if repeats and (high is None or index == len(entries) - 1):
+                    text = sequence(text, self.repeat(sequence(comma, text), 0, high and high - after))
+                more = sequence(comma, start_at(index + 1, after)) if can_write(index + 1, after) else ""
+                options.append(sequence(text, self.repeat(more, int(after < low or required_from[index + 1] > 0), 1)))
+            if not required and can_write(index + 1, count):
+                options.append(start_at(index + 1, count))
+            return either(options)
+
+        return start_at(0, 0)
