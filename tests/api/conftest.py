@@ -29,7 +29,8 @@ def queued(api, worker):
 
     def queued(path, **body):
         before = len(worker.stepper.started)
-        api.stream(path, **body) if body.pop("stream", False) else api.whole(path, **body)
+        response = api.post(path, **body)
+        assert response.is_success, response.text
         return [generation for _, generation in worker.stepper.started[before:]]
 
     return queued

@@ -117,7 +117,7 @@ def scripted_reply(generation):
     yield Done(reason="eos" if token == IM_END else "limit", prompt_ms=10, predicted_ms=20, **counts)
 
 
-def scripted_worker(redis_url, *, name="sapling", step_s=0.0, **options):
+def scripted_worker(redis_url, *, name="sapling", **options):
     def reply(generation):
         for event in scripted_reply(generation):
             if generation.max_tokens > 1000 and ENDLESS in served().tokenizer.decode(generation.prompt):
@@ -125,4 +125,4 @@ def scripted_worker(redis_url, *, name="sapling", step_s=0.0, **options):
             yield event
 
     card = served().card.model_copy(update={"name": name})
-    return FakeWorker(redis_url, FakeStepper(reply, step_s), card, **options)
+    return FakeWorker(redis_url, FakeStepper(reply), card, **options)
