@@ -1,5 +1,6 @@
 """Write GGUF files with the `gguf` package, Bonsai's ternary types included."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -52,8 +53,11 @@ def pack_ternary(kind, trits, scales):
     return np.hstack([scale_bytes, packed])
 
 
-def write_gguf(path, metadata, tensors):
-    """`metadata` maps keys to plain values or lists, and `tensors` names to TensorRecords."""
+def write_gguf(path, metadata, tensors, *, hollow=False):
+    """`metadata` maps keys to plain values or lists, and `tensors` names to TensorRecords.
+
+    A `hollow` file has the right header and size, but zeros for weights, which take no room on disk.
+    """
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if isinstance(value, list | np.ndarray):
@@ -68,9 +72,12 @@ def write_gguf(path, metadata, tensors):
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for tensor in tensors.values():
+    for tensor in () if hollow else tensors.values():
         writer.write_tensor_data(tensor.make_bytes())
     writer.close()
+    if hollow:
+        sizes = [path.stat().st_size, *(tensor.size_bytes for tensor in tensors.values())]
+        os.truncate(path, sum(writer.ggml_pad(size, writer.data_alignment) for size in sizes))
     return path
 
 
