@@ -4,21 +4,23 @@ from collections.abc import Collection
 
 from bonsaiq.protocol.constraint import ConstraintSource, GbnfSource
 from bonsaiq.text.tokenizer import Tokenizer
-from bonsaiq.worker.constraints.base import Constraint, ConstraintError
+from bonsaiq.worker.constraints.base import Constraint
 from bonsaiq.worker.constraints.gbnf import GbnfCompiler
+from bonsaiq.worker.constraints.guidance import GuidanceCompiler
 
 
 class ConstraintFactory:
     """One per model. It may be called from any thread."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
+        self._guidance = GuidanceCompiler(tokenizer, end_tokens)
         self._gbnf = GbnfCompiler(tokenizer, end_tokens)
 
     def create(self, source: ConstraintSource, tenant: str = "") -> Constraint:
         """Raises ConstraintError. The caller closes the result."""
         if isinstance(source, GbnfSource):
             return self._gbnf.create(source, tenant)
-        raise ConstraintError("this worker enforces only GBNF grammars")
+        return self._guidance.create(source)
 
     def close(self) -> None:
         self._gbnf.close()

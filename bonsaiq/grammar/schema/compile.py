@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from bonsaiq.grammar.gbnf.parser import parse
 from bonsaiq.grammar.schema import gbnf, lark
 from bonsaiq.grammar.schema.engine import HEADER, check_compiles
 from bonsaiq.grammar.schema.limits import Budget, TooComplex, check_unicode
@@ -28,7 +29,12 @@ def schema_rules(schema: object, name: str) -> str:
 
 def schema_gbnf(schema: object) -> str:
     with _refusing("JSON Schema"):
-        return gbnf.print_schema(normalise(schema))
+        text = gbnf.print_schema(normalise(schema))
+    try:
+        parse(text)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"JSON Schema cannot be printed as GBNF: {error}") from None
+    return text
 
 
 def regex_source(pattern: str) -> LarkSource:

@@ -10,6 +10,7 @@ from bonsaiq.grammar.schema.regex import Regex, Regexes
 class Rule:
     name: str  # a hint: neither unique nor safe to print
     place: Place
+    unconstrained: bool
     options: list["Option"] = field(default_factory=list)
 
 

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import accumulate
 
 from bonsaiq.grammar.schema import charsets
 from bonsaiq.grammar.schema.charsets import CharSet
-from bonsaiq.grammar.schema.form import Form, Rule, String
+from bonsaiq.grammar.schema.form import Form, Members, Rule, String
 from bonsaiq.grammar.schema.limits import TooComplex
 from bonsaiq.grammar.schema.printer import MAX_INDENT, Entry, Expression, Printer, either, sequence
 from bonsaiq.grammar.schema.regex import Kind, Regex
@@ -43,17 +44,20 @@ def _size(body: str) -> int:
 
 
 def _wrap(body: str) -> str:
-    """A long body goes in brackets, where a line may end. Lines break between its outermost items."""
+    """A long body goes in brackets, where a line may end: before each outermost choice or member, or at the margin."""
     if len(body) <= _WIDTH:
         return body or '""'
-    items, depth = [""], 0
+    lines, depth, at = [""], 0, 0
     for piece in _PIECE.findall(body):
+        at += len(piece)
         depth += (piece == "(") - (piece == ")")
-        if piece == " " and len(items[-1]) > _WIDTH // 2 and depth == 0:
-            items.append("")
+        if piece == " " and depth == 0 and body.startswith(("|", '","', '(","', 'ws "}"'), at):
+            lines.append("")
+        elif piece == " " and len(lines[-1]) > _WIDTH - 20 * body.startswith("|", at):
+            lines.append("  ")
         else:
-            items[-1] += piece
-    return "(\n" + "".join(f"  {line}\n" for line in items) + ")" if len(items) > 1 else body
+            lines[-1] += piece
+    return "(\n" + "".join(f"  {line}\n" for line in lines) + ")"
 
 
 class _GbnfPrinter(Printer):
@@ -61,16 +65,17 @@ class _GbnfPrinter(Printer):
         super().__init__(form.regexes)
         self._root = form.root
         self._states = 0
-        self._has_gaps = False
 
     def text(self) -> str:
         self.references[self._root] = self.later("root", lambda: self.body(self._root))
-        self.reserve("ws")
+        self.bodies[self.reserve("ws")] = f'(" " | "\\n"{{1,2}} [ \\t]{{0,{MAX_INDENT}}})?'
         self.finish()
-        del self.bodies["ws"]
-        if self._has_gaps:
-            self.bodies["ws"] = f'(" " | "\\n"{{1,2}} [ \\t]{{0,{MAX_INDENT}}})?'
-        return "".join(f"{name} ::= {_wrap(body)}\n" for name, body in self.bodies.items())
+        names, seen = ["root"], {"root"}
+        for name in names:  # in the order in which a reader meets them
+            used = [piece for piece in dict.fromkeys(_PIECE.findall(self.bodies[name])) if piece in self.bodies]
+            names += [piece for piece in used if piece not in seen]
+            seen.update(used)
+        return "".join(f"{name} ::= {_wrap(self.bodies[name])}\n" for name in sorted(names, key="ws".__eq__))
 
     def spell_name(self, name: str, *, token: bool) -> str:
         return name
@@ -90,7 +95,6 @@ class _GbnfPrinter(Printer):
         return f"[{'^' * negated}{inside}]"
 
     def mark(self, sign: str) -> str:
-        self._has_gaps = True
         return sequence("ws", self.literal(sign)) if sign in "]}" else sequence(self.literal(sign), "ws")
 
     def repeat(self, item: str, low: int, high: int | None) -> str:
@@ -140,6 +144,15 @@ class _GbnfPrinter(Printer):
             if option.keyword is None:
                 raise
             raise option.keyword.unenforceable(f"together with the string's other conditions, {error}") from None
+
+    def members(self, option: Members, rule: Rule) -> str:
+        """Keys of which the schema says nothing are left out: "any other key" takes dozens of rules to say."""
+        kept = tuple(
+            member
+            for member in option.members
+            if member.required or member.key is not self.regexes.anything or not member.value.unconstrained
+        )
+        return super().members(replace(option, members=kept) if len(kept) >= max(option.low, 1) else option, rule)
 
     def free_key(self, keys: Regex, names: tuple[str, ...], rule: Rule) -> str:
         regexes = self.regexes

@@ -118,7 +118,7 @@ class _Normaliser:
         if term not in self._rules:
             self._spend(10)
             place = self._reader.place(term)
-            self._rules[term] = Rule("value" if term is ANY else _name(place), place)
+            self._rules[term] = Rule("value" if term is ANY else _name(place), place, unconstrained=term is ANY)
             self._pending.append(term)
         return self._rules[term]
 

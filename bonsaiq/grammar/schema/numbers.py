@@ -148,7 +148,11 @@ def _magnitudes(regexes: Regexes, numbers: NumberSet) -> Regex:
         places = max(1, _places(step)) if step else 6
         short = _DOUBLE_DIGITS - places
         return spell(max(short, 1), places) if low < 10**short or short < 1 else spell(digits, 0)
-    options = [spell(_DOUBLE_DIGITS, FRACTION_DIGITS), _scientific(regexes, low, high)]
+    options = [spell(_DOUBLE_DIGITS, FRACTION_DIGITS)]
+    # Between 0 and 1, a model that began with 7.5 would be trapped into 7.5e-9. So an exponent is never the only way
+    # on, unless the bounds leave nothing else.
+    if (low <= 1 and high >= 10) or high < Fraction(1, 10**_DOUBLE_DIGITS):
+        options.append(_scientific(regexes, low, high))
     if high >= 10**_DOUBLE_DIGITS:
         low = max(low, Fraction(10**_DOUBLE_DIGITS))
         options.append(spell(digits, 0))

@@ -16,7 +16,8 @@ from bonsaiq.grammar.schema.regex import Kind, Regex, Regexes
 
 MAX_INDENT = 40
 _ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
-_MAX_INLINE_DEPTH = 6
+_MAX_INLINE_DEPTH = 8
+_MAX_REPEATED_WEIGHT = 6
 
 
 class Entry(NamedTuple):
@@ -157,7 +158,9 @@ class Printer(ABC):
         match option:
             case Literals(texts):
                 choices = either(map(self.literal, texts))
-                hint = "boolean" if texts == ("true", "false") else rule.name
+                hint = {("true", "false"): "boolean", ("true", "false", "null"): "boolean-or-null"}.get(
+                    texts, rule.name
+                )
                 return choices if len(texts) == 1 else self.define(hint, choices, token=True)
             case Numeral(spelling):
                 return self.numeral(spelling, rule)
@@ -231,7 +234,7 @@ class Printer(ABC):
             hint = "string" if language is self.regexes.anything else hint
         else:
             hint = option.keyword.value if option.keyword and option.keyword.key == "format" else hint
-            inside = self.pattern(language, hint, quoted=True)
+            inside = self.pattern(language, f"{hint}-part", quoted=True)
         return self.define(hint, self.quote(inside), token=True)
 
     def quote(self, inside: str) -> str:
@@ -288,16 +291,14 @@ class Printer(ABC):
         return self._whole_patterns[root, quoted]
 
     def _is_shared(self, node: Regex, quoted: bool) -> bool:
-        short = node.kind is Kind.SEQ and node.depth == 1 and node.longest <= 4
-        simple = not node.parts or short or (node.kind is Kind.REPEAT and node.depth == 1)
-        return not simple and self._uses[node, quoted] > 1
+        return self._uses[node, quoted] > 1 and (node.weight > _MAX_REPEATED_WEIGHT or not node.plain)
 
     def _part(self, node: Regex, hint: str, quoted: bool, depth: int) -> str:
         key = (node, quoted)
         if key not in self._named_patterns:
             if node.kind is Kind.CHARS:
                 text = self._quoted_chars(node.chars) if quoted else self._chars(node.chars)
-                long = isinstance(text, Expression) or len(text) > 40
+                long = len(text) > 40 or (isinstance(text, Expression) and node is self.regexes.any_char)
                 self._named_patterns[key] = self.define("chars", text, token=True) if long else text
             elif self._is_shared(node, quoted) or (depth > _MAX_INLINE_DEPTH and node.parts):
                 self._named_patterns[key] = self.later(hint, lambda: self._inline(node, hint, quoted, 0), token=True)

@@ -40,6 +40,7 @@ class Regex:
     longest: float = math.inf
     plain: bool = True  # free of AND and NOT
     depth: int = 0
+    weight: float = 1  # its size when written out
 
     def chain(self) -> Iterator["Regex"]:
         node = self
@@ -53,6 +54,7 @@ def _measure(node: Regex) -> None:
     parts = node.parts
     if parts:
         node.plain = node.kind not in (Kind.AND, Kind.NOT) and all(part.plain for part in parts)
+        node.weight = sum([part.weight for part in parts], 0.5)
         node.depth = 1 + max(part.depth for part in parts)
     match node.kind:
         case Kind.SEQ:
