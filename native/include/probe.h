@@ -1,1 +1,16 @@
 #pragma once
+
+// ---- What this machine allows ----
+
+typedef struct bq_probe bq_probe;
+
+// Starts `threads` threads and fills `memory_bytes`, which should be far more than the caches hold. It uses the
+// instruction set that an engine would: `instruction_set`, or with NULL $BONSAIQ_ISA, or else the best.
+bq_probe *bq_probe_new(int32_t threads, uint64_t memory_bytes, const char *instruction_set);
+void bq_probe_free(bq_probe *probe);
+
+// Bytes a second, over one pass through the memory.
+double bq_probe_read_rate(bq_probe *probe);
+
+// Multiply-adds a second of the int8 product, with its weights and activations in each core's L1 cache.
+double bq_probe_product_rate(bq_probe *probe);
