@@ -1,0 +1,58 @@
+"""The GGUF files that benchmarks run. Each is written on first use and kept in build/models, or $BENCH_MODELS."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.peers import BUILD, Peers
+from tests.support.bonsai_shape import LAYERS, VOCAB, write_bonsai_shape
+from tests.support.random_models import llama, write_random_gguf
+from tests.support.smollm_gguf import write_smollm_gguf
+
+FOLDER = Path(os.environ.get("BENCH_MODELS") or BUILD / "models")
+
+
+def cached(name: str, write: Callable[[Path], object]) -> Path:
+    """A write that is interrupted leaves nothing under `name`."""
+    path = FOLDER / name
+    if not path.exists():
+        print(f"Writing {path}", file=sys.stderr)
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        draft = FOLDER / f"{os.getpid()}-{name}"
+        try:
+            write(draft)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    return path
+
+
+def bonsai_full() -> Path:
+    """7.2 GB: the tensors of Ternary Bonsai 2 27B, with random weights."""
+    return cached("full-PQ2_0.gguf", write_bonsai_shape)
+
+
+def bonsai_eighth(kind: str = "PQ2_0") -> Path:
+    """An eighth of its layers and of its vocabulary. llama.cpp reads the kinds Q2_0 and TQ2_0."""
+    return cached(f"eighth-{kind}.gguf", lambda path: write_bonsai_shape(path, kind, LAYERS // 8, VOCAB // 8))
+
+
+def smollm(size: str = "360M", kind: str = "Q8_0") -> Path:
+    repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return cached(f"smollm-{size}-{kind}.gguf", lambda path: write_smollm_gguf(repository, path, kind))
+
+
+def llama_1b(kind: str, peers: Peers) -> Path:
+    """The shape of Llama 3.2 1B with random weights, as llama-quantize stores it for `kind`, such as Q4_K_M."""
+    shape = llama(16, width=2048, ffn_width=8192, vocab_size=128_256, heads=32, kv_heads=8, head_size=64)
+
+    def quantise(path: Path) -> None:
+        program = peers.program("llama-quantize")
+        source = cached("llama-1B-F16.gguf", lambda path: write_random_gguf(path, shape, "F16", tied=True))
+        done = subprocess.run([program, source, path, kind], capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            raise SystemExit(f"llama-quantize failed:\n{done.stderr[-2000:]}")
+
+    return cached(f"llama-1B-{kind}.gguf", quantise)

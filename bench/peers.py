@@ -1,0 +1,56 @@
+"""Where llama.cpp lies. `make bench-peers` installs it twice: as a library built for this CPU, and as programs."""
+
+import argparse
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+
+
+def add_peer_options(parser: argparse.ArgumentParser) -> None:
+    peers = BUILD / "peers"
+    parser.add_argument(
+        "--peer-python", type=Path, default=peers / "venv/bin/python", help="a Python that has llama-cpp-python"
+    )
+    parser.add_argument(
+        "--llama-bin", type=Path, default=peers / "llama/bin", help="the folder of llama-server and llama-quantize"
+    )
+
+
+@dataclass(frozen=True)
+class Peers:
+    """A missing peer ends the benchmark when it is first asked for."""
+
+    python_path: Path
+    llama_bin: Path
+
+    @classmethod
+    def of(cls, options: argparse.Namespace) -> Self:
+        return cls(options.peer_python, options.llama_bin)
+
+    def python(self) -> Path:
+        return _present(self.python_path, "--peer-python")
+
+    def program(self, name: str) -> Path:
+        return _present(self.llama_bin / name, "--llama-bin")
+
+    def library_version(self) -> str:
+        ask = "from importlib.metadata import version; print(version('llama-cpp-python'))"
+        return f"llama-cpp-python {subprocess.check_output([self.python(), '-c', ask], text=True).strip()}"
+
+    def server_version(self) -> str:
+        """conda-forge's programs call themselves version 1, so the package's record is asked first."""
+        for record in self.llama_bin.parent.glob("conda-meta/llama.cpp-*.json"):
+            package = json.loads(record.read_text())
+            return f"conda-forge's llama.cpp {package['version']} ({package['build']})"
+        said = subprocess.run([self.program("llama-server"), "--version"], capture_output=True, text=True).stderr
+        return "llama.cpp " + next((line for line in said.splitlines() if line.startswith("version")), "(unknown)")
+
+
+def _present(path: Path, option: str) -> Path:
+    if not path.exists():
+        raise SystemExit(f"{path} is missing: run `make bench-peers`, or give {option}")
+    return path
