@@ -26,6 +26,7 @@ class WorkerMetrics:
         self.slots = gauge("slots", "Jobs that can run at once.", "model", "fingerprint")
         self.running = gauge("num_requests_running", "Jobs in a slot.")
         self.parked = gauge("num_requests_parked", "Jobs that have yielded their slot.")
+        self.pages_in_use = gauge("kv_cache_usage_perc", "The part of the KV pages that jobs hold, from 0 to 1.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens computed, replays included.")
         self.generation_tokens = counter("generation_tokens", "Reply tokens drawn.")
         self.jobs = counter("jobs", "Jobs that left this worker.", "outcome")

@@ -25,6 +25,7 @@ from bonsaiq.queue.records import (
     Idempotency,
     JobPage,
     JobStatus,
+    ModelTotals,
     Priority,
     QueueLoad,
     Snapshot,
@@ -33,7 +34,7 @@ from bonsaiq.queue.records import (
     WorkerLoad,
 )
 from bonsaiq.queue.routing import Route, choose_routes
-from bonsaiq.queue.scripts import AsyncScripts, as_bytes
+from bonsaiq.queue.scripts import AsyncScripts, as_bytes, stop_tasks
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +62,7 @@ class QueueClient:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        await stop_tasks(self._tasks)
         await self._scripts.connection.aclose()
 
     async def ping(self) -> bool:
@@ -91,6 +90,7 @@ class QueueClient:
         fleet = await self._scripts.run("fleet", whole=True)
         return Snapshot(
             models={model["fingerprint"]: model["name"] for model in fleet["models"]},
+            totals={model["name"]: ModelTotals.model_validate(dict(model["totals"])) for model in fleet["models"]},
             workers=sorted(map(WorkerLoad.model_validate, fleet["workers"]), key=lambda worker: worker.name),
             queues=[QueueLoad.model_validate(queue) for queue in fleet["queues"]],
             tenants=sorted(map(TenantLoad.model_validate, fleet["tenants"]), key=lambda tenant: tenant.name),

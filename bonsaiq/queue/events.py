@@ -14,7 +14,7 @@ from bonsaiq.protocol.events import Done, Failed, unpack_event
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import Entry
-from bonsaiq.queue.scripts import AsyncScripts, as_bytes
+from bonsaiq.queue.scripts import AsyncScripts, as_bytes, stop_tasks
 
 START = "0-0"
 PAGE_EVENTS = 512
@@ -154,9 +154,7 @@ class EventHub:
                 try:
                     await asyncio.gather(*tasks)
                 finally:
-                    for task in tasks:
-                        task.cancel()
-                    await asyncio.wait(tasks)
+                    await stop_tasks(tasks)
                     await connection.disconnect(nowait=True)
                     await pool.release(connection)
             await asyncio.sleep(0.1)

@@ -4,7 +4,6 @@ from typing import Any, NoReturn
 
 import msgpack
 import redis
-from rq.exceptions import DeserializationError, NoSuchJobError
 from rq.job import Job
 from rq.queue import Queue
 
@@ -50,7 +49,7 @@ class GenerationJob(Job):
             match job.func_name, job.instance, job.args, job.kwargs:
                 case name, None, [bytes(packed)], {} if name == FUNCTION and not job.kwargs:
                     return Generation.unpack(packed)
-        except (DeserializationError, NoSuchJobError, ValueError, TypeError):
+        except Exception:  # RQ's parser raises all sorts, assertions among them
             raise ForeignJob("it does not hold a generation in msgpack") from None
         raise ForeignJob(f"it is not a call of {FUNCTION}")
 

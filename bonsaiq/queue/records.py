@@ -15,8 +15,8 @@ Status = Literal["queued", "running", "finished", "failed", "canceled"]
 class Tenant(Record):
     """A tenant and its limits. They travel with each request, so the newest request's limits hold."""
 
-    # Longer than a name that users give, since a front end's name is extended for each of its users.
-    name: str = Field("default", pattern=r"^[A-Za-z0-9_-]{1,128}$")
+    # `parent.child` is a tenant beneath a front end's.
+    name: str = Field("default", pattern=r"^[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64})?$")
     weight: float = Field(1.0, ge=0.001, le=1000)
     # Jobs waiting, for each model and class.
     max_queued: PositiveInt = 1000
@@ -112,10 +112,22 @@ class TenantLoad(Record):
     recent_tokens: float
 
 
+class ModelTotals(Record):
+    """Counts that only rise, for as long as Redis keeps its data. A token counts once, however often it is replayed."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    finished: int = 0
+    failed: int = 0
+    canceled: int = 0
+
+
 @dataclass(frozen=True)
 class Snapshot:
     # Fingerprint to name, for every version that Redis knows.
     models: dict[str, str]
+    # By name.
+    totals: dict[str, ModelTotals]
     workers: list[WorkerLoad]
     queues: list[QueueLoad]
     tenants: list[TenantLoad]

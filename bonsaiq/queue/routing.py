@@ -28,14 +28,14 @@ class ModelVersion(Record):
     context_limit: int
 
     @classmethod
-    def of(cls, card: ModelCard, *, weights_digest: str, kv_type: str, device: str, numerics: int) -> "ModelVersion":
+    def of(cls, card: ModelCard, *, weights: str, kv_type: str, device: str, numerics: int) -> "ModelVersion":
         fields = card.model_dump(exclude={"context_limit"})
         fields["sampling_defaults"] = sorted(card.sampling_defaults.items())
         # The readable part is for people who look at queue names.
         label = re.sub(r"[^A-Za-z0-9._-]+", "-", card.name)[-48:] or "model"
         return cls(
             name=card.name,
-            fingerprint=f"{label}@{_digest(sorted(fields.items()), weights_digest, kv_type, device, numerics)}",
+            fingerprint=f"{label}@{_digest(sorted(fields.items()), weights, kv_type, device, numerics)}",
             family=_digest([fields[name] for name in sorted(_FAMILY_FIELDS)]),
             context_limit=card.context_limit,
         )

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hashlib
+from collections.abc import Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -82,7 +83,7 @@ class AsyncScripts:
         while True:
             try:
                 async with self._turns:
-                    return await self.connection.execute_command(*words)  # type: ignore[no-untyped-call]
+                    return await self._execute(words)
             except redis.RedisError as error:
                 if not is_outage(error):
                     raise
@@ -91,3 +92,19 @@ class AsyncScripts:
                     cause = "is full" if isinstance(error, redis.OutOfMemoryError) else "is not available"
                     raise Unavailable(f"The queue's Redis server {cause}. Try again shortly.") from error
             await asyncio.sleep(pause_s)
+
+    async def _execute(self, words: Sequence[str | bytes | int]) -> Any:
+        task = asyncio.current_task()
+        assert task is not None
+        cancellations = task.cancelling()
+        try:
+            return await self.connection.execute_command(*words)  # type: ignore[no-untyped-call]
+        finally:
+            if task.cancelling() > cancellations:  # see `stop_tasks`
+                raise asyncio.CancelledError
+
+
+async def stop_tasks(tasks: Sequence[asyncio.Task[None]]) -> None:
+    """redis-py sends through asyncio.wait_for, which in Python 3.11 swallows a cancellation that comes as it ends."""
+    while running := [task for task in tasks if task.cancel()]:
+        await asyncio.wait(running, timeout=0.25)

@@ -31,7 +31,7 @@ FAKE_CARD = ModelCard(
 
 
 def version_of(card=FAKE_CARD, weights="1"):
-    return ModelVersion.of(card, weights_digest=weights, kv_type="q8", device="cpu", numerics=0)
+    return ModelVersion.of(card, weights=weights, kv_type="q8", device="cpu", numerics=0)
 
 
 def hashed_tokens(generation, weights="1"):

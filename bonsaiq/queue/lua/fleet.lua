@@ -7,6 +7,13 @@ for _, model in ipairs(models) do
 end
 
 if args.whole then
+  for _, model in ipairs(models) do
+    local fields = call('HGETALL', own('totals', model.name))
+    model.totals = {}
+    for i = 1, #fields, 2 do
+      model.totals[fields[i]] = tonumber(fields[i + 1])
+    end
+  end
   for _, worker in ipairs(workers) do
     worker.running, worker.parked = 0, 0
     for _, job in ipairs(held_jobs(worker.name)) do

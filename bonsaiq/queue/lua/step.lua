@@ -31,9 +31,10 @@ local function emit(job, report)
   local drawn = job.tokens - before
   -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once.
   local prompt_read = math.max(math.min(job.reach + report.prefilled, job.prompt_tokens), job.prompt_charged)
-  local tenant = load_tenant(job.queue.tenant)
-  record_usage(tenant, prompt_read - job.prompt_charged, drawn)
-  charge(job.queue, (PROMPT_COST * report.prefilled + REPLY_COST * drawn) / tenant.weight)
+  record_usage(load_tenant(job.queue.tenant), prompt_read - job.prompt_charged, drawn)
+  add_to_total(worker.model, 'prompt_tokens', prompt_read - job.prompt_charged)
+  add_to_total(worker.model, 'completion_tokens', drawn)
+  charge(job.queue, PROMPT_COST * report.prefilled + REPLY_COST * drawn)
 
   job.step, job.turn, job.reach = report.step, job.turn + report.prefilled + drawn, job.reach + report.prefilled + drawn
   job.deaths = drawn > 0 and 0 or job.deaths
@@ -263,7 +264,8 @@ local function preempt()
     return false
   end
   local places = worker.parking_places - #parked
-  for _, contender in ipairs(contenders(false, counter - LEAD, taking and places > 0)) do
+  local ceiling = counter - LEAD / weight_of(victim.queue)
+  for _, contender in ipairs(contenders(false, ceiling, taking and places > 0)) do
     -- A parked job trades places with the victim. The last free place is kept for a tenant who has nothing here.
     local has_place = contender.job or places > 1 or victim.queue.background or not holds_job_of(contender.queue)
     local job = has_place and job_of(contender)

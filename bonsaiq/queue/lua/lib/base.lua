@@ -64,6 +64,13 @@ local function load_records(hash)
   return records
 end
 
+local function add_to_total(model, field, amount)
+  local record = amount > 0 and load_record('models', model)
+  if record then
+    call('HINCRBY', own('totals', record.name), field, amount)
+  end
+end
+
 -- The largest context among a model's workers that still take jobs; nil if there is none.
 local function ready_context(model)
   local largest

@@ -96,6 +96,7 @@ local function finish(job, status, packed)
   end
   call('SREM', own('live', queue.model), job.id)
   call('SREM', own('begun', queue.model), job.id)
+  add_to_total(queue.model, status, 1)
   call('ZADD', rq(status, queue.name), now + ttl_s, job.id)
   call('ZADD', own('due'), now + ttl_s, queue.tenant .. ' ' .. job.id)
 end

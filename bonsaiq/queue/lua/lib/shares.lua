@@ -1,7 +1,7 @@
 -- Tenants' limits and fairness counters. docs/fleet.md derives the bound from these constants.
 
 local PROMPT_COST, REPLY_COST = 1, 2
--- A job yields to a tenant that is this far behind its own. No active tenant trails the floor by more.
+-- A job yields once its tenant has had this much more service than one that waits.
 local LEAD = 64
 -- A token rate may be overdrawn by this many seconds' worth.
 local BURST_S = 60
@@ -43,14 +43,21 @@ local function raise_floor(pool, value)
   end
 end
 
--- Idling earns no credit beyond LEAD, which is just enough to be served at once.
+local weights = {}
+local function weight_of(queue)
+  local name = queue.tenant
+  weights[name] = weights[name] or tonumber(call('HGET', own('tenant', name), 'weight')) or 1
+  return weights[name]
+end
+
+-- Service divided by weight. Idling earns no credit beyond LEAD, which is just enough to be served at once.
 local function counter_of(queue)
   local f = call('HMGET', own('counters', queue.pool), queue.tenant, '*')
-  return math.max(tonumber(f[1]) or -LEAD, (tonumber(f[2]) or 0) - LEAD)
+  return math.max(tonumber(f[1]) or -math.huge, (tonumber(f[2]) or 0) - LEAD / weight_of(queue))
 end
 
 local function charge(queue, cost)
-  local counter = counter_of(queue) + cost
+  local counter = counter_of(queue) + cost / weight_of(queue)
   call('HSET', own('counters', queue.pool), queue.tenant, counter)
   call('ZADD', own('waiting', queue.pool), 'XX', counter, queue.tenant)
 end

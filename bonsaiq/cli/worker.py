@@ -1,0 +1,116 @@
+"""`bonsaiq worker`."""
+
+import contextlib
+import logging
+from typing import Annotated, Literal
+
+import typer
+
+from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, refuse_nan, set_up_logging
+
+log = logging.getLogger(__name__)
+app = typer.Typer(add_completion=False)
+
+DEFAULT_SLOTS = 2
+DEFAULT_PARKING_PLACES = 3
+DEFAULT_LEASE_S = 15.0
+
+
+def _a_name(value: str | None) -> str | None:
+    if value is not None and not (value.strip() and value.isprintable() and len(value) <= 200):
+        raise typer.BadParameter("a name is 1 to 200 printable characters")
+    return value
+
+
+Model = Annotated[
+    str,
+    typer.Option(envvar="BONSAIQ_MODEL", help="A .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT."),
+]
+Name = Annotated[
+    str | None,
+    typer.Option(envvar="BONSAIQ_NAME", callback=_a_name, help="What clients call the model. Default: its own name."),
+]
+Slots = Annotated[int, typer.Option(envvar="BONSAIQ_SLOTS", min=1, max=256, help="Jobs that run at once on a worker.")]
+ParkingPlaces = Annotated[
+    int,
+    typer.Option(
+        envvar="BONSAIQ_PARKING_PLACES", min=0, max=256, help="Pre-empted jobs that a worker keeps. 0 never pre-empts."
+    ),
+]
+CtxSize = Annotated[
+    int | None,
+    typer.Option(
+        envvar="BONSAIQ_CTX_SIZE", min=1, help="Tokens per request. Default: the most that fit, up to 32,768."
+    ),
+]
+Threads = Annotated[
+    int | None,
+    typer.Option(envvar="BONSAIQ_THREADS", min=1, help="Threads of a worker. Default: its share of the cores."),
+]
+KvType = Annotated[Literal["q8", "f16"], typer.Option(envvar="BONSAIQ_KV_TYPE", help="How the KV cache is stored.")]
+Lease = Annotated[
+    float,
+    typer.Option(
+        envvar="BONSAIQ_LEASE",
+        min=0.5,
+        max=3600,
+        callback=refuse_nan,
+        help="Seconds until a dead or stuck worker's jobs go to another.",
+    ),
+]
+MetricsPort = Annotated[
+    int | None,
+    typer.Option(envvar="BONSAIQ_METRICS_PORT", min=1, max=65535, help="Serve a worker's Prometheus metrics here."),
+]
+MetricsHost = Annotated[str, typer.Option(envvar="BONSAIQ_METRICS_HOST", help="The address for --metrics-port.")]
+
+
+@app.command()
+def worker(
+    redis_url: RedisUrl,
+    model: Model,
+    name: Name = None,
+    slots: Slots = DEFAULT_SLOTS,
+    parking_places: ParkingPlaces = DEFAULT_PARKING_PLACES,
+    ctx_size: CtxSize = None,
+    threads: Threads = None,
+    kv_type: KvType = "q8",
+    lease: Lease = DEFAULT_LEASE_S,
+    drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = "127.0.0.1",
+    # How `serve` tells a worker that it shares the machine.
+    one_of: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
+) -> None:
+    """Serve a model from the queue. SIGTERM drains; Ctrl-C hands the jobs back at once."""
+    # Imported here, since `serve` imports this module for its options alone.
+    from bonsaiq.models.digest import weights_digest
+    from bonsaiq.models.load import load_model
+    from bonsaiq.native.engine import NUMERICS_VERSION
+    from bonsaiq.queue.connection import probe_redis, wait_for_redis
+    from bonsaiq.queue.routing import ModelVersion
+    from bonsaiq.worker.loading import load
+    from bonsaiq.worker.metrics import WorkerMetrics
+    from bonsaiq.worker.rq_worker import SlotWorker, WorkerSettings
+    from bonsaiq.worker.runner import Runner
+
+    set_up_logging()
+    probe_redis(redis_url)  # a bad URL or password should not wait for the model to load
+    metrics = WorkerMetrics()
+    if metrics_port is not None:
+        metrics.serve(metrics_host, metrics_port)
+
+    described = load_model(model)
+    sizes = {"slots": slots, "parking_places": parking_places}
+    loaded = load(described, **sizes, ctx_size=ctx_size, threads=threads, kv_type=kv_type, share=1 / one_of)
+    with contextlib.closing(loaded), contextlib.closing(Runner(loaded)) as runner:
+        card = loaded.card.model_copy(update={"name": name or loaded.card.name})
+        # A folder's config.json is not among its weight files, yet it changes replies.
+        weights = f"{weights_digest(described)} {described.architecture!r}"
+        version = ModelVersion.of(card, weights=weights, kv_type=kv_type, device="cpu", numerics=NUMERICS_VERSION)
+        metrics.pages_in_use.set_function(lambda: runner.pages.used / max(runner.pages.size, 1))
+        wait_for_redis(redis_url)
+        settings = WorkerSettings(redis_url, slots, parking_places, lease, drain_timeout)
+        rq_worker = SlotWorker(settings, runner, card, version, metrics)
+        log.info("Worker %s serves %s: %d slots of %d tokens", rq_worker.name, card.name, slots, card.context_limit)
+        rq_worker.work()

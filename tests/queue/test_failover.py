@@ -1,0 +1,159 @@
+"""Leases, fencing, the poison rule, draining and rollouts."""
+
+import pytest
+
+from bonsaiq.queue.keys import OWN_PREFIX
+from tests.support.fake_worker import FAKE_CARD, hashed_tokens
+from tests.support.lockstep import LockstepWorker, generation, sweep, tokens_of
+
+pytestmark = pytest.mark.anyio
+
+
+def lapse(server, worker):
+    server.client.zadd(f"{OWN_PREFIX}leases", {worker.name: 0})
+
+
+async def test_a_reaped_worker_is_fenced_and_usage_counts_once(server, queue, submit):
+    stale, heir = LockstepWorker(server.url), LockstepWorker(server.url)
+    job = generation(30, prompt_tokens=100)
+    [job_id] = await submit("ann", job)
+    stale.step(10)
+    lapse(server, stale)
+    assert sweep(server.client, connected_s=3599)["reaped"] == [], "a reaper must first be connected for a lease"
+    assert sweep(server.client, connected_s=3600)["reaped"] == [stale.name]
+    heir.step(6)
+    logged = await queue.log("ann", job_id)
+    stale.step()
+    assert stale.running == [] and await queue.log("ann", job_id) == logged
+    heir.run_dry()
+    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(job)
+    snapshot = await queue.snapshot()
+    assert (snapshot.totals["fake"].prompt_tokens, snapshot.totals["fake"].completion_tokens) == (100, 30)
+    assert len(snapshot.workers) == 2, "the stale worker lists itself again"
+
+
+async def test_a_call_whose_reply_was_lost_can_be_repeated(server, queue, submit):
+    worker = LockstepWorker(server.url)
+    ids = await submit("ann", *[generation(5)] * 3)
+    for _ in range(14):
+        worker.member.exchange(worker.slots.reports)
+        worker.exchange()
+        if worker.slots.busy:
+            worker.slots.step()
+    for job_id in ids:
+        assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(5))
+    assert (await queue.snapshot()).totals["fake"].completion_tokens == 15
+
+
+@pytest.mark.parametrize("lost_steps", [5, 30], ids=["in mid-reply", "with its end"])
+async def test_writes_lost_in_a_redis_failover_are_made_again(server, queue, submit, lost_steps):
+    worker = LockstepWorker(server.url)
+    [job_id] = await submit("ann", generation(20))
+    worker.step(4)
+    server.client.save()
+    worker.step(lost_steps)
+    server.restart()
+    assert len(tokens_of(await queue.log("ann", job_id))) == 3
+    worker.run_dry()
+    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(20))
+
+
+async def test_a_job_that_kills_three_workers_fails_and_its_neighbour_does_not(server, queue, submit):
+    worker = LockstepWorker(server.url)
+    poison, innocent = await submit("ann", generation(9), generation(9, first=2))
+    for _ in range(2):
+        worker.step()
+        assert len(worker.running) == 2
+        worker.die()
+        worker = LockstepWorker(server.url)
+    for _ in range(30):
+        worker.step()
+        if poison in worker.running:
+            assert worker.running == [poison]
+            worker.die()
+            worker = LockstepWorker(server.url)
+    assert "Three workers" in (await queue.status("ann", poison)).final.message
+    assert tokens_of(await queue.log("ann", innocent)) == hashed_tokens(generation(9, first=2))
+
+
+async def test_deaths_do_not_count_while_a_job_gets_further(server, queue, submit):
+    worker = LockstepWorker(server.url)
+    [job_id] = await submit("ann", generation(3, prompt_tokens=1000))
+    for steps in range(2, 9):
+        worker.step(steps)
+        worker.die()
+        worker = LockstepWorker(server.url)
+    worker.run_dry()
+    assert (await queue.status("ann", job_id)).status == "finished"
+
+
+async def test_one_worker_empties_itself_for_a_suspect_and_the_others_go_on(server, queue, submit):
+    host, other = LockstepWorker(server.url, slots=3), LockstepWorker(server.url, slots=3)
+    for worker in (host, other):
+        await submit("ann", generation(10))
+        worker.step()
+    [suspect] = await submit("ann", generation(10))
+    for _ in range(2):
+        victim = LockstepWorker(server.url)
+        victim.step()
+        victim.die()
+    [later] = await submit("ann", generation(100))
+    host.step()
+    other.step()
+    assert (len(host.running), later in other.running) == (1, True)
+    host.step(11)
+    assert host.running == [suspect]
+
+
+async def test_a_draining_worker_hands_over_only_what_another_can_go_on_with(server, queue, submit):
+    first, last = LockstepWorker(server.url), LockstepWorker(server.url)
+    [begun] = await submit("ann", generation(30))
+    first.step(5)
+    first.member.register(draining=True)
+    [unstarted] = await submit("ann", generation(30))
+    first.step()
+    assert first.running == [begun]
+    first.exchange("resumable")
+    assert first.running == []
+
+    last.member.register(draining=True)
+    last.exchange("resumable")
+    last.exchange("resumable")
+    assert last.running == [begun]
+    last.run_dry()
+    assert tokens_of(await queue.log("ann", begun)) == hashed_tokens(generation(30))
+    assert (await queue.status("ann", unstarted)).status == "queued"
+
+
+async def test_only_unstarted_jobs_that_fit_move_to_a_new_version(server, queue, submit):
+    old = LockstepWorker(server.url, slots=1)
+    begun, first, second, too_large = await submit("ann", *[generation(size) for size in (9, 9, 9, 500)])
+    old.step(3)
+    old.member.leave(died=False)
+    assert not (await queue.routes())["fake"].ready
+
+    stranger = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
+    sweep(server.client)
+    assert {job.fingerprint for job in (await queue.jobs("ann")).jobs} == {old.fingerprint}
+    assert (await queue.routes())["fake"].fingerprint == stranger.fingerprint
+
+    new = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}), weights="2", slots=1)
+    sweep(server.client)
+    new.step()
+    assert new.running == [first]
+    new.run_dry()
+    assert tokens_of(await queue.log("ann", second)) == hashed_tokens(generation(9), weights="2")
+    assert [(await queue.status("ann", job_id)).status for job_id in (begun, too_large)] == ["queued", "queued"]
+
+
+async def test_a_name_routes_to_its_least_loaded_version_else_to_its_last(server, queue, submit):
+    one, two = LockstepWorker(server.url), LockstepWorker(server.url, weights="2")
+    LockstepWorker(server.url, FAKE_CARD.model_copy(update={"name": "org/other: model"}))
+    assert list(await queue.routes()) == ["fake", "org/other: model"]
+    for busy, idle in ((one, two), (two, one)):
+        await submit("ann", *[generation(1)] * (1 if busy is one else 2), fingerprint=busy.fingerprint)
+        assert (await queue.routes())["fake"].fingerprint == idle.fingerprint
+    one.member.leave(died=False)
+    two.member.leave(died=False)
+    route = (await queue.routes())["fake"]
+    assert (route.fingerprint, route.ready) == (two.fingerprint, False)

@@ -1,0 +1,184 @@
+"""The claim rule, counted in tokens and steps. The constants are those of docs/fleet.md."""
+
+import asyncio
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bonsaiq.protocol.events import Tokens
+from bonsaiq.queue.client import QueueClient
+from bonsaiq.queue.records import Tenant
+from tests.support.fake_worker import FAKE_CARD, hashed_tokens
+from tests.support.lockstep import LockstepWorker, generation, tokens_of
+from tests.support.redis_server import RedisServer
+
+pytestmark = pytest.mark.anyio
+
+LEAD, TURN = 64, 8
+
+
+def step_and_count(worker, served):
+    """Adds each tenant's service: 1 for a prompt token and 2 for a reply token."""
+    tenants = {job.job_id: job.tenant for job in worker.slots.held.values()}
+    if worker.slots.busy:
+        worker.slots.step()
+    for job_id, report in worker.slots.reports.items():
+        served[tenants[job_id]] += report.prefilled + 2 * sum(isinstance(event, Tokens) for event in report.events)
+    worker.exchange()
+
+
+async def widest_gap(url, weights, sizes, fleet, steps, seed=0):
+    """The most by which two backlogged tenants' weighted service differs over any stretch of the run."""
+    draw = random.Random(seed)
+    workers = [LockstepWorker(url, **fleet["worker"]) for _ in range(fleet["workers"])]
+    served, differences = Counter(), [0.0]
+    async with QueueClient(url) as queue:
+        for name, weight, (prompt, reply, count) in zip("ab", weights, sizes, strict=True):
+            jobs = [generation(reply, prompt) for _ in range(count)]
+            await queue.enqueue(workers[0].fingerprint, Tenant(name=name, weight=weight, max_queued=count), jobs)
+        for _ in range(steps):
+            step_and_count(draw.choice(workers), served)
+            differences.append(served["a"] / weights[0] - served["b"] / weights[1])
+        backlog = {load.tenant: load.queued for load in (await queue.snapshot()).queues}
+    assert backlog["a"] > 0 and backlog["b"] > 0
+    return max(differences) - min(differences), served
+
+
+@pytest.fixture(scope="module")
+def shared_server():
+    with RedisServer() as server:
+        yield server
+
+
+@settings(max_examples=15)
+@given(
+    weights=st.tuples(*[st.sampled_from([0.5, 1, 3])] * 2),
+    sizes=st.tuples(*[st.tuples(st.integers(1, 200), st.sampled_from([5, 20, 60, 2000]))] * 2),
+    workers=st.integers(1, 3),
+    slots=st.integers(1, 3),
+    places=st.sampled_from([0, 1, 3, 4]),
+    seed=st.integers(0, 99),
+)
+def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes, workers, slots, places, seed):
+    shared_server.client.flushall()
+    chunk, steps = 16, 500
+    fleet = {"workers": workers, "worker": {"slots": slots, "parking_places": places, "chunk": chunk}}
+    counted = [(prompt, reply, slots * (steps // reply + 3 * workers) + 20) for prompt, reply in sizes]
+    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, steps, seed))
+
+    stretch = max(prompt + 2 * reply for prompt, reply in sizes)
+    if places > slots:
+        stretch = min(stretch, 2 * TURN + chunk)
+    assert gap <= 2 * (LEAD + workers * slots * stretch) / min(weights)
+
+
+async def test_ten_times_the_requests_ten_times_as_long_get_no_more(server):
+    fleet = {"workers": 1, "worker": {"chunk": 16}}
+    gap, served = await widest_gap(server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=1500)
+    assert gap <= 2 * (LEAD + 2 * (2 * TURN + 16))
+    assert served["b"] > 2500
+
+
+async def test_weights_three_to_one(server):
+    fleet = {"workers": 2, "worker": {"chunk": 16}}
+    _, served = await widest_gap(server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000)
+    assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize("flood", [generation(400), generation(4, prompt_tokens=50_000)], ids=["reply", "prompt"])
+@pytest.mark.parametrize("weight", [1, 100])
+async def test_a_short_request_does_not_wait_for_long_ones(server, queue, submit, flood, weight):
+    worker = LockstepWorker(server.url)
+    long_ids = await submit(Tenant(name="flood", weight=weight), *[flood] * 8)
+    worker.step(50)
+    for name in ("ann", "bob", "cat"):
+        [short] = await submit(name, generation(4))
+        worker.step(TURN + 6)
+        assert (await queue.status(name, short)).status == "finished"
+    assert sorted(worker.running) == sorted(long_ids[:2])
+    assert len(worker.stepper.started) == 5, "a parked job was started again"
+
+
+async def test_a_job_that_was_parked_gives_the_same_reply(server, queue, submit):
+    worker = LockstepWorker(server.url, slots=1)
+    [long] = await submit("ann", generation(200))
+    worker.step(40)
+    await submit("bob", generation(200, first=2))
+    worker.step(2)
+    status = await queue.status("ann", long)
+    assert (status.status, status.parked) == ("running", True)
+    worker.run_dry()
+    assert tokens_of(await queue.log("ann", long)) == hashed_tokens(generation(200))
+
+
+async def test_two_floods_leave_a_parking_place_for_a_third_tenant(server, queue, submit):
+    worker = LockstepWorker(server.url)
+    await submit(Tenant(name="ann", weight=3), *[generation(5000)] * 5)
+    worker.step(20)
+    await submit("bob", *[generation(5000, prompt_tokens=3000)] * 5)
+    for _ in range(5):
+        worker.step(97)
+        [short] = await submit("cat", generation(4))
+        worker.step(LEAD)
+        assert (await queue.status("cat", short)).status == "finished"
+
+
+async def test_without_a_free_place_nothing_is_preempted(server, submit):
+    worker = LockstepWorker(server.url, parking_places=0)
+    long_ids = await submit("ann", generation(400), generation(400))
+    worker.step(20)
+    await submit("bob", generation(4))
+    worker.step(100)
+    assert sorted(worker.running) == sorted(long_ids)
+
+
+@pytest.mark.parametrize("queued", [0, 40], ids=["uncontended", "backlogged"])
+async def test_idling_earns_no_credit(server, submit, queued):
+    worker = LockstepWorker(server.url)
+    await submit("ann", *[generation(5000)] * (2 + queued))
+    worker.step(600)
+    await submit("bob", *[generation(5000)] * 10)
+    served = Counter()
+    for _ in range(300):
+        step_and_count(worker, served)
+    assert abs(served["ann"] - served["bob"]) <= 3 * LEAD
+
+
+async def test_background_gets_only_slots_that_nobody_wants(server, queue, submit):
+    worker = LockstepWorker(server.url)
+    background = await submit("ann", *[generation(50)] * 3, priority="background")
+    worker.step(2)
+    assert sorted(worker.running) == sorted(background[:2])
+    urgent = await submit("ann", *[generation(200)] * 3)
+    worker.step()
+    assert (sorted(worker.running), len(worker.parked)) == (sorted(urgent[:2]), 2)
+    worker.step(205)
+    assert urgent[2] in worker.running and len(worker.parked) == 1
+    worker.run_dry()
+    assert {job.status for job in (await queue.jobs("ann")).jobs} == {"finished"}
+
+
+async def test_a_slot_cap_holds_across_workers_and_classes(server, queue, submit):
+    workers = [LockstepWorker(server.url), LockstepWorker(server.url)]
+    capped = Tenant(name="ann", max_slots=1)
+    await submit(capped, *[generation(10)] * 3)
+    await submit(capped, generation(10), priority="background")
+    for _ in range(50):
+        for worker in workers:
+            worker.step()
+            assert sum(len(worker.running) for worker in workers) <= 1
+    assert {job.status for job in (await queue.jobs("ann")).jobs} == {"finished"}
+
+
+async def test_a_worker_takes_only_what_fits_its_context(server, queue, submit):
+    small = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}))
+    large = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 1000}))
+    route = (await queue.routes())["fake"]
+    assert (route.context_limit, route.room_after(10), route.room_after(90)) == (1000, 90, 910)
+    too_large, fitting = await submit("ann", generation(97), generation(96))
+    small.step()
+    large.step()
+    assert (small.running, large.running) == ([fitting], [too_large])

@@ -1,0 +1,79 @@
+"""Workers that move only when told to, so that a test decides the order of everything and needs no clock."""
+
+import itertools
+
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.queue.connection import connect
+from bonsaiq.queue.keys import OWN_PREFIX
+from bonsaiq.queue.member import Member
+from bonsaiq.queue.records import WorkerInfo
+from bonsaiq.queue.scripts import run_script
+from bonsaiq.worker.metrics import WorkerMetrics
+from bonsaiq.worker.slots import Slots
+from tests.support.fake_worker import FAKE_CARD, FakeStepper, hashed_reply, version_of
+
+_numbers = itertools.count()
+
+
+def generation(max_tokens, prompt_tokens=4, first=0):
+    return Generation(prompt=(first, *[1] * (prompt_tokens - 1)), max_tokens=max_tokens)
+
+
+def tokens_of(entries):
+    return [token for _, event in entries if event.kind == "tokens" for token in event.tokens]
+
+
+def sweep(client, connected_s=0):
+    """A whole round of upkeep, now."""
+    client.delete(f"{OWN_PREFIX}scan")
+    return run_script(client, "sweep", connected_s=connected_s)
+
+
+class LockstepWorker:
+    """The worker's own Member and Slots, without its loop and threads."""
+
+    def __init__(self, url, card=FAKE_CARD, *, weights="1", slots=2, parking_places=3, chunk=64, lease_s=3600):
+        self.client = connect(url)
+        self.name = f"worker-{next(_numbers)}"
+        version = version_of(card, weights)
+        self.fingerprint = version.fingerprint
+        info = WorkerInfo(
+            name=self.name,
+            model=version.fingerprint,
+            host="test",
+            pid=0,
+            slots=slots,
+            parking_places=parking_places,
+            context_limit=card.context_limit,
+            lease_s=lease_s,
+        )
+        self.member = Member(self.client, info, version, card, {})
+        self.stepper = FakeStepper(lambda generation: hashed_reply(generation, weights), chunk=chunk)
+        self.slots = Slots(self.stepper, self.member, WorkerMetrics())
+        self.member.register()
+
+    def exchange(self, hand_over=None):
+        self.slots.adopt(self.member.exchange(self.slots.reports, hand_over))
+
+    def step(self, steps=1):
+        """Each step is reported before this returns."""
+        for _ in range(steps):
+            if self.slots.busy:
+                self.slots.step()
+            self.exchange()
+
+    def run_dry(self):
+        self.exchange()
+        while self.slots.busy or self.slots.reports:
+            self.step()
+
+    def die(self):
+        self.member.leave(died=True)
+
+    @property
+    def running(self):
+        return [job.job_id for job in self.slots.held.values() if not job.parked]
+
+    @property
+    def parked(self):
+        return [job.job_id for job in self.slots.held.values() if job.parked]
