@@ -29,12 +29,16 @@ class Capacity:
     pages: int = 0
     states: int = 0
     weight_bytes: int = 0
+    # States below this number may run drafts, up to `max_draft_rows` in a span.
+    drafting_states: int = 0
+    max_draft_rows: int = 0
 
 
 class Sizes(NamedTuple):
     page_bytes: int
     state_bytes: int
     scratch_bytes: int
+    draft_log_bytes: int
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,15 @@ class Span(NamedTuple):
     pages: Sequence[int]
     state: int
     logit_rows: int
+    # The last tokens that may be taken back. The position of the sequence's next span says how many were kept.
+    draft_rows: int = 0
+
+
+class Cells(NamedTuple):
+    """A place in a sequence's KV."""
+
+    pages: Sequence[int]
+    position: int
 
 
 def instruction_sets() -> list[str]:
@@ -71,7 +84,7 @@ def measure(geometry: Geometry, capacity: Capacity) -> Sizes:
     sizes = ffi.new("bq_sizes *")
     architecture = _architecture_fields(geometry)
     check(lib.bq_measure([architecture], [_capacity_fields(capacity)], sizes))
-    return Sizes(sizes.page_bytes, sizes.state_bytes, sizes.scratch_bytes)
+    return Sizes(sizes.page_bytes, sizes.state_bytes, sizes.scratch_bytes, sizes.draft_log_bytes)
 
 
 class Engine(Handle):
@@ -93,21 +106,40 @@ class Engine(Handle):
 
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """The wanted rows of logits, in the spans' order. They may be changed, and last until the next step."""
+        return self._run(lib.bq_engine_step, spans)
+
+    def draft(self, spans: Sequence[Span], *, chained: bool) -> NDArray[np.float32]:
+        """The MTP head's logits after one token per span, which follows the trunk's or, if `chained`, the last call's."""
+        return self._run(lib.bq_engine_draft, spans, chained)
+
+    def _run(self, function: Any, spans: Sequence[Span], *options: bool) -> NDArray[np.float32]:
         arrays = [(ffi.new("int32_t[]", span.tokens), ffi.new("int32_t[]", span.pages)) for span in spans]
         fields = [
-            (tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows)
+            (tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows, span.draft_rows)
             for span, (tokens, pages) in zip(spans, arrays, strict=True)
         ]
         logits = self._logits
-        check(lib.bq_engine_step(self.pointer, fields, len(fields), logits))
+        check(function(self.pointer, fields, len(fields), *options, logits))
         floats = np.frombuffer(ffi.buffer(logits.values, 4 * logits.rows * logits.pitch), np.float32)
         return floats.reshape(logits.rows, logits.pitch)[:, : self.vocab_size]
 
     def copy_page(self, to: int, source: int) -> None:
         check(lib.bq_engine_copy_page(self.pointer, to, source))
 
-    def copy_state(self, to: int, source: int) -> None:
-        check(lib.bq_engine_copy_state(self.pointer, to, source))
+    def copy_state(self, to: int, source: int, position: int) -> None:
+        """Copy `source` as it stands after `position` tokens. Its drafts past there are dropped."""
+        check(lib.bq_engine_copy_state(self.pointer, to, source, position))
+
+    def move_cells(self, to: Cells, source: Cells, count: int) -> None:
+        """Copy KV into other pages, turning the keys to their new positions."""
+        to_fields, source_fields = (
+            (ffi.new("int32_t[]", pages), len(pages), position) for pages, position in (to, source)
+        )
+        check(lib.bq_engine_move_cells(self.pointer, [to_fields], [source_fields], count))
+
+    def move_state(self, state: int, position: int) -> None:
+        """Let a state go on at `position`, whatever it has seen."""
+        check(lib.bq_engine_move_state(self.pointer, state, position))
 
     def progress(self) -> int:
         return int(lib.bq_engine_progress(self.pointer))

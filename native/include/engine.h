@@ -17,13 +17,20 @@ typedef struct {
     int32_t layers, width, ffn_width, vocab_size;
     const bool *recurrent; // [layers]: DeltaNet or attention
     float norm_epsilon;
+    float norm_offset; // added to the weights of every norm but DeltaNet's
+    bool draft_head;   // an MTP head follows the trunk, as layer number `layers`
 
     int32_t heads, kv_heads, head_size;
     int32_t rope_dimensions;
     double rope_base;
-    bool rope_adjacent, gated_attention, qk_norm;
+    // Frequencies are divided by `rope_factor`, unless that is 0. With an original context, as in Llama 3, only those
+    // that turn fewer than `rope_low_turns` times in it are; from `rope_high_turns` on none is, and between they blend.
+    double rope_factor, rope_low_turns, rope_high_turns;
+    int32_t rope_original_context;
+    bool rope_adjacent, gated_attention, qk_norm, attention_bias;
 
     int32_t delta_key_heads, delta_value_heads, delta_head_size, conv_taps; // read only if a layer is recurrent
+    bool grouped_heads;  // the value heads of one key head are neighbours everywhere; otherwise they alternate
     bool grouped_values; // a rotated ssm_out wants its value heads grouped by key head
 
     int32_t hadamard_block; // read only if a tensor is rotated
@@ -34,6 +41,8 @@ typedef struct {
     int32_t threads;
     int32_t pages, states;
     int32_t max_rows, max_logit_rows; // per step
+    int32_t drafting_states;          // states below this number may run drafts,
+    int32_t max_draft_rows;           // this many in a span
     uint64_t weight_bytes;            // the sum of bq_tensor_bytes()
     const char *instruction_set;      // NULL: $BONSAIQ_ISA, or else the best that this CPU has
 } bq_capacity;
@@ -47,18 +56,29 @@ typedef struct {
 
 typedef struct {
     uint64_t page_bytes, state_bytes, scratch_bytes;
+    uint64_t draft_log_bytes; // per drafting state
 } bq_sizes;
 
 // A run of one sequence's tokens. No two spans of a step may write the same page or state.
+//
+// Drafts are computed like any token, but leave the recurrent state before them. The sequence's next span says by its
+// position how many were accepted, and those are replayed from a small log. KV needs no undoing: it is overwritten.
 typedef struct {
     const int32_t *tokens;
     int32_t token_count;
-    int32_t position;     // of the first token; at 0 the recurrent state starts afresh
+    int32_t position;     // of the first token; at 0 the recurrent state starts afresh, otherwise it must reach here
     const int32_t *pages; // position p lies in pages[p / BQ_PAGE_TOKENS]
     int32_t page_count;
     int32_t state;
     int32_t logit_rows; // logits are wanted for this many of the last tokens
+    int32_t draft_rows; // this many of the last tokens, never all, may yet be taken back
 } bq_span;
+
+// A place in a sequence's KV.
+typedef struct {
+    const int32_t *pages;
+    int32_t page_count, position;
+} bq_cells;
 
 typedef struct {
     float *values; // the spans' rows in order; the engine's, valid until its next step
@@ -86,8 +106,20 @@ bool bq_engine_seal(bq_engine *engine);
 void bq_engine_free(bq_engine *engine);
 
 bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_logits *logits);
+
+// Runs the MTP head on one token per span, and gives its guess at the logits of the token after. The token follows
+// what the trunk has computed or, if `chained`, the token of the last call. No result of a step depends on this call.
+bool bq_engine_draft(bq_engine *engine, const bq_span *spans, int32_t span_count, bool chained, bq_logits *logits);
+
 bool bq_engine_copy_page(bq_engine *engine, int32_t to, int32_t from);
-bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from);
+
+// Copies a state as it stands after `position` tokens. That settles its drafts, as a span at this position would.
+bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t position);
+
+// Suffix reuse, which is approximate. The first call copies `count` positions of KV into other pages and turns the keys
+// to their new positions. The second lets a state go on at `position`, whatever it has seen.
+bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int32_t count);
+bool bq_engine_move_state(bq_engine *engine, int32_t state, int32_t position);
 
 // Rises many times in each layer. Any thread may read it.
 uint64_t bq_engine_progress(const bq_engine *engine);

@@ -101,9 +101,13 @@ def test_slot_and_queue_caps(api):
     api.whole("/v1/completions", headers=key("bob"), prompt="Hi")  # in the slot that `capped` may not take
     [own] = api.http.get("/v1/status", headers=headers).json()["tenants"]
     assert (own["name"], own["weight"], own["running"], own["queued"]) == ("capped", 3, 1, 1)
-    assert {"bob", "capped"} <= {t["name"] for t in api.http.get("/v1/status", headers=key("operator")).json()["tenants"]}
+    assert {"bob", "capped"} <= {
+        t["name"] for t in api.http.get("/v1/status", headers=key("operator")).json()["tenants"]
+    }
     metrics = scrape(api)
-    assert metrics["bonsaiq_num_requests_waiting", "sapling"] == metrics["bonsaiq_tenant_requests_waiting", "capped"] == 1
+    assert (
+        metrics["bonsaiq_num_requests_waiting", "sapling"] == metrics["bonsaiq_tenant_requests_waiting", "capped"] == 1
+    )
 
     api.http.delete(f"/v1/jobs/{running}", headers=headers)
     api.await_status(waiting, "finished", headers)

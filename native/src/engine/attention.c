@@ -5,8 +5,8 @@
 #include <math.h>
 
 #include "core/numbers.h"
-#include "core/portable_math.h"
 #include "engine/kv.h"
+#include "engine/rope.h"
 #include "engine/segment.h"
 
 // A span with a single block per KV head has too few blocks to keep the threads busy, so its segments become separate
@@ -38,6 +38,7 @@ typedef struct {
     const bq_layer *layer;
     const bq_attention_plan *plan;
     bq_rows projected, out;
+    bool attends; // or only stores keys and values
 } attention;
 
 static size_t most_tasks(const bq_architecture *a, int rows) {
@@ -101,30 +102,20 @@ bq_attention_plan *bq_attention_prepare(bq_engine *engine, const bq_batch *batch
     plan->splits = bq_arena_take(scratch, MAX_SPLIT_TASKS * sizeof(task *));
     if (!plan->angles || !plan->tasks || !plan->splits || !divide_work(engine, plan)) return NULL;
 
-    const int pairs = a->rope_dimensions / 2;
     for (int row = 0; row < batch->rows; row++)
-        for (int i = 0; i < pairs; i++) {
-            double sine, cosine;
-            bq_sincos(batch->places[row].position * engine->rope_frequencies[i], &sine, &cosine);
-            plan->angles[2 * row * pairs + i] = (float)cosine;
-            plan->angles[(2 * row + 1) * pairs + i] = (float)sine;
-        }
+        bq_rope_angles(engine, batch->places[row].position, plan->angles + row * a->rope_dimensions);
     return plan;
 }
 
-// Pairs come out as (i, i + pairs) however they went in. Queries and keys move alike, so their products stand.
+static void add_bias(const attention *job, int input, float *values, int first, int count) {
+    if (job->engine->architecture.attention_bias)
+        job->engine->kernels->blend(values, 1, job->layer->biases[input] + first, 1, count);
+}
+
 static void normalise_and_turn(const attention *job, float *head, const float *norm, int row) {
     const bq_architecture *a = &job->engine->architecture;
-    const int pairs = a->rope_dimensions / 2;
-    const float *cosines = job->plan->angles + 2 * row * pairs, *sines = cosines + pairs;
     if (a->qk_norm) job->engine->kernels->rms_norm(head, head, norm, a->norm_epsilon, a->head_size);
-    float x[BQ_MAX_HEAD_SIZE / 2], y[BQ_MAX_HEAD_SIZE / 2];
-    if (a->rope_adjacent)
-        for (int i = 0; i < pairs; i++) x[i] = head[2 * i], y[i] = head[2 * i + 1];
-    else
-        for (int i = 0; i < pairs; i++) x[i] = head[i], y[i] = head[pairs + i];
-    for (int i = 0; i < pairs; i++) head[i] = x[i] * cosines[i] - y[i] * sines[i];
-    for (int i = 0; i < pairs; i++) head[pairs + i] = x[i] * sines[i] + y[i] * cosines[i];
+    bq_rope_turn(head, job->plan->angles + row * a->rope_dimensions, a->rope_dimensions, a->rope_adjacent);
 }
 
 static float *query_at(const attention *job, int row, int head) {
@@ -142,16 +133,20 @@ static void place_heads(void *context, int begin, int end, int thread) {
     for (int item = begin; item < end; item++) {
         const int row = item / a->kv_heads, kv_head = item % a->kv_heads;
         const bq_place place = job->plan->batch->places[row];
-        for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
+        for (int head = kv_head * group; job->attends && head < (kv_head + 1) * group; head++) {
             float *query = query_at(job, row, head);
+            const int length = a->head_size << a->gated_attention;
+            add_bias(job, BQ_QUERY, query, head * length, length);
             normalise_and_turn(job, query, job->layer->query_norm, row);
             engine->kernels->scale(query, query, 1 / sqrtf((float)a->head_size), a->head_size);
             bq_kv_change_basis(engine, query);
         }
         float *key = bq_row(job->projected, row) + bq_query_width(a) + kv_head * a->head_size;
+        add_bias(job, BQ_KEY, key, kv_head * a->head_size, a->head_size);
+        add_bias(job, BQ_VALUE, key + bq_kv_width(a), kv_head * a->head_size, a->head_size);
         normalise_and_turn(job, key, job->layer->key_norm, row);
-        bq_kv_store(engine, bq_kv_tile(engine, job->layer, place.span, place.position, kv_head), place.position, key,
-                    key + bq_kv_width(a));
+        bq_kv_store(engine, bq_kv_tile(engine, job->layer, place.span->pages, place.position, kv_head), place.position,
+                    key, key + bq_kv_width(a));
     }
 }
 
@@ -214,8 +209,13 @@ static void merge_splits(void *context, int begin, int end, int thread) {
 
 void bq_attend(bq_engine *engine, const bq_layer *layer, const bq_attention_plan *plan, bq_rows projected,
                bq_rows out) {
-    attention job = {engine, layer, plan, projected, out};
+    attention job = {engine, layer, plan, projected, out, .attends = true};
     bq_run(engine, BQ_STAGE_ATTENTION, place_heads, &job, plan->batch->rows * engine->architecture.kv_heads);
     bq_run(engine, BQ_STAGE_ATTENTION, run_tasks, &job, plan->task_count);
     bq_run(engine, BQ_STAGE_ATTENTION, merge_splits, &job, plan->split_count);
+}
+
+void bq_store_keys(bq_engine *engine, const bq_layer *layer, const bq_attention_plan *plan, bq_rows projected) {
+    attention job = {engine, layer, plan, projected, .attends = false};
+    bq_run(engine, BQ_STAGE_ATTENTION, place_heads, &job, plan->batch->rows * engine->architecture.kv_heads);
 }

@@ -3,14 +3,13 @@
 
 #include "core/handle.h"
 #include "core/numbers.h"
-#include "core/portable_math.h"
-#include "engine/delta_net.h"
-#include "engine/forward.h"
 #include "engine/kv.h"
+#include "engine/state.h"
+#include "engine/step.h"
 
 // Far above any real model's, and low enough that no width overflows 32 bits and no buffer's size 64.
 enum { MAX_LAYERS = 4096, MAX_WIDTH = 1 << 20, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24, MAX_ROWS = 1 << 14 };
-enum { MAX_THREADS = 1024, MAX_CONV_TAPS = 8 };
+enum { MAX_THREADS = 1024, MAX_STATES = 1 << 16 };
 
 static bool within(const char *what, int value, int step, int most) {
     if (value >= step && value <= most && value % step == 0) return true;
@@ -36,17 +35,20 @@ static bool check_architecture(const bq_architecture *a) {
                  within("the number of heads", a->heads, a->kv_heads, MAX_HEADS) &&
                  within("the head size", a->head_size, BQ_Q8_GROUP, BQ_MAX_HEAD_SIZE) &&
                  within("the number of rotary dimensions", a->rope_dimensions, 2, a->head_size);
+    if (a->draft_head && sound && !count_recurrent(a)) return bq_fail("only a hybrid model can have an MTP head");
     if (!sound || !count_recurrent(a)) return sound;
     return within("the number of DeltaNet key heads", a->delta_key_heads, 1, MAX_HEADS) &&
            within("the number of DeltaNet value heads", a->delta_value_heads, a->delta_key_heads, MAX_HEADS) &&
            within("the DeltaNet head size", a->delta_head_size, BQ_DELTA_STRIP, BQ_MAX_HEAD_SIZE) &&
-           within("the convolution's length", a->conv_taps, 1, MAX_CONV_TAPS) &&
+           within("the convolution's length", a->conv_taps, 1, BQ_MAX_CONV_TAPS) &&
            ((a->conv_taps > 1 && a->delta_value_heads > 1) ||
             bq_fail("DeltaNet needs at least two value heads and two taps"));
 }
 
 static bool check_capacity(const bq_capacity *c) {
     if (c->kv_type > BQ_KV_F16) return bq_fail("unknown KV type %d", (int)c->kv_type);
+    if (c->states < 0 || c->states > MAX_STATES || c->max_draft_rows < 0 || c->max_draft_rows > MAX_ROWS)
+        return bq_fail("%d states, or %d rows of drafts, are out of range", c->states, c->max_draft_rows);
     return within("the number of threads", c->threads, 1, MAX_THREADS) &&
            within("the number of rows in a step", c->max_rows, 1, MAX_ROWS) &&
            within("the number of rows of logits", c->max_logit_rows, 1, c->max_rows);
@@ -62,13 +64,14 @@ static bq_architecture without_unused_fields(const bq_architecture *architecture
 
 bool bq_measure(const bq_architecture *architecture, const bq_capacity *capacity, bq_sizes *sizes) {
     if (!check_architecture(architecture) || !check_capacity(capacity)) return false;
-    const uint64_t recurrent = count_recurrent(architecture);
+    const size_t recurrent = count_recurrent(architecture);
     const bq_architecture a = without_unused_fields(architecture);
     *sizes = (bq_sizes){
-        .page_bytes = (a.layers - recurrent) * a.kv_heads * bq_kv_tile_bytes(capacity->kv_type, a.head_size),
-        .state_bytes = recurrent * bq_delta_state_bytes(&a),
-        .scratch_bytes =
-            bq_step_scratch_bytes(&a, capacity) + capacity->threads * bq_step_workspace_bytes(&a, capacity),
+        .page_bytes = (bq_all_layers(&a) - recurrent) * a.kv_heads * bq_kv_tile_bytes(capacity->kv_type, a.head_size),
+        .state_bytes = bq_state_bytes(&a, recurrent),
+        .draft_log_bytes = bq_draft_log_bytes(&a, recurrent, capacity->max_draft_rows),
+        .scratch_bytes = capacity->threads * bq_step_workspace_bytes(&a, capacity) +
+                         MAX_STATES * sizeof(bq_state_mark) + bq_step_scratch_bytes(&a, capacity),
     };
     return true;
 }
@@ -83,13 +86,15 @@ static bool open_pool(bq_arena *arena, int32_t count, uint64_t each_bytes) {
 static bool acquire(bq_engine *engine) {
     const bq_architecture *a = &engine->architecture;
     const bq_capacity *capacity = &engine->capacity;
-    const size_t sign_bytes = sizeof(float) * (a->width + a->ffn_width + bq_attention_width(a) + bq_delta_width(a));
+    const size_t sign_bytes = sizeof(float) * (3 * a->width + a->ffn_width + bq_attention_width(a) + bq_delta_width(a));
     engine->workspace_bytes = bq_step_workspace_bytes(a, capacity);
     return bq_arena_open(&engine->weights, capacity->weight_bytes + sign_bytes) &&
            open_pool(&engine->pages, capacity->pages, engine->sizes.page_bytes) &&
            open_pool(&engine->states, capacity->states, engine->sizes.state_bytes) &&
+           open_pool(&engine->draft_logs, capacity->drafting_states, engine->sizes.draft_log_bytes) &&
            bq_arena_open(&engine->scratch, engine->sizes.scratch_bytes) &&
            (engine->workspaces = bq_arena_take(&engine->scratch, capacity->threads * engine->workspace_bytes)) &&
+           (engine->marks = bq_arena_take(&engine->scratch, capacity->states * sizeof *engine->marks)) &&
            (engine->pool = bq_pool_new(capacity->threads));
 }
 
@@ -97,7 +102,7 @@ bq_engine *bq_engine_new(const bq_architecture *architecture, const bq_capacity 
     bq_sizes sizes;
     const bq_kernel_table *kernels = bq_kernels_named(capacity->instruction_set);
     if (!kernels || !bq_measure(architecture, capacity, &sizes)) return NULL;
-    bq_engine *engine = bq_handle_new(sizeof *engine + architecture->layers * sizeof(bq_layer));
+    bq_engine *engine = bq_handle_new(sizeof *engine + bq_all_layers(architecture) * sizeof(bq_layer));
     if (!engine) return NULL;
     engine->architecture = without_unused_fields(architecture);
     engine->capacity = *capacity;
@@ -106,13 +111,11 @@ bq_engine *bq_engine_new(const bq_architecture *architecture, const bq_capacity 
     engine->kernels = kernels;
 
     int of_kind[2] = {0};
-    for (int l = 0; l < architecture->layers; l++) {
-        engine->layers[l].recurrent = architecture->recurrent[l];
-        engine->layers[l].index_of_kind = of_kind[architecture->recurrent[l]]++;
+    for (int l = 0; l < bq_all_layers(architecture); l++) {
+        bq_layer *layer = &engine->layers[l];
+        layer->recurrent = l < architecture->layers && architecture->recurrent[l];
+        layer->index_of_kind = of_kind[layer->recurrent]++;
     }
-    for (int i = 0; i < architecture->rope_dimensions / 2; i++)
-        engine->rope_frequencies[i] = bq_pow(architecture->rope_base, -2.0 * i / architecture->rope_dimensions);
-
     if (acquire(engine)) return engine;
     bq_engine_free(engine);
     return NULL;
@@ -125,22 +128,8 @@ void bq_engine_free(bq_engine *engine) {
     bq_arena_close(&engine->scratch);
     bq_arena_close(&engine->pages);
     bq_arena_close(&engine->states);
+    bq_arena_close(&engine->draft_logs);
     bq_handle_free(engine);
-}
-
-static bool copy_block(const bq_arena *pool, int32_t count, uint64_t bytes, int32_t to, int32_t from) {
-    if (to < 0 || to >= count || from < 0 || from >= count)
-        return bq_fail("cannot copy %d to %d in a pool of %d", from, to, count);
-    memmove(pool->base + to * bytes, pool->base + from * bytes, bytes);
-    return true;
-}
-
-bool bq_engine_copy_page(bq_engine *engine, int32_t to, int32_t from) {
-    return copy_block(&engine->pages, engine->capacity.pages, engine->sizes.page_bytes, to, from);
-}
-
-bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from) {
-    return copy_block(&engine->states, engine->capacity.states, engine->sizes.state_bytes, to, from);
 }
 
 uint64_t bq_engine_progress(const bq_engine *engine) { return bq_pool_runs(engine->pool); }

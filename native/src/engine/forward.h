@@ -1,8 +1,10 @@
-// The forward pass. bq_engine_step() is its entry point.
+// The parts of the forward pass that the trunk and the MTP head share.
 #pragma once
 
-#include "engine/model.h"
+#include "engine/step.h"
 
-// The most that a step takes from the scratch, and from one thread's workspace.
-size_t bq_step_scratch_bytes(const bq_architecture *architecture, const bq_capacity *capacity);
-size_t bq_step_workspace_bytes(const bq_architecture *architecture, const bq_capacity *capacity);
+void bq_embed(const bq_step *step, const bq_matrix *table, int row, float *out);
+
+// A layer is these two in turn. The first leaves its result in `mixed`; the second adds to `residual`.
+bool bq_mix(bq_step *step, const bq_layer *layer);
+bool bq_finish_layer(bq_step *step, const bq_layer *layer);

@@ -12,8 +12,11 @@
 size_t bq_kv_key_bytes(bq_kv_type type, int head_size);
 size_t bq_kv_tile_bytes(bq_kv_type type, int head_size);
 
+// Whether the page table is sound for `count` positions from the given one.
+bool bq_kv_check(const bq_engine *engine, const bq_cells *cells, int count);
+
 // The tile that holds `position`.
-uint8_t *bq_kv_tile(const bq_engine *engine, const bq_layer *layer, const bq_span *span, int position, int head);
+uint8_t *bq_kv_tile(const bq_engine *engine, const bq_layer *layer, const int32_t *pages, int position, int head);
 
 // Takes a head into the basis that the pool uses, or back again.
 void bq_kv_change_basis(const bq_engine *engine, float *head);

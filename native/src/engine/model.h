@@ -7,7 +7,7 @@
 #include "engine/matrix.h"
 #include "kernels/kernels.h"
 
-enum { BQ_MAX_HEAD_SIZE = 256, BQ_MAX_SIGN_VECTORS = 4 };
+enum { BQ_MAX_HEAD_SIZE = 256, BQ_MAX_CONV_TAPS = 8, BQ_MAX_SIGN_VECTORS = 5 };
 
 // Matrices that share an input stand side by side, so that one product serves them all.
 enum { BQ_QUERY, BQ_KEY, BQ_VALUE, BQ_ATTENTION_INPUTS };
@@ -23,11 +23,23 @@ typedef struct {
     bq_matrix mixer_in[BQ_MAX_SHARED_INPUTS], mixer_out;
     bq_matrix ffn_in[BQ_FFN_INPUTS], ffn_out;
 
-    const float *query_norm, *key_norm;
+    const float *query_norm, *key_norm, *biases[BQ_ATTENTION_INPUTS];
 
     const float *conv; // [taps][channels]
     const float *decay_rate, *decay_bias, *delta_norm;
 } bq_layer;
+
+// What the MTP head has besides its attention layer. Sealing fills in the trunk's tables and norm where it has none.
+typedef struct {
+    const float *token_norm, *hidden_norm, *output_norm;
+    bq_matrix join, embedding, output;
+} bq_draft_head;
+
+// How far a recurrent state has come.
+typedef struct {
+    int position;
+    int logged_drafts;
+} bq_state_mark;
 
 // Rows of floats, one per token.
 typedef struct {
@@ -47,6 +59,7 @@ typedef struct {
     const bq_span *spans;
     int span_count;
     const int *first_rows;  // [span_count]
+    const int *replays;     // [span_count]: accepted drafts that the state has yet to take in
     const bq_place *places; // [rows]
     int rows;
 } bq_batch;
@@ -59,12 +72,14 @@ struct bq_engine {
     bq_pool *pool;
 
     bq_arena weights, scratch;
-    bq_arena pages, states;
-    uint8_t *workspaces; // one per thread, at the bottom of the scratch
+    bq_arena pages, states, draft_logs;
+    bq_state_mark *marks; // [states], in the scratch
+    uint8_t *workspaces;  // one per thread, at the bottom of the scratch
     size_t workspace_bytes;
 
     bq_matrix embedding, output;
-    const float *output_norm;
+    const float *output_norm, *rope_divisors;
+    bq_draft_head head;
     struct {
         int width;
         const float *values;
@@ -73,12 +88,14 @@ struct bq_engine {
 
     bool sealed;
     double stage_seconds[BQ_STAGES];
-    bq_layer layers[];
+    bq_layer layers[]; // the trunk's, then the MTP head's
 };
 
 static inline void *bq_workspace(const bq_engine *engine, int thread) {
     return engine->workspaces + thread * engine->workspace_bytes;
 }
+
+static inline int bq_all_layers(const bq_architecture *a) { return a->layers + a->draft_head; }
 
 // The widths that the layers' mixers read and write.
 static inline int bq_attention_width(const bq_architecture *a) { return a->heads * a->head_size; }

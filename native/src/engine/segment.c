@@ -92,28 +92,28 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
     for (int query = 0; query < s.queries; query++)
         memset(buffers->scores[query], 0, bq_round_up(length, BQ_PANEL_ROWS) * sizeof(float));
     for (int first = 0; first < length; first += BQ_PAGE_TOKENS)
-        score_tile(&s, bq_kv_tile(engine, layer, block->span, start + first, block->kv_head), first,
+        score_tile(&s, bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head), first,
                    bq_min(BQ_PAGE_TOKENS, length - first));
     for (int query = 0; query < s.queries; query++)
         weigh(&s, query, bq_max(0, bq_min(length, bq_visible(a, block, query) - start)), length, out);
 
     memset(out.values, 0, sizeof(float) * s.queries * s.head_size);
     for (int first = 0; first < length; first += BQ_PAGE_TOKENS) {
-        const uint8_t *tile = bq_kv_tile(engine, layer, block->span, start + first, block->kv_head);
+        const uint8_t *tile = bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head);
         const int later = start + first + BQ_SEGMENT_TOKENS; // whose keys the next segment will want
-        multiply_by_tile(
-            &s, (bq_float_tile){.out = out.values,
-                                .out_pitch = s.head_size,
-                                .left = buffers->scores[0] + first,
-                                .left_pitch = sizeof buffers->scores[0] / sizeof(float),
-                                .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
-                                .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
-                                .right_pitch = s.head_size,
-                                .rows = s.queries,
-                                .columns = s.head_size,
-                                .depth = bq_min(BQ_PAGE_TOKENS, length - first),
-                                .ahead = later < end ? bq_kv_tile(engine, layer, block->span, later, block->kv_head)
-                                                     : NULL});
+        multiply_by_tile(&s, (bq_float_tile){.out = out.values,
+                                             .out_pitch = s.head_size,
+                                             .left = buffers->scores[0] + first,
+                                             .left_pitch = sizeof buffers->scores[0] / sizeof(float),
+                                             .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
+                                             .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
+                                             .right_pitch = s.head_size,
+                                             .rows = s.queries,
+                                             .columns = s.head_size,
+                                             .depth = bq_min(BQ_PAGE_TOKENS, length - first),
+                                             .ahead = later < end ? bq_kv_tile(engine, layer, block->span->pages, later,
+                                                                               block->kv_head)
+                                                                  : NULL});
     }
 }
 

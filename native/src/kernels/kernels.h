@@ -37,6 +37,11 @@ typedef struct {
     const uint8_t *ahead;     // as many bytes as `right` has are prefetched from here, unless NULL
 } bq_float_tile;
 
+// What one token did to one value head: state = decay * state + key * update'. Enough to do it again.
+typedef struct {
+    float *key, *update, *decay;
+} bq_delta_change;
+
 // One value head of the gated delta rule, over a run of tokens. Pitches count floats.
 typedef struct {
     float *state; // [size / BQ_DELTA_STRIP][size keys][BQ_DELTA_STRIP values]
@@ -46,7 +51,19 @@ typedef struct {
     const float *decays, *betas, *overlaps; // [tokens]; an overlap is query . key
     float *out;
     size_t out_pitch;
+
+    // The first `replays` changes of the log are applied before any token. The last `drafts` tokens change only
+    // `spare`, which holds one strip, and their updates overwrite the log's.
+    int replays, drafts;
+    float *log, *spare;
 } bq_delta_head;
+
+static inline size_t bq_delta_change_floats(int size) { return 2 * (size_t)size + BQ_LANES; }
+
+static inline bq_delta_change bq_delta_change_at(float *log, int size, int index) {
+    float *change = log + index * bq_delta_change_floats(size);
+    return (bq_delta_change){.key = change, .update = change + size, .decay = change + 2 * size};
+}
 
 enum { BQ_DELTA_STRIP = 32 };
 
