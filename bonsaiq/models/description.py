@@ -20,10 +20,22 @@ class TensorType(Enum):
     F16 = (1, 2, "IEEE")
     BF16 = (1, 2, "brain")
     Q8_0 = (32, 34, "")
+    Q6_K = (256, 210, "")
+    Q5_K = (256, 176, "")
+    Q5_1 = (32, 24, "")
+    Q5_0 = (32, 22, "")
+    Q4_K = (256, 144, "")
+    Q4_1 = (32, 20, "")
+    Q4_0 = (32, 18, "linear")
+    IQ4_NL = (32, 18, "table")
+    IQ4_XS = (256, 136, "")
     Q2_0 = (64, 18, "")
     # First-generation Q2_0 has the same bytes, and is read as this type.
     PQ2_0 = (128, 34, "")
     PTQ1_0 = (128, 28, "")
+    TQ2_0 = (256, 66, "")
+    TQ1_0 = (256, 54, "")
+    Q1_0 = (128, 18, "")
 
     def size_bytes(self, weights: int) -> int:
         block_weights, block_bytes, _ = self.value

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bonsaiq.models.description import TensorType
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import MAX_HEADER_BYTES, check_download, cut_short
 from bonsaiq.models.layout import StoredTensor
@@ -22,46 +23,48 @@ _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: 
 _FLOAT32, _STRING, _ARRAY = 6, 8, 9
 _LENGTH = struct.Struct("<Q")
 
+TYPE_IDS = {
+    TensorType.F32: 0,
+    TensorType.F16: 1,
+    TensorType.Q4_0: 2,
+    TensorType.Q4_1: 3,
+    TensorType.Q5_0: 6,
+    TensorType.Q5_1: 7,
+    TensorType.Q8_0: 8,
+    TensorType.Q4_K: 12,
+    TensorType.Q5_K: 13,
+    TensorType.Q6_K: 14,
+    TensorType.IQ4_NL: 20,
+    TensorType.IQ4_XS: 23,
+    TensorType.BF16: 30,
+    TensorType.TQ1_0: 34,
+    TensorType.TQ2_0: 35,
+    TensorType.Q1_0: 41,
+    TensorType.Q2_0: 42,
+    TensorType.PQ2_0: 142,
+    TensorType.PTQ1_0: 143,
+}
 # Type id: name, weights per block, bytes per block. Unsupported types are here to be named, and stepped over.
-_TYPES = {
-    0: ("F32", 1, 4),
-    1: ("F16", 1, 2),
-    2: ("Q4_0", 32, 18),
-    3: ("Q4_1", 32, 20),
-    6: ("Q5_0", 32, 22),
-    7: ("Q5_1", 32, 24),
-    8: ("Q8_0", 32, 34),
+_TYPES = {type_id: (kind.name, *kind.value[:2]) for kind, type_id in TYPE_IDS.items()} | {
     10: ("Q2_K", 256, 84),
     11: ("Q3_K", 256, 110),
-    12: ("Q4_K", 256, 144),
-    13: ("Q5_K", 256, 176),
-    14: ("Q6_K", 256, 210),
     15: ("Q8_K", 256, 292),
     16: ("IQ2_XXS", 256, 66),
     17: ("IQ2_XS", 256, 74),
     18: ("IQ3_XXS", 256, 98),
     19: ("IQ1_S", 256, 50),
-    20: ("IQ4_NL", 32, 18),
     21: ("IQ3_S", 256, 110),
     22: ("IQ2_S", 256, 82),
-    23: ("IQ4_XS", 256, 136),
     24: ("I8", 1, 1),
     25: ("I16", 1, 2),
     26: ("I32", 1, 4),
     27: ("I64", 1, 8),
     28: ("F64", 1, 8),
     29: ("IQ1_M", 256, 56),
-    30: ("BF16", 1, 2),
-    34: ("TQ1_0", 256, 54),
-    35: ("TQ2_0", 256, 66),
     39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
-    41: ("Q1_0", 128, 18),
-    42: ("Q2_0", 64, 18),
-    142: ("PQ2_0", 128, 34),
-    143: ("PTQ1_0", 128, 28),
 }
-_Q2_0, _PQ2_0 = 42, 142
+_Q2_0, _PQ2_0 = TYPE_IDS[TensorType.Q2_0], TYPE_IDS[TensorType.PQ2_0]
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
 # Without a QUANT, the first of these that the repository has.
-_PREFERRED = ("PQ2_0", "PTQ1_0", "Q2_0", "Q8_0", "BF16", "F16", "F32")
+_PREFERRED = ("PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "BF16", "F16", "F32")
 # Told by the file's name, to spare a download that would end in a refusal.
-_UNSUPPORTED = re.compile(r"[-._](I?Q[1-6]_(?:[KSMXN]\w*|1)|Q[145]_0|TQ[12]_0|MXFP4\w*|\d{5}-of-\d{5})\.gguf$", re.I)
+_UNSUPPORTED = re.compile(r"[-._](IQ[123]_\w+|Q[23]_K\w*|[MN][XV]FP4\w*|\d{5}-of-\d{5})\.gguf$", re.I)
 _SIDE_FILE = re.compile(r"mmproj|imatrix|(^|/)mtp[-_.]", re.I)
 _LISTING_TIMEOUT_S = 10
 
@@ -37,11 +37,25 @@ class HubName:
         return cls(match[1], match[2]) if match and not match[1].lower().endswith(".gguf") else None
 
 
-def offline() -> bool:
-    return constants.is_offline_mode()
+class _DownloadFailed(ModelError):
+    pass
 
 
-def cached(name: HubName) -> Path | None:
+def locate(name: HubName, update: bool) -> Path:
+    """The model's file or folder in the cache. The Hub is asked only if it is not there, or for an `update`."""
+    cached = _cached(name)
+    if cached and (not update or constants.is_offline_mode()):
+        return cached
+    try:
+        return _download(name)
+    except _DownloadFailed as error:
+        if cached is None:
+            raise
+        log.warning("%s: keeping the cached copy, since %s", name.repo, error)
+        return cached
+
+
+def _cached(name: HubName) -> Path | None:
     """The model's file or folder, if all of it is in the cache. Uses no network."""
     try:
         folder = Path(huggingface_hub.snapshot_download(name.repo, local_files_only=True, ignore_patterns="*"))
@@ -54,9 +68,9 @@ def cached(name: HubName) -> Path | None:
     return folder if needed <= files else None
 
 
-def download(name: HubName) -> Path:
+def _download(name: HubName) -> Path:
     """Bring the cache up to date with the files that the model needs, and no others."""
-    if offline():
+    if constants.is_offline_mode():
         raise ModelError("it is not in the Hugging Face cache, and HF_HUB_OFFLINE forbids downloading it")
     with _hub_errors():
         info = huggingface_hub.model_info(name.repo, timeout=_LISTING_TIMEOUT_S)
@@ -65,7 +79,7 @@ def download(name: HubName) -> Path:
         file = _choose_gguf(files, name.quant)
         if label := _UNSUPPORTED.search(file):
             found = "a model in several parts" if "-of-" in label[1] else f"the type {label[1]}"
-            raise ModelError(f"{found} is not supported; choose one file of {', '.join(_PREFERRED)}")
+            raise ModelError(f"{found} is not supported; choose a single file of a type such as Q8_0 or Q4_K_M")
         return _fetch(name, file)
 
     # The weights come last: an unsupported model is refused early, and a folder that has them is complete.
@@ -127,4 +141,4 @@ def _hub_errors() -> Iterator[None]:
         raise ModelError("no such file, folder or repository; for a private repository, set HF_TOKEN") from None
     except Exception as error:  # The HTTP client, Xet and the file system each raise their own kinds.
         reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise ModelError(f"the download failed: {reason}") from None
+        raise _DownloadFailed(f"the download failed: {reason}") from None

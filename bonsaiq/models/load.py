@@ -31,5 +31,4 @@ def _from_hub(spec: str, update: bool) -> Path:
 
     if (name := hub.HubName.parse(spec)) is None:
         raise ModelError("no such file or folder; a model on Hugging Face is named owner/repo or owner/repo:QUANT")
-    use_cache = not update or hub.offline()
-    return (hub.cached(name) if use_cache else None) or hub.download(name)
+    return hub.locate(name, update)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from bonsaiq.models.description import DeltaNet, TensorType
+from bonsaiq.models.gguf_file import TYPE_IDS
 from bonsaiq.models.load import load_model
 from tests.support import random_models
 from tests.support.gguf_writer import TensorRecord, plain_tensor, write_gguf
@@ -81,7 +82,7 @@ def test_a_list_of_recurrent_layers_overrides_the_interval(tmp_path):
 
 def test_an_mtp_head_of_a_type_that_we_cannot_run_is_stepped_over(edited):
     keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
-    model = load_model(edited(BONSAI, keys, {"blk.4.nextn.eh_proj.weight": opaque((128, 256), 14, 128 * 210)}))
+    model = load_model(edited(BONSAI, keys, {"blk.4.nextn.eh_proj.weight": opaque((128, 256), 11, 128 * 110)}))
     assert len(model.architecture.recurrent_layers) == 4
 
 
@@ -198,7 +199,7 @@ def test_refused_settings(edited, refusal, keys, cause):
         ({"token_embd.weight": None}, "token_embd.weight is missing"),
         ({"blk.0.attn_q.bias": plain_tensor(np.ones(128), "F32")}, "'blk.0.attn_q.bias' is not supported"),
         ({"rope_freqs.weight": plain_tensor(np.ones(16), "F32")}, "'rope_freqs.weight' is not supported"),
-        ({"output.weight": plain_tensor(np.ones((768, 96)), "Q4_0")}, "output.weight has type Q4_0"),
+        ({"output.weight": plain_tensor(np.ones((768, 96)), "MXFP4")}, "output.weight has type MXFP4"),
         ({"output_norm.weight": plain_tensor(np.ones(96), "Q8_0")}, "has type Q8_0; supported are F32, F16, BF16"),
         ({"output.weight": replace(LLAMA[1]["output.weight"], type_id=99)}, "unknown type 99"),
         ({"output.weight": opaque((768, 96), 142, 768 * 34)}, "rows of 96, but PQ2_0 has blocks of 128"),
@@ -214,3 +215,11 @@ def test_a_side_mtp_file_is_named(edited, refusal):
     without_trunk = {name: None for name in BONSAI[1] if name.startswith("blk.")}
     keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
     assert "only an MTP head" in refusal(edited(BONSAI, keys, without_trunk))
+
+
+def test_type_ids_and_sizes_equal_the_gguf_packages():
+    known = [kind for kind in TensorType if kind.name in gguf.GGMLQuantizationType.__members__]
+    assert len(known) >= 16 and len(TensorType) == len(TensorType.__members__) == len(TYPE_IDS)
+    for kind in known:
+        theirs = gguf.GGMLQuantizationType[kind.name]
+        assert (TYPE_IDS[kind], kind.value[:2]) == (theirs, gguf.GGML_QUANT_SIZES[theirs])

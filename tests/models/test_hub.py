@@ -25,6 +25,7 @@ BONSAI_FILES = [
     "B-PTQ1_0-MTP.gguf",
     "dev/B-Q2_0_g64.gguf",
     "B-Q4_K_M.gguf",
+    "B-Q3_K_M.gguf",
     "B-mmproj-Q8_0.gguf",
     "mtp-B-Q8_0.gguf",
     "B-F32-00001-of-00002.gguf",
@@ -68,6 +69,7 @@ def llama(hub, tmp_path):
         ("", "B-PQ2_0.gguf"),
         (":ptq1_0", "B-PTQ1_0.gguf"),
         (":PTQ1_0-MTP", "B-PTQ1_0-MTP.gguf"),
+        (":Q4_K_M", "B-Q4_K_M.gguf"),
         (":F16", "B-F16.gguf"),
         (":Q2_0", "dev/B-Q2_0_g64.gguf"),
         (":B-BF16.gguf", "B-BF16.gguf"),
@@ -85,7 +87,7 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
     ("spec", "cause"),
     [
         ("prism/bonsai:Q8_0", "no file matches Q8_0; the repository has 'B-BF16.gguf'"),
-        ("prism/bonsai:Q4_K_M", "the type Q4_K_M is not supported"),
+        ("prism/bonsai:Q3_K_M", "the type Q3_K_M is not supported"),
         ("prism/bonsai:F32", "in several parts"),
         ("prism/bonsai:B", "several files match B"),
         ("prism/absent", "no such file, folder or repository"),
@@ -146,9 +148,12 @@ def test_offline_mode(hub, refusal, monkeypatch):
     assert hub.requests == 0
 
 
-def test_a_hub_that_is_down(hub, refusal):
+def test_a_hub_that_is_down(hub, refusal, caplog):
+    files = load_model("prism/bonsai:PQ2_0").files
     hub.__exit__()
-    assert "the download failed" in refusal("prism/bonsai")
+    assert "the download failed" in refusal("prism/bonsai:F16")
+    assert load_model("prism/bonsai:PQ2_0", update=True).files == files
+    assert "keeping the cached copy" in caplog.text
 
 
 PULL = [sys.executable, "-m", "bonsaiq.cli", "pull"]

@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 
@@ -31,11 +30,17 @@ def test_ternary_blocks_have_the_published_element_order(kind, block, plus, minu
     assert packed.tobytes().startswith(bytes.fromhex(block))
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0"])
-def test_plain_types_dequantise_as_the_gguf_package_does(kind):
-    type_id = gguf.GGMLQuantizationType[kind]
-    stored = gguf.quantize(np.random.default_rng(0).standard_normal(256, np.float32), type_id).view(np.uint8)
-    assert np.array_equal(dequantise_blocks(TensorType[kind], stored), gguf.dequantize(stored, type_id))
+def test_q1_0_has_the_published_bit_order():
+    weights = dequantise_blocks(TensorType.Q1_0, np.frombuffer(bytes.fromhex("0038 35" + "00" * 15), np.uint8))
+    assert weights.tolist() == [0.5 if index in (0, 2, 4, 5) else -0.5 for index in range(128)]
+
+
+@pytest.mark.parametrize("kind", TensorType, ids=lambda kind: kind.name)
+def test_a_random_model_of_every_type_has_lively_logits(tmp_path, kind):
+    architecture = random_models.llama(1, width=256, ffn_width=256, head_size=64)
+    model = load_model(str(random_models.write_random_gguf(tmp_path / "model.gguf", architecture, kind.name)))
+    assert model.tensors["output.weight"].type is kind
+    assert 1 < ReferenceModel(model).logits(range(8)).std() < 6
 
 
 def test_hadamard_example():

@@ -7,15 +7,18 @@ from dataclasses import replace
 import gguf
 import numpy as np
 
-from bonsaiq.models.description import Architecture, DeltaNet
+from bonsaiq.models.description import Architecture, DeltaNet, TensorType
 from bonsaiq.models.folder_model import stored_name
-from bonsaiq.models.gguf_file import read_gguf
+from bonsaiq.models.gguf_file import TYPE_IDS, read_gguf
 from bonsaiq.models.layout import tensor_shapes
 from tests.support import gguf_writer as writer
 from tests.support.paths import DATA, SAPLING
+from tests.support.reference_model import dequantise_blocks
 
 TOKENIZER = DATA / "sapling/tokenizer.json"
 BOS, EOS = 748, 750
+# Types that the `gguf` package cannot write, and where their blocks have fp16 scales.
+_SCALE_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,), "Q1_0": (0,)}
 
 
 def llama(layers=2, **changes):
@@ -104,6 +107,22 @@ def _values(name, shape, tied):
     return random_values(name, shape)
 
 
+def _random_blocks(name, shape, kind, size):
+    """Random bytes, under scales that make the weights about as large as `size`."""
+    rng, (block_weights, block_bytes, _) = random_for(name), kind.value
+    blocks = rng.integers(0, 256, (shape[0] * shape[1] // block_weights, block_bytes), np.uint8)
+
+    def with_scales(scales):
+        # A second scale is that of the minima. At 7.5 or 15.5 times the first, the weights average zero.
+        for offset, factor in zip(_SCALE_OFFSETS[kind.name], (1, 15.5 if kind.name == "Q5_K" else 7.5), strict=False):
+            blocks[:, offset : offset + 2] = (factor * scales).astype("<f2")[:, None].view(np.uint8)
+        return blocks
+
+    spread = dequantise_blocks(kind, with_scales(np.ones(len(blocks))).ravel()).std()
+    with_scales(size / spread * rng.uniform(0.8, 1.2, len(blocks)))
+    return writer.TensorRecord(shape, TYPE_IDS[kind], blocks.nbytes, lambda: blocks)
+
+
 def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, context=2048):
     """Metadata and tensors, which a test may edit before `write_gguf`. `kind` is the type of the large matrices."""
     tensors, rotated = {}, []
@@ -117,6 +136,8 @@ def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, con
             scales = _matrix_gain(name, shape[1], tied) * rng.uniform(0.8, 1.6, groups)
             data = writer.pack_ternary(kind, rng.integers(-1, 2, shape), scales)
             tensors[name] = writer.ternary_tensor(shape, kind, lambda data=data: data)
+        elif kind in _SCALE_OFFSETS:
+            tensors[name] = _random_blocks(name, shape, TensorType[kind], _matrix_gain(name, shape[1], tied))
         else:
             tensors[name] = writer.plain_tensor(_values(name, shape, tied), kind)
 

@@ -1,5 +1,6 @@
 """The forward pass in plain float32 NumPy: slow, obvious, and sharing no code with the engine."""
 
+import gguf
 import numpy as np
 
 from bonsaiq.models.description import TensorType
@@ -9,19 +10,17 @@ _ROWS_AT_ONCE = 2048
 
 
 def dequantise_blocks(kind, data):
-    """The float32 weights that a run of whole blocks holds."""
-    if kind is TensorType.BF16:
-        return (data.view("<u2").astype("<u4") << 16).view("<f4")
-    if kind in (TensorType.F32, TensorType.F16):
-        return data.view("<f4" if kind is TensorType.F32 else "<f2").astype(np.float32)
+    """The float32 weights that a run of whole blocks holds. The `gguf` package reads all but Bonsai's types."""
+    if kind.name not in ("Q2_0", "PQ2_0", "PTQ1_0", "Q1_0"):
+        return gguf.dequantize(data, gguf.GGMLQuantizationType[kind.name])
 
     blocks = data.reshape(-1, kind.value[1])
     if kind is TensorType.PTQ1_0:
         scales, runs = blocks[:, 26:], ((0, 16, 5), (16, 8, 5), (24, 2, 4))
         fractions = [blocks[:, at : at + size] * np.uint8(3**n) for at, size, digits in runs for n in range(digits)]
         codes = (np.hstack(fractions).astype(np.int16) * 3 >> 8) - 1
-    elif kind is TensorType.Q8_0:
-        scales, codes = blocks[:, :2], blocks[:, 2:].view(np.int8)
+    elif kind is TensorType.Q1_0:
+        scales, codes = blocks[:, :2], np.unpackbits(blocks[:, 2:], 1, bitorder="little").view(np.int8) * 2 - 1
     else:
         by_byte = ((np.arange(256)[:, None] >> np.array([0, 2, 4, 6]) & 3) - 1).astype(np.int8)
         scales, codes = blocks[:, :2], by_byte.view("<u4")[:, 0][blocks[:, 2:]].view(np.int8)
