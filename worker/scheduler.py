@@ -45,7 +45,9 @@ class Scheduler:
             self._shared_streak = 0
         elif decode_rows:
             target_s = SHARED_STEP_RATIO * statistics.median(self._decode_times_s)
-            self._shared_rows = self._adjust(self._shared_rows, prompt_rows, target_s / seconds)
+            # More headroom than this only means that the decode steps were measured at a busy moment.
+            headroom = min(target_s / seconds, SHARED_STEP_RATIO)
+            self._shared_rows = self._adjust(self._shared_rows, prompt_rows, headroom)
             self._shared_streak += 1
         else:
             self._prefill_rows = self._adjust(self._prefill_rows, prompt_rows, PREFILL_STEP_S / seconds)

@@ -37,6 +37,12 @@ def test_a_decode_step_that_grows_slower_is_noticed_during_a_long_prefill():
     assert run(scheduler, [1, LONG], lambda rows: 0.08 + 0.002 * rows, 60)[-1] == [1, 41]
 
 
+def test_a_hiccup_in_a_decode_step_does_not_let_a_whole_prompt_in():
+    scheduler, cost = Scheduler(128), MACHINES["small model"]
+    run(scheduler, [1], lambda rows: 1.0, 3)
+    assert run(scheduler, [1, LONG], cost, 2) == [[1, 4], [1, 8]]
+
+
 def test_prefill_never_starves_however_dear_a_row_is():
     plans = run(Scheduler(128), [1, LONG], lambda rows: 0.01 * rows**3, 100)
     assert sum(plan[1] for plan in plans[20:]) > 70
