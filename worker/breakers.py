@@ -1,6 +1,7 @@
 """DRY's sequence breakers, translated into the tokens of a vocabulary."""
 
 import itertools
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -16,7 +17,7 @@ MAX_CACHED_BYTES = 32 * 2**20
 
 
 class BreakerTables:
-    """Builds the tables of one vocabulary, and keeps those that were used last."""
+    """Builds the tables of one vocabulary, and keeps those that were used last. Any thread may ask."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -25,15 +26,17 @@ class BreakerTables:
         self._token_ends = np.cumsum([len(piece) for piece in tokenizer.pieces])
         self._byte_tokens = {piece[0]: token for token, piece in enumerate(tokenizer.pieces) if len(piece) == 1}
         self._cache: OrderedDict[frozenset[bytes], BreakerTable] = OrderedDict()
+        self._cache_lock = threading.Lock()
 
     def get(self, breakers: Iterable[str]) -> BreakerTable:
         key = frozenset(breaker.encode()[:MAX_BREAKER_BYTES] for breaker in breakers if breaker)
-        if key in self._cache:
-            self._cache.move_to_end(key)
-            return self._cache[key]
-        table = self._cache[key] = self._build(key)
-        while len(self._cache) > MAX_CACHED_TABLES or sum(t.nbytes for t in self._cache.values()) > MAX_CACHED_BYTES:
-            self._cache.popitem(last=False)
+        table = self._cache.get(key) or self._build(key)
+        with self._cache_lock:
+            cache = self._cache
+            cache[key] = table
+            cache.move_to_end(key)
+            while len(cache) > MAX_CACHED_TABLES or sum(kept.nbytes for kept in cache.values()) > MAX_CACHED_BYTES:
+                cache.popitem(last=False)
         return table
 
     def _build(self, breakers: Iterable[bytes]) -> BreakerTable:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,7 +13,7 @@ from bonsaiq.text.detokenizer import Detokenizer
 from bonsaiq.text.stops import StopStrings
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.answer_gate import AnswerGate, GateTokens
-from bonsaiq.worker.constraints.base import Constraint
+from bonsaiq.worker.constraints.factory import ConstraintFactory
 from bonsaiq.worker.samplers import SamplerFactory
 
 
@@ -37,27 +38,34 @@ class ReplyTools:
         self.end_tokens = frozenset(end_tokens)
         self.gate_tokens = GateTokens(tokenizer.pieces, end_tokens)
         self.samplers = SamplerFactory(tokenizer, end_tokens)
+        self.constraints = ConstraintFactory(tokenizer, end_tokens)
         self.times = StageTimes()
 
     def close(self) -> None:
+        self.constraints.close()
         self.samplers.close()
 
 
 class Reply:
     """Live and replayed tokens take the same path, so a resumed reply is in the state that the lost one was in."""
 
-    def __init__(self, generation: Generation, constraint: Constraint | None, tools: ReplyTools) -> None:
-        """The caller keeps `constraint`, and closes it after this reply."""
+    def __init__(self, generation: Generation, tenant: str, tools: ReplyTools) -> None:
+        """May run on any thread, and may take a second for a large grammar or many sequence breakers."""
         self._generation = generation
         self._tools = tools
-        self._gate = None if constraint is None else AnswerGate(constraint, generation.reasoning, tools.gate_tokens)
         self._detokenizer = Detokenizer(tools.tokenizer)
         self._stops = StopStrings(generation.stop)
         reasoning = generation.reasoning
         self._thought_marks = () if reasoning is None else (reasoning.start_token, reasoning.end_token)
-        capacity = len(generation.prompt) + generation.max_tokens
-        self._sampler = tools.samplers.create(generation.sampling, capacity, generation.choice)
-        self._sampler.accept(generation.prompt)
+        with ExitStack() as owned:
+            capacity = len(generation.prompt) + generation.max_tokens
+            self._sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
+            self._sampler.accept(generation.prompt)
+            self._gate = None
+            if generation.constraint is not None:
+                constraint = owned.enter_context(closing(tools.constraints.create(generation.constraint, tenant)))
+                self._gate = AnswerGate(constraint, reasoning, tools.gate_tokens)
+            self._owned = owned.pop_all()
         self.length = 0
         self.end: Literal["eos", "word", "limit"] | None = None if generation.max_tokens else "limit"
 
@@ -86,7 +94,7 @@ class Reply:
         return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu)
 
     def close(self) -> None:
-        self._sampler.close()
+        self._owned.close()
 
     def _logprobs(self, logits: Logits, token: int, count: int) -> Logprobs:
         candidates = self._sampler.candidates

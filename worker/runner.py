@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.handle import NativeError
@@ -11,10 +11,9 @@ from bonsaiq.native.sampler import Logits, NoTokenAllowed
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
-from bonsaiq.worker.constraints.factory import ConstraintFactory
 from bonsaiq.worker.loading import LoadedModel
 from bonsaiq.worker.pool import Pool, PoolExhausted
-from bonsaiq.worker.reply import ReplyTools
+from bonsaiq.worker.reply import Reply, ReplyTools
 from bonsaiq.worker.running_job import RunningJob
 from bonsaiq.worker.scheduler import Scheduler
 from bonsaiq.worker.sequence import TokenSequence
@@ -22,8 +21,8 @@ from bonsaiq.worker.stepper import Update
 
 log = logging.getLogger(__name__)
 
-# How long a step with nothing else to do waits for a constraint to compile.
-COMPILE_WAIT_S = 0.05
+# How long a step waits for its newcomers. That is enough for all but those with a new grammar or new breakers.
+PREPARE_WAIT_S = 0.005
 
 Batch = list[tuple[RunningJob, Span]]
 
@@ -37,9 +36,8 @@ class Runner:
         self._ctx_size = loaded.plan.ctx_size
         self._scheduler = Scheduler(loaded.plan.max_rows)
         self._tools = ReplyTools(loaded.tokenizer, loaded.card.end_tokens)
-        self._constraints = ConstraintFactory(loaded.tokenizer, loaded.card.end_tokens)
         # A large grammar takes many steps' time to compile, and the other slots must not wait for it.
-        self._compiler = ThreadPoolExecutor(1, "constraint-compiler")
+        self._preparers = ThreadPoolExecutor(loaded.plan.states, "prepare-reply")
         self._jobs: dict[str, RunningJob] = {}
         # Last events of jobs that ended before they reached the engine.
         self._ended_early: dict[str, Update] = {}
@@ -56,9 +54,8 @@ class Runner:
         except (InvalidRequest, PoolExhausted) as error:
             self._end_early(job_id, _failure(job_id, error))
             return
-        source = generation.constraint
-        constraint = None if source is None else self._compiler.submit(self._constraints.create, source, tenant)
-        self._jobs[job_id] = RunningJob(job_id, generation, history, sequence, constraint)
+        prepared = self._preparers.submit(Reply, generation, tenant, self._tools)
+        self._jobs[job_id] = RunningJob(job_id, generation, history, sequence, prepared)
 
     def park(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
@@ -90,8 +87,7 @@ class Runner:
         """Frees all but the model, which the caller closes."""
         for job_id in list(self._jobs):
             self.release(job_id)
-        self._compiler.shutdown()
-        self._constraints.close()
+        self._preparers.shutdown()
         self._tools.close()
 
     def _choose(self) -> Batch:
@@ -122,14 +118,13 @@ class Runner:
         return updates
 
     def _begin_newcomers(self) -> None:
-        in_slots = [job for job in self._jobs.values() if not job.parked]
-        compiling = [job.constraint for job in in_slots if not job.begun and job.constraint is not None]
-        if compiling and len(compiling) == len(in_slots):
-            wait(compiling, COMPILE_WAIT_S, FIRST_COMPLETED)
-        for job in in_slots:
-            if not job.begun and (job.constraint is None or job.constraint.done()):
+        newcomers = [job for job in self._jobs.values() if not job.begun and not job.parked]
+        if newcomers:
+            wait([job.prepared for job in newcomers], PREPARE_WAIT_S)
+        for job in newcomers:
+            if job.prepared.done():
                 try:
-                    if (done := job.begin(self._tools)) is not None:
+                    if (done := job.begin()) is not None:
                         self._end_early(job.id, done)
                 except Exception as error:
                     self._end_early(job.id, _failure(job.id, error))

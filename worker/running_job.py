@@ -3,14 +3,12 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.sampler import Logits
 from bonsaiq.protocol.events import Done, Event, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
-from bonsaiq.worker.constraints.base import Constraint
-from bonsaiq.worker.reply import Reply, ReplyTools
+from bonsaiq.worker.reply import Reply
 from bonsaiq.worker.sequence import TokenSequence
 from bonsaiq.worker.stepper import Update
 
@@ -24,28 +22,23 @@ class RunningJob:
         generation: Generation,
         history: Sequence[Tokens],
         sequence: TokenSequence,
-        constraint: Future[Constraint] | None,
+        prepared: Future[Reply],
     ) -> None:
-        """Takes over `sequence` and `constraint`. The job can begin once that is compiled."""
+        """Takes over `sequence` and the reply. The job can begin once that is prepared."""
         self.id = job_id
         self.sequence = sequence
-        self.constraint = constraint
+        self.prepared = prepared
         self.begun = False
         self.parked = False
         self._generation = generation
         self._history = history
-        self._owned = ExitStack()
-        self._owned.callback(sequence.close)
-        if constraint is not None:
-            self._owned.callback(_discard, constraint)
         self._reading_prompt = True
         self._prompt_ms = self._predicted_ms = 0.0
         self._lap_began = time.perf_counter()
 
-    def begin(self, tools: ReplyTools) -> Done | None:
+    def begin(self) -> Done | None:
         """Gives the last event at once if the history already holds the last token."""
-        constraint = None if self.constraint is None else self.constraint.result()
-        self._reply = self._owned.enter_context(closing(Reply(self._generation, constraint, tools)))
+        self._reply = self.prepared.result()
         self._reply.replay(self._history)
         self.begun = True
         return self._done() if self._reply.length else None
@@ -80,7 +73,10 @@ class RunningJob:
         return Update(self.id, events, prefilled)
 
     def close(self) -> None:
-        self._owned.close()
+        self.sequence.close()
+        self.prepared.cancel()
+        # This runs at once, unless the reply is being prepared just now.
+        self.prepared.add_done_callback(_close_reply)
 
     def _lap(self) -> None:
         now = time.perf_counter()
@@ -104,12 +100,6 @@ class RunningJob:
         )
 
 
-def _discard(constraint: Future[Constraint]) -> None:
-    """Close it now, or as soon as it has been compiled."""
-    if not constraint.cancel():
-        constraint.add_done_callback(_close_compiled)
-
-
-def _close_compiled(constraint: Future[Constraint]) -> None:
-    if constraint.exception() is None:
-        constraint.result().close()
+def _close_reply(prepared: Future[Reply]) -> None:
+    if not prepared.cancelled() and prepared.exception() is None:
+        prepared.result().close()

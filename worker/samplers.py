@@ -13,7 +13,7 @@ _TRANSLATED = {"samplers", "logit_bias", "ignore_eos", "dry_sequence_breakers"}
 
 
 class SamplerFactory:
-    """The samplers of one model. They share scratch space, so all run on one thread."""
+    """The samplers of one model. Any thread may create one, but they share scratch, so all draw on one thread."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
         self._end_tokens = end_tokens

@@ -11,8 +11,9 @@ import numpy as np
 import psutil
 import pytest
 
+from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.models.load import load_model
-from bonsaiq.native.handle import live_handles
+from bonsaiq.native.handle import Handle, live_handles
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Progress, Tokens
 from bonsaiq.protocol.generation import Reasoning
@@ -20,6 +21,7 @@ from bonsaiq.worker.constraints.factory import ConstraintFactory
 from bonsaiq.worker.loading import load
 from bonsaiq.worker.runner import Runner
 from tests.support.paths import DATA, SAPLING
+from tests.support.redis_server import wait_until
 from tests.support.runner import Driver, generation
 
 SLOTS, PARKING_PLACES, CTX_SIZE = 4, 2, 512
@@ -30,6 +32,12 @@ CHATS = json.loads((DATA / "sapling/reference.json").read_text())
 PERU, COUNT, STORY, JAPANESE, ICELAND = (chat["prompt_ids"] for chat in CHATS[:5])
 WORDS = GbnfSource(text='root ::= ([a-z]+ " "){3,8} "é盆."')
 CITY = GbnfSource(text=r'root ::= "{\"capital\": \"" [A-Za-z]{1,12} "\"}"')
+SCHEMA = {
+    "type": "object",
+    "properties": {"country": {"type": "string", "maxLength": 9}},
+    "required": ["country"],
+    "additionalProperties": False,
+}
 HOT = {"temperature": 2.0, "min_p": 0.0, "seed": 7, "top_logprobs": 3}
 REQUESTS = {
     "greedy": generation(JAPANESE, 40, temperature=0, top_logprobs=0),
@@ -45,6 +53,7 @@ REQUESTS = {
     "mirostat 2": generation(STORY, **HOT, mirostat=2, mirostat_eta=0.8, post_sampling_probs=True),
     "held stop text": generation(COUNT, 40, temperature=0, stop=("4, 5, 7", "8, 9")),
     "grammar": generation(ICELAND, 60, **HOT, constraint=WORDS),
+    "schema": generation(ICELAND, 60, **HOT, constraint=schema_source(SCHEMA)),
     "grammar after a thought": generation(PERU, 50, temperature=0, constraint=CITY, reasoning=THOUGHT_OPEN),
 }
 
@@ -182,6 +191,7 @@ def test_control_tokens_have_no_text_unless_they_mark_the_thought(driver):
 
 def test_constrained_replies_obey(alone):
     assert re.fullmatch("([a-z]+ ){3,8}é盆.", alone["grammar"].text)
+    assert list(json.loads(alone["schema"].text)) == ["country"]
     _, answer = alone["grammar after a thought"].text.split("</think>\n\n")
     assert list(json.loads(answer)) == ["capital"]
 
@@ -235,13 +245,14 @@ def test_a_bad_job_fails_alone_and_says_why(driver, alone, cause):
 def test_logits_that_are_not_numbers_fail_their_job_alone(driver, alone, loaded, monkeypatch):
     engine_step = loaded.engine.step
 
-    def spoil_the_first_of_two_rows(spans):
+    def spoil_the_first_job(spans):
         logits = engine_step(spans)
-        if len(logits) == 2:
-            logits[0, 5] = np.nan
+        for row, span in zip(logits, [span for span in spans if span.logit_rows], strict=True):
+            if span.state == 0:
+                row[5] = np.nan
         return logits
 
-    monkeypatch.setattr(loaded.engine, "step", spoil_the_first_of_two_rows)
+    monkeypatch.setattr(loaded.engine, "step", spoil_the_first_job)
     bad, good = driver.start("bad", REQUESTS["default"]), driver.start("good", REQUESTS["default"])
     driver.finish(bad, good)
     assert bad[-1].code == "internal" and "not finite" in bad[-1].message
@@ -294,6 +305,27 @@ def churn(driver, numbers):
         assert log[-1].kind == {"success": "done", "error": "failed"}[ending]
 
 
+def test_handles_are_freed_by_their_owner_and_not_left_to_garbage_collection(loaded, monkeypatch):
+    gc.collect()
+    initialise, pinned, handles = Handle.__init__, [], live_handles()
+
+    def pin(handle, *arguments):
+        pinned.append(handle)
+        initialise(handle, *arguments)
+
+    monkeypatch.setattr(Handle, "__init__", pin)
+    with closing(Runner(loaded)) as runner:
+        driver = Driver(runner)
+        churn(driver, range(12))
+        for request in BAD_JOBS.values():
+            driver.run(request)
+        driver.start("parked", REQUESTS["grammar"])
+        driver.step()
+        runner.park("parked")
+    assert len(pinned) > 24
+    assert live_handles() == handles
+
+
 def test_two_thousand_jobs_leave_nothing_behind(driver, alone):
     # Without the cycle collector, so that it cannot hide a handle that was never closed.
     gc.disable()
@@ -303,7 +335,8 @@ def test_two_thousand_jobs_leave_nothing_behind(driver, alone):
         churn(driver, range(500, 2000))
         assert driver.run(REQUESTS["default"]).reply == alone["default"].reply
         assert (driver.runner.pages.used, driver.runner.states.used) == (0, 0)
-        assert live_handles() <= handles + 1
+        # The cache of compiled grammars is full by now. A cancelled job may still be in preparation.
+        wait_until(lambda: live_handles() <= handles)
         assert psutil.Process().memory_info().rss - resident < 2 * 2**20
     finally:
         gc.enable()
