@@ -23,6 +23,7 @@ _LIMITS = LLParserLimits(
     precompute_large_lexemes=False,
     verbose_errors=False,
 )
+_BYTES_PER_STEP = 64
 
 
 @dataclass
@@ -74,9 +75,11 @@ class TextMatcher:
     def first_mismatch(self, text: bytes) -> int | None:
         """None for a match. Otherwise the offset of the first byte that cannot come, or len(text) if it stops early."""
         matcher = self._start.deep_copy()
-        for offset, byte in enumerate(text):
-            if not matcher.try_consume_tokens([byte]):
-                if matcher.is_error():
-                    raise InvalidRequest(f"the text is past a limit of the matcher ({failure(matcher)})")
-                return offset
+        for start in range(0, len(text), _BYTES_PER_STEP):
+            tokens = list(text[start : start + _BYTES_PER_STEP])
+            taken = matcher.try_consume_tokens(tokens)
+            if matcher.is_error():
+                raise InvalidRequest(f"the text is past a limit of the matcher ({failure(matcher)})")
+            if taken < len(tokens):
+                return start + taken
         return None if matcher.is_accepting() else len(text)

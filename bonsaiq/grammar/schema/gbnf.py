@@ -32,7 +32,7 @@ def _escape(char: str) -> str:
 
 
 # The pieces of a rule's body, as far as they matter for its size and its line breaks.
-_PIECE = re.compile(r""""(?:[^"\\]|\\.)*"|\[(?:[^\]\\]|\\.)*\]|\{[0-9,]+\}|[a-z0-9-]+|.""")
+_PIECE = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*"|\[(?:[^\]\\]|\\.)*\]|\{[0-9,]+\}|[a-z0-9-]+|.""")
 
 
 def _size(body: str) -> int:
@@ -80,7 +80,7 @@ class _GbnfPrinter(Printer):
     def spell_name(self, name: str, *, token: bool) -> str:
         return name
 
-    def literal(self, text: str) -> str:
+    def spell_text(self, text: str) -> str:
         return '"' + "".join(map(_escape, text)).replace('"', '\\"') + '"'
 
     def char_class(self, chars: CharSet) -> str:

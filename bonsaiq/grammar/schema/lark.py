@@ -5,11 +5,13 @@ beside it. There is no %ignore, and the rules can stand inside any other grammar
 """
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 
 from bonsaiq.grammar.schema import charsets
 from bonsaiq.grammar.schema.charsets import CharSet
 from bonsaiq.grammar.schema.form import Form, Rule
+from bonsaiq.grammar.schema.limits import MAX_RULE_DEPTH, TooComplex
 from bonsaiq.grammar.schema.normalise import json_text
 from bonsaiq.grammar.schema.printer import MAX_INDENT, Entry, Printer, bracket, either, expression, sequence
 from bonsaiq.grammar.schema.regex import Kind, Regex, Regexes
@@ -23,6 +25,7 @@ _MARKS = {
     ",": ("comma", f"/ ?,{_GAP}/"),
     ":": ("colon", f"/ ?:{_GAP}/"),
 }
+_PIECE = re.compile(r'''"[^"\\]*(?:\\.[^"\\]*)*"|/[^/]*/|(\w+|[()])''')
 _PARAMETER_BITS = 64
 _MAX_COUNTED = 255
 
@@ -37,6 +40,16 @@ def print_pattern(regexes: Regexes, pattern: Regex, name: str) -> str:
     printer = _LarkPrinter(regexes, name)
     body = printer.pattern(pattern, "part")
     return printer.text(printer.define("pattern", body, token=True) if body else '""')
+
+
+def _mentions(body: str) -> Iterator[tuple[str, int]]:
+    """The names in a rule's body, each with the number of brackets around it."""
+    brackets = 0
+    for piece in _PIECE.findall(body):
+        if piece in ("(", ")"):
+            brackets += 1 if piece == "(" else -1
+        elif piece:
+            yield piece, brackets
 
 
 def _all(*conditions: str) -> str:
@@ -56,14 +69,30 @@ class _LarkPrinter(Printer):
 
     def text(self, root: str) -> str:
         self.finish()
+        self._check_depth(root)
         lines = [f"{name}{'::_' * (name in self._parametric_names)}: {body}\n" for name, body in self.bodies.items()]
         return f"{self._name}: {root}\n" + "".join(lines)
+
+    def _check_depth(self, root: str) -> None:
+        """Walk the rules as llguidance does. It recurses, and a chain too long for its stack would end the process."""
+        seen = set()
+        path = [(_mentions(root), 0)]
+        while path:
+            mentions, depth = path[-1]
+            name, brackets = next(mentions, ("", 0))
+            if not name:
+                path.pop()
+            elif name in self.bodies and name not in seen:
+                seen.add(name)
+                path.append((_mentions(self.bodies[name]), depth + 2 + brackets))
+                if path[-1][1] > 2 * MAX_RULE_DEPTH:
+                    raise TooComplex(f"its grammar has a chain of rules longer than the limit of {MAX_RULE_DEPTH}")
 
     def spell_name(self, name: str, *, token: bool) -> str:
         name = f"{self._name}__{name}".replace("-", "_")
         return name.upper() if token else name
 
-    def literal(self, text: str) -> str:
+    def spell_text(self, text: str) -> str:
         return json.dumps(text)
 
     def char_class(self, chars: CharSet) -> str:

@@ -12,6 +12,8 @@ MAX_PATTERN_DEPTH = 32
 # Schemas that apply to one value through $ref, allOf and the like, one inside the other.
 MAX_COMBINATOR_DEPTH = 32
 MAX_ALTERNATIVES = 512
+# llguidance takes about 3.3 kB of stack for each rule on a path, and a thread may have as little as 2 MB.
+MAX_RULE_DEPTH = 500
 # A step is about a microsecond.
 MAX_STEPS = 500_000
 

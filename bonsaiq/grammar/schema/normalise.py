@@ -124,14 +124,14 @@ class _Normaliser:
 
     def _options(self, shape: Shape, rule: Rule) -> list[Option]:
         if isinstance(shape, Choice):
-            self._spend(4 * len(shape.values))
+            self._spend(sum(4 + len(str(value)) // 64 for value in shape.values.values()))
             whole = [
                 str(int(v)) for v in shape.values.values() if isinstance(v, float) and v % 1 == 0 and abs(v) < 1e15
             ]
             return [Literals((*map(json_text, shape.values.values()), *whole))]
         if isinstance(shape, Number):
             if shape.members not in self._numerals:
-                self._numerals[shape.members] = numerals(self._regexes, shape.members)
+                self._numerals[shape.members] = self._spell(shape.members, rule)
             spelling = self._numerals[shape.members]
             return [Numeral(spelling)] if self._regexes.inhabited(spelling) else []
         if isinstance(shape, Text):
@@ -143,6 +143,14 @@ class _Normaliser:
         if shape not in self._of_object:
             self._of_object[shape] = self._objects(shape, rule)
         return self._of_object[shape]
+
+    def _spell(self, numbers: NumberSet, rule: Rule) -> Regex:
+        try:
+            return numerals(self._regexes, numbers)
+        except TooComplex as error:
+            if numbers.step in (None, 1) or "multipleOf" in str(error):
+                raise
+            raise rule.place.too_complex(f"with its `multipleOf`, {error}") from None
 
     def _array(self, shape: Array, rule: Rule) -> Option:
         both, negate, is_void = self._terms.both, self._terms.negate, self._algebra.is_void

@@ -17,6 +17,7 @@ from bonsaiq.grammar.schema.regex import Kind, Regex, Regexes
 MAX_INDENT = 40
 _ESCAPED = charsets.union([(0, 0x1F), *charsets.of('"\\')])
 _MAX_INLINE_DEPTH = 8
+_MAX_INLINE_LENGTH = 40
 _MAX_REPEATED_WEIGHT = 6
 
 
@@ -73,7 +74,7 @@ class Printer(ABC):
     def spell_name(self, name: str, *, token: bool) -> str: ...
 
     @abstractmethod
-    def literal(self, text: str) -> str: ...
+    def spell_text(self, text: str) -> str: ...
 
     @abstractmethod
     def char_class(self, chars: CharSet) -> str: ...
@@ -96,6 +97,10 @@ class Printer(ABC):
 
     def parts(self, node: Regex) -> Iterable[Regex]:
         return node.parts
+
+    def literal(self, text: str) -> str:
+        self.regexes.budget.spend(1 + len(text) // 8)
+        return self.spell_text(text)
 
     def reserve(self, hint: str, *, token: bool = False) -> str:
         """A new name. A `token` is regular, and is matched by the lexer where there is one."""
@@ -161,7 +166,8 @@ class Printer(ABC):
                 hint = {("true", "false"): "boolean", ("true", "false", "null"): "boolean-or-null"}.get(
                     texts, rule.name
                 )
-                return choices if len(texts) == 1 else self.define(hint, choices, token=True)
+                short = len(texts) == 1 and len(choices) <= _MAX_INLINE_LENGTH
+                return choices if short else self.define(hint, choices, token=True)
             case Numeral(spelling):
                 return self.numeral(spelling, rule)
             case String():
@@ -190,7 +196,7 @@ class Printer(ABC):
         return self._entries("{}", entries, option.low, option.high, rule)
 
     def _entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
-        self.regexes.budget.spend(15 * len(entries))
+        self.regexes.budget.spend(25 * len(entries))
         if len(entries) > 1:
             return self.entries(signs, entries, low, high, rule)
         text, required, repeats = entries[0] if entries else Entry("", False, False)
@@ -298,7 +304,7 @@ class Printer(ABC):
         if key not in self._named_patterns:
             if node.kind is Kind.CHARS:
                 text = self._quoted_chars(node.chars) if quoted else self._chars(node.chars)
-                long = len(text) > 40 or (isinstance(text, Expression) and node is self.regexes.any_char)
+                long = len(text) > _MAX_INLINE_LENGTH or (isinstance(text, Expression) and node is self.regexes.any_char)
                 self._named_patterns[key] = self.define("chars", text, token=True) if long else text
             elif self._is_shared(node, quoted) or (depth > _MAX_INLINE_DEPTH and node.parts):
                 self._named_patterns[key] = self.later(hint, lambda: self._inline(node, hint, quoted, 0), token=True)

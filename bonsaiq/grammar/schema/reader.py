@@ -209,6 +209,7 @@ class Reader:
     def _evaluations(self, keywords: Keywords, asker: Place, condition: Shapes) -> Iterator[tuple[Shapes, _Evaluated]]:
         """What a schema and its subschemas evaluate, each with the values for which that counts."""
         algebra = self.algebra
+        self._spend(10)
         yield condition, self._evaluated(keywords, asker)
         inner = [(self._document.resolve(keywords[k]), condition) for k in _REFERENCES if k in keywords]
         for keyword in ("allOf", "anyOf", "oneOf"):
