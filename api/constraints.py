@@ -10,6 +10,7 @@ from bonsaiq.api.body import Fields, Integer, JsonObject
 from bonsaiq.api.model import ServedModel
 from bonsaiq.grammar.gbnf.check import check_source
 from bonsaiq.grammar.gbnf.triggers import MAX_TRIGGERS
+from bonsaiq.grammar.schema.compile import regex_source, schema_source
 from bonsaiq.protocol.constraint import ConstraintSource, GbnfSource, Trigger
 from bonsaiq.protocol.errors import InvalidRequest
 
@@ -95,7 +96,7 @@ class ConstraintFields(Fields):
                 source = GbnfSource(text=self.grammar, root=self.grammar_root or "root", triggers=triggers)
                 check_source(source, model.tokenizer)
                 return source
-            raise InvalidRequest("is not supported; send a `grammar`")
+            return regex_source(self.regex) if self.regex else schema_source(offered[given[0]])
 
 
 @contextmanager

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from bonsaiq.api.auth import account_of
-from bonsaiq.queue.records import Snapshot
+from bonsaiq.queue.records import ModelTotals, Snapshot
 
 # A token takes milliseconds on a small model, and a prompt many minutes on a large one.
 _TOKEN_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
@@ -89,6 +89,17 @@ class _FleetCollector(Collector):
         yield by_model(
             "num_requests_running", "Running or parked jobs.", ((q.fingerprint, q.held) for q in fleet.queues)
         )
+
+        prompt = CounterMetricFamily("bonsaiq_prompt_tokens", "Prompt tokens read.", labels=["model"])
+        generated = CounterMetricFamily("bonsaiq_generation_tokens", "Reply tokens drawn.", labels=["model"])
+        jobs = CounterMetricFamily("bonsaiq_jobs", "Jobs that have ended.", labels=["model", "status"])
+        for model in sorted({*fleet.totals, *fleet.models.values()}):
+            totals = fleet.totals.get(model, ModelTotals())
+            prompt.add_metric([model], totals.prompt_tokens)
+            generated.add_metric([model], totals.completion_tokens)
+            for status in ("finished", "failed", "canceled"):
+                jobs.add_metric([model, status], getattr(totals, status))
+        yield from (prompt, generated, jobs)
 
         waiting = [(self._label(queue.tenant), queue.queued) for queue in fleet.queues]
         yield _gauge("tenant_requests_waiting", "Queued jobs.", "tenant", waiting)

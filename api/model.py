@@ -17,12 +17,22 @@ _SLICE_CHARS = 1 << 17
 _TOKENS_PER_CUT = 64
 
 
+class _RequestTokenizer(Tokenizer):
+    """Every text here is a client's, so one that cannot be tokenised is a bad request."""
+
+    def encode(self, text: str, *, parse_special: bool) -> list[int]:
+        try:
+            return super().encode(text, parse_special=parse_special)
+        except ValueError as error:
+            raise InvalidRequest(str(error)) from None
+
+
 class ModelText:
     """Tokenizer and template. They take up to a second to build, and all requests for the model share them."""
 
     def __init__(self, card: ModelCard) -> None:
         self.card = card
-        self.tokenizer = Tokenizer(card.tokenizer_json, card.vocab_size)
+        self.tokenizer = _RequestTokenizer(card.tokenizer_json, card.vocab_size)
         self.shield = ControlShield(self.tokenizer)
         marks = {"bos_token": card.bos_token, "eos_token": card.eos_token}
         constants = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}

@@ -6,11 +6,9 @@ never runs ahead of its tokens, so no text has to be held back in case it begins
 
 from collections.abc import Sequence
 
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.generation import MAX_GAP_NEWLINES, Reasoning
 from bonsaiq.text.detokenizer import Detokenizer
 from bonsaiq.text.tokenizer import Tokenizer
-
-MAX_GAP_NEWLINES = 2
 
 
 class ReasoningSplitter:

@@ -79,8 +79,6 @@ class GenerationRequest(SamplingFields, ConstraintFields):
             raise InvalidRequest(f"n: prompts times choices may be {MAX_CHOICES} at most")
         token_limits = [self._token_limit(len(prompt.tokens), model.route) for prompt in prompts]
         sampling, constraint, top_logprobs = self.sampling(model), self.constraint(model), self.logprobs_wanted()
-        if constraint and sampling.ignore_eos:
-            raise InvalidRequest("ignore_eos: a constrained reply must be able to end; leave out one of the two")
         first_choices = [
             Generation(
                 prompt=tuple(prompt.tokens),

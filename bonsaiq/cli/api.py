@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
-from bonsaiq.cli.service import RedisUrl, set_up_logging
+from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, set_up_logging
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
 DEFAULT_RESULT_TTL = 3600
-DEFAULT_DRAIN_TIMEOUT = 20
 
 Host = Annotated[
     str, typer.Option("--host", envvar="BONSAIQ_HOST", help="Any address but loopback needs keys or --no-auth.")
@@ -30,16 +29,6 @@ ResultTtl = Annotated[
         "--result-ttl", envvar="BONSAIQ_RESULT_TTL", min=1, max=365 * 24 * 3600, help="Seconds that a reply is kept."
     ),
 ]
-DrainTimeout = Annotated[
-    float,
-    typer.Option(
-        "--drain-timeout",
-        envvar="BONSAIQ_DRAIN_TIMEOUT",
-        min=0,
-        max=86400,
-        help="Seconds that replies get after SIGTERM.",
-    ),
-]
 
 app = typer.Typer(add_completion=False)
 
@@ -52,7 +41,7 @@ def api(
     config: ConfigFile = None,
     no_auth: NoAuth = False,
     result_ttl: ResultTtl = DEFAULT_RESULT_TTL,
-    drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT,
+    drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
 ) -> None:
     """Run the HTTP API. It needs no model file, and any number may share one Redis."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload that is asked for during the start must not end it.

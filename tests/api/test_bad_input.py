@@ -87,6 +87,10 @@ BAD_SETTINGS = [
     ({"grammar": GRAMMAR, "grammar_lazy": True, "grammar_triggers": [{"type": 2, "value": "("}]}, "bad pattern"),
     ({"grammar": GRAMMAR, "grammar_lazy": True, "grammar_triggers": [{"type": 4}]}, "grammar_triggers[0].type"),
     ({"grammar": GRAMMAR, "json_schema": {}}, "grammar and json_schema"),
+    ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+    ({"json_schema": {"$ref": "other.json"}}, "$ref"),
+    ({"response_format": {"type": "json_object", "schema": {"type": "text"}}}, "response_format: "),
+    ({"regex": "(a"}, "regex"),
     ({"json_schema": "{}"}, "json_schema: should be a JSON Schema"),
     ({"response_format": {"type": "xml"}}, "response_format.type: "),
     ({"response_format": {"type": "json_schema"}}, "`json_schema.schema` is required"),
@@ -141,6 +145,10 @@ def test_fields_of_one_route(api, path, body, cause):
 
 def test_a_number_too_large_to_be_finite(api):
     assert "finite" in refusal(api, "/completion", '{"prompt": "a", "min_p": 1e999}')["message"]
+
+
+def test_text_that_the_tokenizer_gives_up_on(api):
+    assert "white space" in refusal(api, "/tokenize", json.dumps({"content": " " * 2_000_000 + "a"}))["message"]
 
 
 def test_an_overlong_prompt(api):

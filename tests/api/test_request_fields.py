@@ -6,6 +6,7 @@ import json
 import pytest
 
 from bonsaiq.api.dialects.llama import LlamaRequest
+from bonsaiq.grammar.schema.compile import regex_source, schema_source
 from bonsaiq.protocol.constraint import GbnfSource, Trigger
 from bonsaiq.protocol.generation import Reasoning
 from bonsaiq.protocol.sampling import Sampling
@@ -106,6 +107,20 @@ def test_logit_bias(bias, expected):
 @pytest.mark.parametrize("order", [["top_k", "tfs_z", "typical_p", "temp"], "kyt", "top-k; typ_p;temperature"])
 def test_the_order_of_samplers(order):
     assert generation_of(samplers=order).sampling.samplers == ("top_k", "typ_p", "temperature")
+
+
+def test_the_ways_to_send_a_schema():
+    schema = {"type": "array", "items": {"type": "integer"}}
+    for body, meant in [
+        ({"json_schema": schema}, schema),
+        ({"response_format": {"type": "json_object", "schema": schema}}, schema),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}}, schema),
+        ({"response_format": {"type": "json_object"}, "grammar": "", "json_schema": ""}, {"type": "object"}),
+        ({"json_schema": {}}, {"type": "object"}),
+    ]:
+        assert generation_of(**body).constraint == schema_source(meant)
+    assert generation_of(response_format={"type": "text"}).constraint is None
+    assert generation_of(regex="[0-9]+").constraint == regex_source("[0-9]+")
 
 
 def test_lazy_grammars():

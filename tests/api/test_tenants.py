@@ -134,6 +134,9 @@ def test_metrics(api):
     def rise(*series):
         return after[series] - before.get(series, 0)
 
+    assert rise("bonsaiq_prompt_tokens_total", "sapling") == usage["prompt_tokens"]
+    assert rise("bonsaiq_generation_tokens_total", "sapling") == usage["completion_tokens"]
+    assert rise("bonsaiq_jobs_total", "sapling", "finished") == 1
     assert rise("bonsaiq_time_to_first_token_seconds_count", "sapling") == 1
     assert rise("bonsaiq_inter_token_latency_seconds_count", "sapling") == usage["completion_tokens"] - 1
     assert rise("bonsaiq_e2e_request_latency_seconds_count", "sapling") == 1
