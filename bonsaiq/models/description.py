@@ -1,10 +1,9 @@
 """A model as the engine wants it, whichever kind of file it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,11 +66,40 @@ class DeltaNet:
     value_heads: int
     head_size: int
     conv_kernel: int
+    # Value head j reads key head j // (value_heads / key_heads), as in a checkpoint. In GGUF it is j % key_heads.
+    grouped_heads: bool = False
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Frequencies are divided by `factor`: all of them, unless there is an original context.
+
+    With one, as in Llama 3, only those that turn fewer than `low_freq_factor` times in it are. From `high_freq_factor`
+    turns on none is, and between the two they blend.
+    """
+
+    factor: float
+    low_freq_factor: float = 0.0
+    high_freq_factor: float = 0.0
+    original_context: int = 0
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """Pair i has the frequency f * (1 - r + r / factor), where r = clamp((i - ramp_start) / (ramp_end - ramp_start)).
+
+    The turned values of queries and keys are then multiplied by `magnitude`.
+    """
+
+    factor: float
+    ramp_start: int
+    ramp_end: int
+    magnitude: float
 
 
 @dataclass(frozen=True)
 class Architecture:
-    name: Literal["llama", "qwen35"]
+    name: str
     width: int
     ffn_width: int
     vocab_size: int
@@ -90,6 +118,14 @@ class Architecture:
     # Query and key heads are normalised before they are turned.
     qk_norm: bool
     delta_net: DeltaNet | None
+    # Queries, keys and values have biases.
+    attention_bias: bool = False
+    rope_scaling: RopeScaling | None = None
+    yarn: Yarn | None = None
+    # Added to the stored weights of every norm but ssm_norm.
+    norm_offset: float = 0.0
+    # An MTP head follows the trunk, as one more layer. The repr names what a reply depends on, which this is not.
+    draft_head: bool = field(default=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -116,5 +152,5 @@ class Model:
     card: ModelCard
     # Built from the card. Checking the model needs it, and a large vocabulary takes over a second to build.
     tokenizer: Tokenizer
-    # The files that hold the weights.
+    # The files that hold the weights. A side MTP file is not among them, since it cannot change a reply.
     files: tuple[Path, ...]
