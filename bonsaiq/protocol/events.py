@@ -13,6 +13,8 @@ class Progress(Record):
     kind: Literal["progress"] = "progress"
     processed: int
     total: int
+    # Of `processed`, those that came from the cache.
+    cached: int = 0
     elapsed_ms: float
 
 
@@ -40,6 +42,12 @@ class Done(Record):
     prompt_tokens: int
     # Every token drawn, the end token included.
     completion_tokens: int
+    # Prompt tokens that came from the cache, and those of them that suffix reuse moved.
+    cached_tokens: int = 0
+    moved_tokens: int = 0
+    # Drafts that were verified, and those of them that stood.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     prompt_ms: float
     predicted_ms: float
 

@@ -38,3 +38,7 @@ class Generation(Record):
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     # Report probabilities after the sampler chain instead of the model's own.
     post_sampling_probs: bool = False
+    # False neither reads the worker's cache nor adds to it.
+    cache_prompt: bool = True
+    # Allow cached text that follows an edit to be moved, which is approximate.
+    suffix_reuse: bool = False

@@ -6,6 +6,8 @@ from bonsaiq.protocol.events import Done, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.protocol.sampling import Sampling
 
+_CIRCUMSTANCES = {"prompt_ms", "predicted_ms", "cached_tokens", "draft_tokens", "accepted_draft_tokens"}
+
 
 def generation(prompt, max_tokens=24, **fields):
     """Takes the fields of Generation and of Sampling alike."""
@@ -34,8 +36,8 @@ class Log(list):
 
     @property
     def reply(self):
-        """All that the promise covers, which leaves out progress and timings."""
-        return self.drawn, self[-1].model_dump(exclude={"prompt_ms", "predicted_ms"})
+        """All that the promise covers, which leaves out progress, timings and how the work was saved."""
+        return self.drawn, self[-1].model_dump(exclude=_CIRCUMSTANCES)
 
 
 class Driver:
