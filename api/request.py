@@ -56,6 +56,8 @@ class GenerationRequest(SamplingFields, ConstraintFields):
         [], validation_alias=AliasChoices("stop", "stopping_strings")
     )
     post_sampling_probs: bool = False
+    cache_prompt: bool = True
+    suffix_reuse: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -89,6 +91,8 @@ class GenerationRequest(SamplingFields, ConstraintFields):
                 stop=tuple(filter(None, self.stop)),
                 top_logprobs=top_logprobs and min(top_logprobs, model.card.vocab_size),
                 post_sampling_probs=self.post_sampling_probs,
+                cache_prompt=self.cache_prompt,
+                suffix_reuse=self.suffix_reuse,
             )
             for prompt, token_limit in zip(prompts, token_limits, strict=True)
         ]

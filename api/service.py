@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bonsaiq.api.auth import Caller, authenticate
+from bonsaiq.api.body import JsonObject
 from bonsaiq.api.catalog import Catalog
 from bonsaiq.api.config import Config
 from bonsaiq.api.connections import Connections
@@ -28,10 +29,11 @@ _THREADS_PER_TENANT = 2
 
 P = ParamSpec("P")
 T = TypeVar("T")
+RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 class Service:
-    def __init__(self, queue: QueueClient, config: Config, result_ttl_s: int) -> None:
+    def __init__(self, queue: QueueClient, config: Config, result_ttl_s: int, suffix_reuse: bool) -> None:
         self.queue = queue
         # Replaced as a whole on a reload.
         self.config = config
@@ -41,6 +43,7 @@ class Service:
         self.waiters = Connections()
         self.followers = Connections()
         self._result_ttl_s = result_ttl_s
+        self._defaults = {"suffix_reuse": suffix_reuse}
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._cancellations: set[asyncio.Task[None]] = set()
@@ -50,6 +53,10 @@ class Service:
         turn = self._turns.setdefault(caller.tenant, asyncio.Semaphore(_THREADS_PER_TENANT))
         async with turn:
             return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
+
+    def parse(self, request_type: type[RequestT], fields: JsonObject) -> RequestT:
+        """With this server's defaults for what the request leaves out."""
+        return request_type.parse(self._defaults | {name: value for name, value in fields.items() if value is not None})
 
     async def enqueue(
         self,

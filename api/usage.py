@@ -10,26 +10,36 @@ def finish_reason(done: Done) -> str:
     return "length" if done.reason == "limit" else "stop"
 
 
-def token_usage(prompt_tokens: int, completion_tokens: int) -> JsonObject:
+def token_usage(
+    prompt_tokens: int, completion_tokens: int, cached_tokens: int = 0, moved_tokens: int = 0
+) -> JsonObject:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": cached_tokens, "moved_tokens": moved_tokens},
     }
 
 
 def usage(endings: Sequence[Done], choices_per_prompt: int = 1) -> JsonObject:
     """A prompt counts once, however many choices it has."""
-    prompt_tokens = sum(done.prompt_tokens for done in endings[::choices_per_prompt])
-    return token_usage(prompt_tokens, sum(done.completion_tokens for done in endings))
+    firsts = endings[::choices_per_prompt]
+    return token_usage(
+        sum(done.prompt_tokens for done in firsts),
+        sum(done.completion_tokens for done in endings),
+        sum(done.cached_tokens for done in firsts),
+        sum(done.moved_tokens for done in firsts),
+    )
 
 
 def timings(done: Done) -> JsonObject:
     return {
-        "cache_n": 0,
-        **_phase("prompt", done.prompt_tokens, done.prompt_ms),
+        "cache_n": done.cached_tokens,
+        "moved_n": done.moved_tokens,
+        **_phase("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_ms),
         **_phase("predicted", done.completion_tokens, done.predicted_ms),
+        "draft_n": done.draft_tokens,
+        "draft_n_accepted": done.accepted_draft_tokens,
     }
 
 

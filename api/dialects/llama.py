@@ -34,7 +34,7 @@ class Llama(Dialect[LlamaRequest]):
 
     def progress_frames(self, index: int, progress: Progress) -> Iterable[bytes]:
         if self.request.return_progress:
-            state = {"total": progress.total, "cache": 0, "processed": progress.processed}
+            state = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
             yield self._chunk(index, Delta(), prompt_progress=state | {"time_ms": progress.elapsed_ms})
 
     def delta_frames(self, index: int, delta: Delta) -> Iterable[bytes]:

@@ -30,7 +30,7 @@ router = APIRouter(prefix="/v1/jobs")
 async def create_job(request: Request) -> Response:
     service, caller = admit(request)
     key = request.headers.get("idempotency-key")
-    fields, idempotency = await service.compute(caller, _read_job, await read_body(request), key)
+    fields, idempotency = await service.compute(caller, _read_job, service, await read_body(request), key)
     caller = caller.for_user(fields.user)
     model = await service.catalog.find(fields.model)
     generations = await service.compute(caller, fields.generations, model)
@@ -41,15 +41,16 @@ async def create_job(request: Request) -> Response:
     return json_response(answer, 202, {"Location": f"/v1/jobs/{job_ids[0]}"})
 
 
-def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempotency | None]:
+def _read_job(service: Service, body: bytes, key: str | None) -> tuple[GenerationRequest, Idempotency | None]:
     fields = parse_json(body)
     is_chat = fields.get("messages") is not None
     if is_chat == (fields.get("prompt") is not None):
         raise InvalidRequest("a job needs either `messages` or `prompt`")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_CHARS:
         raise InvalidRequest(f"Idempotency-Key: should have 1 to {MAX_IDEMPOTENCY_KEY_CHARS} characters")
+    request_type: type[GenerationRequest] = ChatRequest if is_chat else CompletionsRequest
     idempotency = Idempotency(key, json.dumps(fields, sort_keys=True).encode()) if key else None
-    return (ChatRequest if is_chat else CompletionsRequest).parse(fields), idempotency
+    return service.parse(request_type, fields), idempotency
 
 
 @router.get("")
@@ -118,7 +119,7 @@ def _summary(job: JobStatus) -> JsonObject:
         "queue_position": None if job.place is None else job.place + 1,
         "progress": job.progress and _progress(job.progress),
         "finish_reason": done and finish_reason(done),
-        "usage": token_usage(job.prompt_tokens, job.completion_tokens),
+        "usage": usage([done]) if done else token_usage(job.prompt_tokens, job.completion_tokens),
         "timings": done and timings(done),
         "error": job_error(job.final).fields if isinstance(job.final, Failed) else None,
     }
@@ -138,7 +139,7 @@ def _logprobs(entry: Logprobs) -> JsonObject:
 
 
 def _progress(progress: Progress) -> JsonObject:
-    return {"processed": progress.processed, "total": progress.total}
+    return {"processed": progress.processed, "total": progress.total, "cached": progress.cached}
 
 
 def _event_frame(entry: Entry) -> bytes:

@@ -36,7 +36,7 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
         service, caller = admit(request)
         body = await read_body(request)
         arrival = time.monotonic()
-        fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
+        fields = await service.compute(caller, lambda: service.parse(dialect_type.request_type, parse_json(body)))
         caller = caller.for_user(fields.user)
         model = await service.catalog.find(fields.model)
         dialect = await service.compute(caller, dialect_type, fields, model)

@@ -29,6 +29,14 @@ ResultTtl = Annotated[
         "--result-ttl", envvar="BONSAIQ_RESULT_TTL", min=1, max=365 * 24 * 3600, help="Seconds that a reply is kept."
     ),
 ]
+SuffixReuse = Annotated[
+    bool,
+    typer.Option(
+        "--suffix-reuse",
+        envvar="BONSAIQ_SUFFIX_REUSE",
+        help="Unless a request says otherwise, reuse cached text that follows an edit. Replies are then approximate.",
+    ),
+]
 
 app = typer.Typer(add_completion=False)
 
@@ -42,10 +50,11 @@ def api(
     no_auth: NoAuth = False,
     result_ttl: ResultTtl = DEFAULT_RESULT_TTL,
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
+    suffix_reuse: SuffixReuse = False,
 ) -> None:
     """Run the HTTP API. It needs no model file, and any number may share one Redis."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload that is asked for during the start must not end it.
     from bonsaiq.api.server import Settings, run
 
     set_up_logging()
-    run(Settings(redis_url, host, port, config, no_auth, result_ttl, drain_timeout))
+    run(Settings(redis_url, host, port, config, no_auth, result_ttl, drain_timeout, suffix_reuse))

@@ -101,6 +101,7 @@ async def _probe_ms(port, until):
 async def _load(api, go, streams, jobs, tenants, tokens, idle_s):
     process, figures = psutil.Process(api.process.pid), {}
     body = {"messages": user("Count."), "enable_thinking": False, "max_tokens": tokens}
+    backlog = body | {"priority": "background"}
     figures["memory at the start, MB"] = process.memory_info().rss / 1e6
 
     async def open_stream(index):
@@ -117,7 +118,7 @@ async def _load(api, go, streams, jobs, tenants, tokens, idle_s):
     async def submit(indexes):
         connection = await Connection.open(api.port)
         for index in indexes:
-            assert await connection.send("POST", "/v1/jobs", body, f"tenant-{index % tenants}") == 202
+            assert await connection.send("POST", "/v1/jobs", backlog, f"tenant-{index % tenants}") == 202
             await connection.json()
         connection.close()
 

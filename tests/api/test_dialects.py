@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from bonsaiq.api.usage import timings, usage
+from bonsaiq.protocol.events import Done
 from tests.api.harness import ANSWER, BREAK, ENDLESS, RAW_REPLY, THOUGHT
 from tests.api.served import IM_END, served, user
 
@@ -25,7 +27,7 @@ def test_a_whole_chat(api):
         "prompt_tokens": 17,
         "completion_tokens": count,
         "total_tokens": 17 + count,
-        "prompt_tokens_details": {"cached_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": 0, "moved_tokens": 0},
     }
     assert (reply["timings"]["prompt_per_second"], reply["timings"]["predicted_n"]) == (1700, count)
 
@@ -57,6 +59,21 @@ def test_continuous_usage(api):
 def test_reasoning_format_none_leaves_the_tags(api):
     message = api.whole(CHAT, messages=user("Hi"), reasoning_format="none")["choices"][0]["message"]
     assert message == {"role": "assistant", "content": RAW_REPLY}
+
+
+def test_cached_tokens_and_drafts_are_reported():
+    counts = {"prompt_tokens": 10, "cached_tokens": 6, "moved_tokens": 2, "draft_tokens": 4, "accepted_draft_tokens": 3}
+    done = Done(reason="eos", completion_tokens=5, prompt_ms=8, predicted_ms=1, **counts)
+    assert usage([done, done], 2)["prompt_tokens_details"] == {"cached_tokens": 6, "moved_tokens": 2}
+    expected = {
+        "cache_n": 6,
+        "moved_n": 2,
+        "prompt_n": 4,
+        "prompt_per_token_ms": 2,
+        "draft_n": 4,
+        "draft_n_accepted": 3,
+    }
+    assert expected.items() <= timings(done).items()
 
 
 def test_no_tokens_at_all(api):

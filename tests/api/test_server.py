@@ -54,10 +54,15 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
             wait_until(lambda: api.post("/completion", prompt="Hi").is_success, "the fleet to serve again")
 
 
-def test_stopping_a_replica(api, shared_redis):
+def test_stopping_a_replica(api, worker, shared_redis):
     """A job's reader goes on at another replica. A short reply ends well, and an endless one with an error."""
     headers = {"X-Tenant": "drained"}
-    with Api(shared_redis.url, "--drain-timeout", 600) as replica:
+    with Api(shared_redis.url, "--drain-timeout", 600, "--suffix-reuse") as replica:
+        for server, fields in [(api, {}), (replica, {"suffix_reuse": None}), (replica, {"suffix_reuse": False})]:
+            server.whole("/completion", prompt="Hi", cache_prompt=server is replica, **fields)
+        settings = [(job.cache_prompt, job.suffix_reuse) for _, job in worker.stepper.started[-3:]]
+        assert settings == [(False, False), (True, True), (True, False)]
+
         job_id = replica.whole("/v1/jobs", headers=headers, prompt=ENDLESS)["id"]
         body = {"prompt": ENDLESS, "stream": True}
         with (
