@@ -1,5 +1,7 @@
 """A model's description, in the engine's terms."""
 
+from dataclasses import replace
+
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import Geometry, TensorLayout
 
@@ -21,13 +23,31 @@ def engine_geometry(model: Model) -> Geometry:
         "rope_adjacent": a.rope_adjacent,
         "gated_attention": a.gated_attention,
         "qk_norm": a.qk_norm,
+        "attention_bias": a.attention_bias,
+        "norm_offset": a.norm_offset,
+        "draft_head": a.draft_head,
     }
+    if a.rope_scaling:
+        geometry |= {
+            "rope_factor": a.rope_scaling.factor,
+            "rope_low_turns": a.rope_scaling.low_freq_factor,
+            "rope_high_turns": a.rope_scaling.high_freq_factor,
+            "rope_original_context": a.rope_scaling.original_context,
+        }
+    if a.yarn:
+        geometry |= {
+            "rope_factor": a.yarn.factor,
+            "rope_ramp_start": a.yarn.ramp_start,
+            "rope_ramp_end": a.yarn.ramp_end,
+            "rope_magnitude": a.yarn.magnitude,
+        }
     if a.delta_net:
         geometry |= {
             "delta_key_heads": a.delta_net.key_heads,
             "delta_value_heads": a.delta_net.value_heads,
             "delta_head_size": a.delta_net.head_size,
             "conv_taps": a.delta_net.conv_kernel,
+            "grouped_heads": a.delta_net.grouped_heads,
         }
     if model.hadamard:
         geometry |= {"hadamard_block": model.hadamard.block_size, "grouped_values": model.hadamard.grouped_values}
@@ -41,3 +61,9 @@ def tensor_layout(model: Model, name: str) -> TensorLayout:
     # A GGUF file runs in the types that its maker chose. A checkpoint has made no such choice.
     to_q8 = tensor.path.suffix == ".safetensors"
     return TensorLayout(tensor.type.name, tensor.rows, tensor.columns, to_q8, signs)
+
+
+def without_draft_head(model: Model) -> Model:
+    head = f"blk.{len(model.architecture.recurrent_layers)}."
+    trunk = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(head)}
+    return replace(model, architecture=replace(model.architecture, draft_head=False), tensors=trunk)

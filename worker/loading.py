@@ -7,7 +7,7 @@ from bonsaiq.models.description import Model
 from bonsaiq.native.engine import Capacity, Engine, KvType
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
-from bonsaiq.worker.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.memory_plan import MemoryPlan, plan_memory
 
 log = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ def load(
     ctx_size: int | None,
     threads: int | None,
     kv_type: KvType,
+    checkpoints: int | None = None,
+    max_draft_rows: int = 0,
     share: float = 1.0,
 ) -> LoadedModel:
     plan = plan_memory(
@@ -41,17 +43,19 @@ def load(
         ctx_size=ctx_size,
         threads=threads,
         kv_type=kv_type,
+        checkpoints=checkpoints,
+        max_draft_rows=max_draft_rows,
         share=share,
     )
     plan.require_fit()
     if plan.ctx_size > model.card.trained_context:
         log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
     card = model.card.model_copy(update={"context_limit": plan.ctx_size})
-    tokenizer = Tokenizer(card.tokenizer_json, card.vocab_size)
-    return LoadedModel(build_engine(model, plan.capacity), card, tokenizer, plan)
+    return LoadedModel(build_engine(model, plan.capacity), card, model.tokenizer, plan)
 
 
 def build_engine(model: Model, capacity: Capacity, instruction_set: str | None = None) -> Engine:
+    model = model if capacity.max_draft_rows else without_draft_head(model)
     engine = Engine(engine_geometry(model), capacity, instruction_set)
     try:
         # One tensor is mapped at a time, so the file never adds more than that to resident memory.

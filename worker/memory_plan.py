@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import PAGE_TOKENS, Capacity, KvType, Sizes, measure
 from bonsaiq.protocol.errors import ModelError
-from bonsaiq.worker.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.machine import usable_cores, usable_memory_bytes
 
 LARGEST_DEFAULT_CONTEXT = 32_768
@@ -13,6 +13,12 @@ LARGEST_DEFAULT_CONTEXT = 32_768
 SMALLEST_DEFAULT_CONTEXT = 512
 # Past this many prompt rows, a larger step is no faster.
 PREFILL_ROWS = 256
+# Past this many, drafts cost more than they can gain.
+MOST_DRAFT_ROWS_IN_A_STEP = 256
+# By default, checkpoints grow with the context, and a model whose states are small gets many at any context.
+TOKENS_PER_CHECKPOINT = 8192
+CHEAP_CHECKPOINT_BYTES = 128 * 2**20
+MOST_DEFAULT_CHECKPOINTS = 256
 # Python, the tokenizer and compiled grammars.
 PROCESS_BYTES = 512 * 2**20
 
@@ -22,13 +28,21 @@ class MemoryPlan:
     ctx_size: int
     # Slots and parking places. Each has a recurrent state and pages for a whole context, so none ever lacks one.
     states: int
+    # Further recurrent states, for checkpoints alone.
+    checkpoints: int
     kv_type: KvType
     threads: int
     max_rows: int
     max_logit_rows: int
+    max_draft_rows: int
+    draft_head: bool
     weight_bytes: int
     sizes: Sizes
     available_bytes: int
+
+    @property
+    def recurrent(self) -> bool:
+        return self.sizes.state_bytes > 0
 
     @property
     def pages(self) -> int:
@@ -40,7 +54,7 @@ class MemoryPlan:
 
     @property
     def state_bytes(self) -> int:
-        return self.states * self.sizes.state_bytes
+        return (self.states + self.checkpoints) * self.sizes.state_bytes + self.states * self.sizes.draft_log_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -58,19 +72,30 @@ class MemoryPlan:
     @property
     def capacity(self) -> Capacity:
         return Capacity(
-            self.kv_type, self.threads, self.max_rows, self.max_logit_rows, self.pages, self.states, self.weight_bytes
+            self.kv_type,
+            self.threads,
+            self.max_rows,
+            self.max_logit_rows,
+            pages=self.pages,
+            states=self.states + self.checkpoints,
+            weight_bytes=self.weight_bytes,
+            drafting_states=self.states,
+            max_draft_rows=self.max_draft_rows,
         )
 
-    def require_fit(self) -> None:
-        if self.fits:
-            return
-        advice = "use fewer slots or a smaller model"
+    @property
+    def advice(self) -> str:
+        """For a plan that does not fit."""
         if self.largest_context:
-            advice = f"use --ctx-size {self.largest_context} or less, or fewer slots"
-        raise ModelError(
-            f"the model with {self.states} contexts of {self.ctx_size:,} tokens needs {self.total_bytes:,} bytes of "
-            f"memory, but {self.available_bytes:,} are available; {advice}"
-        )
+            return f"use --ctx-size {self.largest_context} or less, or fewer slots or parking places"
+        return "use fewer slots, parking places or checkpoints, or a smaller model"
+
+    def require_fit(self) -> None:
+        if not self.fits:
+            raise ModelError(
+                f"the model with {self.states} contexts of {self.ctx_size:,} tokens needs {self.total_bytes:,} bytes "
+                f"of memory, but {self.available_bytes:,} are available; {self.advice}"
+            )
 
 
 def plan_memory(
@@ -81,23 +106,37 @@ def plan_memory(
     ctx_size: int | None,
     threads: int | None,
     kv_type: KvType,
+    checkpoints: int | None = None,
+    max_draft_rows: int = 0,
     share: float = 1.0,
 ) -> MemoryPlan:
     """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it."""
+    model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
-    capacity = Capacity(kv_type, threads, max_rows=PREFILL_ROWS + slots, max_logit_rows=slots)
-    trained_context = model.card.trained_context
+    decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
+    capacity = Capacity(kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows)
     plan = MemoryPlan(
-        ctx_size=ctx_size or min(trained_context, LARGEST_DEFAULT_CONTEXT),
+        ctx_size=ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT),
         states=slots + parking_places,
+        checkpoints=checkpoints or 0,
         kv_type=kv_type,
         threads=threads,
         max_rows=capacity.max_rows,
         max_logit_rows=capacity.max_logit_rows,
+        max_draft_rows=max_draft_rows,
+        draft_head=model.architecture.draft_head,
         sizes=measure(engine_geometry(model), capacity),
         weight_bytes=sum(tensor_layout(model, name).loaded_bytes for name in model.tensors),
         available_bytes=int(usable_memory_bytes() * share),
     )
     if ctx_size is None and not plan.fits:
-        return replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
+        plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
+    if checkpoints is None and plan.recurrent:
+        plan = replace(plan, checkpoints=_default_checkpoints(plan))
     return plan
+
+
+def _default_checkpoints(plan: MemoryPlan) -> int:
+    each_bytes = plan.sizes.state_bytes
+    wanted = max(plan.states * (plan.ctx_size // TOKENS_PER_CHECKPOINT), CHEAP_CHECKPOINT_BYTES // each_bytes)
+    return max(0, min(wanted, MOST_DEFAULT_CHECKPOINTS, (plan.available_bytes - plan.total_bytes) // each_bytes))

@@ -11,8 +11,10 @@ from bonsaiq.native.sampler import Logits, NoTokenAllowed
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.cache.pool import PoolExhausted
+from bonsaiq.worker.cache.stops import message_boundaries
+from bonsaiq.worker.cache.store import CacheStore
 from bonsaiq.worker.loading import LoadedModel
-from bonsaiq.worker.pool import Pool, PoolExhausted
 from bonsaiq.worker.reply import Reply, ReplyTools
 from bonsaiq.worker.running_job import RunningJob
 from bonsaiq.worker.scheduler import Scheduler
@@ -41,8 +43,16 @@ class Runner:
         self._jobs: dict[str, RunningJob] = {}
         # Last events of jobs that ended before they reached the engine.
         self._ended_early: dict[str, Update] = {}
-        self.pages = Pool("KV pages", loaded.plan.pages)
-        self.states = Pool("recurrent states", loaded.plan.states)
+        self._end_tokens = frozenset(loaded.card.end_tokens)
+        self._control_tokens = loaded.tokenizer.control_tokens
+        plan = loaded.plan
+        self.cache = CacheStore(
+            loaded.engine,
+            pages=plan.pages,
+            job_states=plan.states,
+            extra_states=plan.checkpoints,
+            recurrent=plan.recurrent,
+        )
         self.times = self._tools.times
 
     def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
@@ -50,7 +60,8 @@ class Runner:
         tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
         try:
             self._check(generation, tokens)
-            sequence = TokenSequence(tokens, self.pages, self.states)
+            boundaries = message_boundaries(generation.prompt, self._end_tokens, self._control_tokens)
+            sequence = TokenSequence(self.cache, tenant, generation, tokens, boundaries)
         except (InvalidRequest, PoolExhausted) as error:
             self._end_early(job_id, _failure(job_id, error))
             return
@@ -93,7 +104,7 @@ class Runner:
     def _choose(self) -> Batch:
         self._begin_newcomers()
         jobs = [job for job in self._jobs.values() if job.begun and not job.parked]
-        rows = self._scheduler.plan([job.sequence.pending for job in jobs])
+        rows = self._scheduler.plan(TokenSequence.readable_tokens([job.sequence for job in jobs]))
         return [(job, job.next_span(count)) for job, count in zip(jobs, rows, strict=True) if count]
 
     def _run(self, batch: Batch) -> Logits:

@@ -61,7 +61,14 @@ class RunningJob:
         prefilled = rows if self._reading_prompt else 0
         if prefilled and not self._reply.length:
             total = len(self._generation.prompt)
-            events.append(Progress(processed=self.sequence.computed, total=total, elapsed_ms=self._prompt_ms))
+            events.append(
+                Progress(
+                    processed=self.sequence.computed,
+                    total=total,
+                    cached=self.sequence.cached,
+                    elapsed_ms=self._prompt_ms,
+                )
+            )
         if not self.sequence.pending:
             self._reading_prompt = False
             if logits is not None:
@@ -94,6 +101,8 @@ class RunningJob:
             reason=self._reply.end,
             stop_word=self._reply.stop_word,
             prompt_tokens=len(self._generation.prompt),
+            cached_tokens=self.sequence.cached,
+            moved_tokens=self.sequence.moved,
             completion_tokens=self._reply.length,
             prompt_ms=self._prompt_ms,
             predicted_ms=self._predicted_ms,

@@ -27,6 +27,10 @@ typedef struct {
     // that turn fewer than `rope_low_turns` times in it are; from `rope_high_turns` on none is, and between they blend.
     double rope_factor, rope_low_turns, rope_high_turns;
     int32_t rope_original_context;
+    // YaRN blends by the pair's number instead: none is divided before the ramp, and all are after it. It also
+    // multiplies the turned values by `rope_magnitude`, which is 0 for any other model.
+    int32_t rope_ramp_start, rope_ramp_end;
+    double rope_magnitude;
     bool rope_adjacent, gated_attention, qk_norm, attention_bias;
 
     int32_t delta_key_heads, delta_value_heads, delta_head_size, conv_taps; // read only if a layer is recurrent

@@ -45,9 +45,9 @@ class Driver:
         self.runner = runner
         self.logs = defaultdict(Log)
 
-    def start(self, job_id, request, history=()):
+    def start(self, job_id, request, history=(), tenant="tenant"):
         self.logs[job_id] = Log(history)
-        self.runner.start(job_id, "tenant", request, history)
+        self.runner.start(job_id, tenant, request, history)
         return self.logs[job_id]
 
     def step(self):
@@ -61,7 +61,7 @@ class Driver:
         while not all(log.ended for log in logs):
             self.step()
 
-    def run(self, request, history=()):
-        log = self.start("alone", request, history)
+    def run(self, request, history=(), tenant="tenant"):
+        log = self.start("alone", request, history, tenant)
         self.finish(log)
         return log

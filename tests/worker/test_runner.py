@@ -62,7 +62,15 @@ REQUESTS = {
 def loaded():
     model = load_model(str(SAPLING))
     with closing(
-        load(model, slots=SLOTS, parking_places=PARKING_PLACES, ctx_size=CTX_SIZE, threads=1, kv_type="f16")
+        load(
+            model,
+            slots=SLOTS,
+            parking_places=PARKING_PLACES,
+            ctx_size=CTX_SIZE,
+            threads=1,
+            kv_type="f16",
+            checkpoints=4,
+        )
     ) as it:
         yield it
 
@@ -73,7 +81,7 @@ def driver(loaded):
     handles = live_handles()
     with closing(Runner(loaded)) as runner:
         yield Driver(runner)
-    assert (runner.pages.used, runner.states.used, live_handles()) == (0, 0, handles)
+    assert (runner.cache.running, live_handles()) == ({}, handles)
 
 
 @pytest.fixture(scope="module")
@@ -260,7 +268,7 @@ def test_logits_that_are_not_numbers_fail_their_job_alone(driver, alone, loaded,
 
 
 def test_a_job_beyond_the_memory_plan_fails_and_a_released_one_is_silent(driver):
-    logs = [driver.start(str(number), generation(PERU)) for number in range(driver.runner.states.size + 2)]
+    logs = [driver.start(str(number), generation(PERU)) for number in range(SLOTS + PARKING_PLACES + 2)]
     for number in range(len(logs) - 1):
         driver.runner.release(str(number))
     driver.runner.release("unknown")
@@ -334,7 +342,7 @@ def test_two_thousand_jobs_leave_nothing_behind(driver, alone):
         resident, handles = psutil.Process().memory_info().rss, live_handles()
         churn(driver, range(500, 2000))
         assert driver.run(REQUESTS["default"]).reply == alone["default"].reply
-        assert (driver.runner.pages.used, driver.runner.states.used) == (0, 0)
+        assert not driver.runner.cache.running
         # The cache of compiled grammars is full by now. A cancelled job may still be in preparation.
         wait_until(lambda: live_handles() <= handles)
         assert psutil.Process().memory_info().rss - resident < 2 * 2**20

@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from bonsaiq.worker.pool import Pool, PoolExhausted
 from bonsaiq.worker.scheduler import PREFILL_STEP_S, Scheduler
 
 LONG = 10**6
@@ -87,14 +86,3 @@ def test_any_mix_is_read_to_its_end_within_the_limits():
             if max(pending) == 1:
                 break
         assert max(pending) == 1
-
-
-def test_a_pool_lends_each_index_once_and_reuses_the_latest():
-    pool = Pool("pages", 3)
-    assert [pool.take() for _ in range(3)] == [0, 1, 2]
-    with pytest.raises(PoolExhausted, match="all 3 pages are in use"):
-        pool.take()
-    pool.give_back([2, 0])
-    assert (pool.used, pool.take()) == (1, 0)
-    with pytest.raises(KeyError):
-        pool.give_back([2])

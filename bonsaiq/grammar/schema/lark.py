@@ -25,7 +25,7 @@ _MARKS = {
     ",": ("comma", f"/ ?,{_GAP}/"),
     ":": ("colon", f"/ ?:{_GAP}/"),
 }
-_PIECE = re.compile(r'''"[^"\\]*(?:\\.[^"\\]*)*"|/[^/]*/|(\w+|[()])''')
+_PIECE = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*"|/[^/]*/|(\w+|[()])""")
 _PARAMETER_BITS = 64
 _MAX_COUNTED = 255
 

@@ -304,7 +304,9 @@ class Printer(ABC):
         if key not in self._named_patterns:
             if node.kind is Kind.CHARS:
                 text = self._quoted_chars(node.chars) if quoted else self._chars(node.chars)
-                long = len(text) > _MAX_INLINE_LENGTH or (isinstance(text, Expression) and node is self.regexes.any_char)
+                long = len(text) > _MAX_INLINE_LENGTH or (
+                    isinstance(text, Expression) and node is self.regexes.any_char
+                )
                 self._named_patterns[key] = self.define("chars", text, token=True) if long else text
             elif self._is_shared(node, quoted) or (depth > _MAX_INLINE_DEPTH and node.parts):
                 self._named_patterns[key] = self.later(hint, lambda: self._inline(node, hint, quoted, 0), token=True)

@@ -104,6 +104,8 @@ bq_attention_plan *bq_attention_prepare(bq_engine *engine, const bq_batch *batch
 
     for (int row = 0; row < batch->rows; row++)
         bq_rope_angles(engine, batch->places[row].position, plan->angles + row * a->rope_dimensions);
+    for (int i = 0; a->rope_magnitude && i < batch->rows * a->rope_dimensions; i++)
+        plan->angles[i] *= (float)a->rope_magnitude;
     return plan;
 }
 

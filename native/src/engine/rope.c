@@ -4,19 +4,22 @@
 
 static const double FULL_TURN = 6.283185307179586;
 
-static double scaled(const bq_architecture *a, double frequency) {
-    const double turns = a->rope_original_context * frequency / FULL_TURN;
-    if (!a->rope_original_context || turns <= a->rope_low_turns) return frequency / a->rope_factor;
-    if (turns >= a->rope_high_turns) return frequency;
-    const double kept = (turns - a->rope_low_turns) / (a->rope_high_turns - a->rope_low_turns);
-    return frequency * (kept + (1 - kept) / a->rope_factor);
+static double ramp(double x, double start, double end) {
+    return x <= start ? 0 : x >= end ? 1 : (x - start) / (end - start);
+}
+
+// From 0, if the pair keeps its frequency, to 1, if that is divided by the whole factor.
+static double slowing(const bq_architecture *a, int pair, double frequency) {
+    if (a->rope_magnitude) return ramp(pair, a->rope_ramp_start, a->rope_ramp_end);
+    if (!a->rope_original_context) return 1;
+    return 1 - ramp(a->rope_original_context * frequency / FULL_TURN, a->rope_low_turns, a->rope_high_turns);
 }
 
 void bq_rope_set_frequencies(bq_engine *engine) {
     const bq_architecture *a = &engine->architecture;
     for (int i = 0; i < a->rope_dimensions / 2; i++) {
         double frequency = bq_pow(a->rope_base, -2.0 * i / a->rope_dimensions);
-        if (a->rope_factor > 0) frequency = scaled(a, frequency);
+        if (a->rope_factor > 0) frequency *= 1 + slowing(a, i, frequency) * (1 / a->rope_factor - 1);
         engine->rope_frequencies[i] = engine->rope_divisors ? frequency / engine->rope_divisors[i] : frequency;
     }
 }

@@ -1,0 +1,102 @@
+"""The engine's recurrent states. Those that no job holds serve as checkpoints."""
+
+from collections.abc import Iterable
+
+from bonsaiq.worker.cache.entry import Checkpoint, Entry, Memory
+from bonsaiq.worker.cache.pool import PoolExhausted
+
+
+class StatePool:
+    """Jobs use the states below `job_states`, which alone have logs for drafts. Checkpoints use any."""
+
+    def __init__(self, memory: Memory, job_states: int, extra_states: int) -> None:
+        self._memory = memory
+        self._job_states = job_states
+        self._free = set(range(job_states + extra_states))
+        self._clock = 0.0
+        self.checkpoints: dict[int, Checkpoint] = {}
+        self.evictions = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def take(self) -> int:
+        """A state for a job."""
+        if not self._free or min(self._free) >= self._job_states:
+            self._vacate_job_state()
+        state = min(self._free)
+        self._free.remove(state)
+        return state
+
+    def give_back(self, state: int) -> None:
+        self._free.add(state)
+
+    def save(self, entry: Entry, state: int) -> None:
+        """Checkpoint a job's state where it stands, unless jobs hold every state."""
+        if entry.computed in entry.checkpoints or not (self._free or self._evict()):
+            return
+        # The extra states go first, since a checkpoint in a job's state may have to move out again.
+        spare = min(self._free, key=lambda index: (index < self._job_states, index))
+        self._free.remove(spare)
+        self._keep(entry, spare, state)
+
+    def retire(self, entry: Entry, state: int) -> None:
+        """An ended job's state becomes its last checkpoint, with no copy."""
+        if entry.computed in entry.checkpoints:
+            self.give_back(state)
+        else:
+            self._keep(entry, state, state)
+
+    def touch(self, checkpoint: Checkpoint) -> None:
+        checkpoint.used_at = self._clock
+
+    def share(self, entry: Entry, checkpoints: Iterable[Checkpoint]) -> None:
+        for checkpoint in checkpoints:
+            if entry.checkpoints.setdefault(checkpoint.position, checkpoint) is checkpoint:
+                checkpoint.holders.add(entry)
+
+    def release_after(self, entry: Entry, position: int) -> None:
+        for checkpoint in [held for held in entry.checkpoints.values() if held.position > position]:
+            self._release(entry, checkpoint)
+
+    def _keep(self, entry: Entry, state: int, source: int) -> None:
+        self._memory.copy_state(state, source, entry.computed)
+        self.checkpoints[state] = Checkpoint(state, entry.computed, self._clock)
+        self.share(entry, [self.checkpoints[state]])
+
+    def _release(self, entry: Entry, checkpoint: Checkpoint) -> None:
+        del entry.checkpoints[checkpoint.position]
+        checkpoint.holders.remove(entry)
+        if not checkpoint.holders:
+            del self.checkpoints[checkpoint.state]
+            self._free.add(checkpoint.state)
+
+    def _vacate_job_state(self) -> None:
+        if all(state >= self._job_states for state in self.checkpoints):
+            raise PoolExhausted(f"all {self._job_states} recurrent states are in use")
+        if not self._free:
+            self._evict()
+        if (spare := min(self._free)) >= self._job_states:
+            lodger = self.checkpoints.pop(min(self.checkpoints))
+            self._memory.copy_state(spare, lodger.state, lodger.position)
+            self._free ^= {spare, lodger.state}
+            lodger.state = spare
+            self.checkpoints[spare] = lodger
+
+    def _evict(self) -> bool:
+        if not self.checkpoints:
+            return False
+        victim = min(self.checkpoints.values(), key=_worth)
+        self._clock = max(self._clock, _worth(victim))
+        for entry in list(victim.holders):
+            self._release(entry, victim)
+        self.evictions += 1
+        return True
+
+
+def _worth(checkpoint: Checkpoint) -> float:
+    """Losing it costs the tokens since the checkpoint before it, so close ones thin out first."""
+    position = checkpoint.position
+    costs = ((position - entry.checkpoint_before(position - 1)) * entry.weight for entry in checkpoint.holders)
+    return checkpoint.used_at + max(costs)
