@@ -122,7 +122,9 @@ def run_llama(cases, vocabulary, peer_python, seconds):
         for index, case in enumerate(cases):
             steps = np.fromfile(folder / f"{index}.steps", step)
             unreached = [np.nan] * (case.steps - len(steps))
-            case.times["llama.cpp"] = Times(list(np.fromfile(folder / f"{index}.compile")), [*steps["seconds"], *unreached])
+            case.times["llama.cpp"] = Times(
+                list(np.fromfile(folder / f"{index}.compile")), [*steps["seconds"], *unreached]
+            )
             masks.append(steps["mask"])
     return masks
 
@@ -178,7 +180,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=49_152, help="the vocabulary's size, such as 248320")
     parser.add_argument("--corpus", type=Path, help="a folder of .gbnf files")
-    parser.add_argument("--steps", type=int, default=400, help="per grammar of the corpus; JSON gets five times as many")
+    parser.add_argument(
+        "--steps", type=int, default=400, help="per grammar of the corpus; JSON gets five times as many"
+    )
     parser.add_argument("--seconds", type=float, default=2, help="llama.cpp's time per grammar; five times for JSON")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--each", action="store_true", help="report each grammar of the corpus too")
@@ -205,7 +209,9 @@ def main():
         report(case.name, [case])
     if corpus:
         report(f"Corpus of {len(corpus)} grammars", corpus)
-    kinds = Counter(kind for pair in zip(cases, masks, strict=True) for kind in differences(*pair, vocabulary, compiler))
+    kinds = Counter(
+        kind for pair in zip(cases, masks, strict=True) for kind in differences(*pair, vocabulary, compiler)
+    )
     print(f"\nDifferences from llama.cpp in {sum(map(len, masks))} masks:")
     for kind, count in kinds.most_common(20):
         print(f"  {count:7} {kind}")

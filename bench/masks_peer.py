@@ -1,7 +1,7 @@
 """Times llama.cpp's grammar sampler for masks.py. Runs under the Python that has llama-cpp-python.
 
-usage: masks_peer.py FOLDER, which holds vocabulary.gguf and work.json. For each grammar it writes N.steps: per step, the
-seconds of the mask as a float64, then the mask's bits. N.compile has the seconds of each compile.
+usage: masks_peer.py FOLDER, which holds vocabulary.gguf and work.json. For each grammar it writes N.steps: per step,
+the seconds of the mask as a float64, then the mask's bits. N.compile has the seconds of each compile.
 """
 
 import ctypes
@@ -53,7 +53,10 @@ def main():
             os.waitpid(child, 0)
             continue
         signal.setitimer(signal.ITIMER_REAL, work["seconds"])
-        with (folder / f"{index}.steps").open("wb", 0) as steps, (folder / f"{index}.compile").open("wb", 0) as compiles:
+        with (
+            (folder / f"{index}.steps").open("wb", 0) as steps,
+            (folder / f"{index}.compile").open("wb", 0) as compiles,
+        ):
             time_walks(vocab, work["grammar"], work["walks"], steps, compiles)
         os._exit(0)
 

@@ -30,7 +30,7 @@ class Op(IntEnum):
 
 @dataclass(frozen=True)
 class Limits:
-    work: int = 25_000_000
+    work: int = 60_000_000
     memory_bytes: int = 32 << 20
 
 

@@ -35,7 +35,7 @@ enum { BQ_UNBOUNDED = 0x7fffffff }; // as the `most` of a repeat
 
 typedef struct {
     // The most work that one mask or one token may take. It is counted as if nothing were cached, so it depends on the
-    // grammar and the tokens alone. A unit is a few nanoseconds and up to about four bytes.
+    // grammar and the tokens alone. A unit takes one to a few nanoseconds, and leaves at most a byte in use.
     uint64_t work;
     // The automaton starts afresh once it outgrows this. A matcher fails if its open parses alone outgrow it.
     size_t memory_bytes;

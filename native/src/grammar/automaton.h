@@ -108,8 +108,8 @@ typedef struct {
     size_t oldest_mask;
 } Automaton;
 
-// Costs in units of work. Those that stand for memory are about a quarter of its bytes.
-enum { COST_STATE = 32, COST_EDGE = 32, COST_SET = 16, COST_NEW_ITEM = 24, COST_SET_ITEM = 12 };
+// Costs in units of work. None is much below the bytes that it leaves behind.
+enum { COST_STATE = 96, COST_EDGE = 64, COST_SET = 48, COST_NEW_ITEM = 24, COST_SET_ITEM = 16 };
 
 Automaton *bq_automaton_new(const Network *network, const bq_vocabulary *vocabulary, bq_grammar_limits limits);
 void bq_automaton_release(Automaton *automaton);

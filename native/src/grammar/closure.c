@@ -7,6 +7,8 @@
 
 #include "grammar/automaton.h"
 
+enum { MOST_VISITS = 1 << 19 }; // bounds the scratch memory, which the work limit alone would not
+
 static VisitSlot *slot_for(Automaton *automaton, Item item, uint32_t group) {
     size_t at = (item_hash(item) >> 32) + group * 0x9e3779b1u;
     for (;; at++) {
@@ -30,11 +32,13 @@ static void grow_slots(Automaton *automaton) {
 
 // False if it was recorded before.
 static bool record(Automaton *automaton, Item item, uint32_t group) {
-    if (2 * automaton->visits.count >= automaton->slot_count) grow_slots(automaton);
+    if (2 * (automaton->visits.count + 1) > automaton->slot_count) grow_slots(automaton);
     VisitSlot *slot = slot_for(automaton, item, group);
     bool is_new = slot->closure != automaton->closure;
     spend(automaton, is_new ? COST_NEW_ITEM : 2);
     if (is_new) {
+        if (automaton->visits.count == MOST_VISITS)
+            bq_region_fail(&automaton->region, "the grammar has more parses at this point than the limit allows");
         PUSH(&automaton->region, automaton->visits, (Visit){item, group, NO_INDEX});
         *slot = (VisitSlot){automaton->closure, (uint32_t)automaton->visits.count - 1};
     }
