@@ -113,6 +113,13 @@ class Sampler(Handle):
     def reset(self) -> None:
         lib.bq_sampler_reset(self.pointer)
 
+    def mark(self) -> None:
+        lib.bq_sampler_mark(self.pointer)
+
+    def rewind(self) -> None:
+        """Undo all accepts and draws since `mark`."""
+        lib.bq_sampler_rewind(self.pointer)
+
     def copy(self) -> Self:
         twin = copy.copy(self)
         Handle.__init__(twin, lib.bq_sampler_copy(self.pointer), lib.bq_sampler_free)

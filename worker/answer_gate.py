@@ -1,7 +1,9 @@
 """Makes a constraint bind only the answer of a reply that may think first."""
 
+import copy
 import enum
 from collections.abc import Collection, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -29,7 +31,7 @@ class _Phase(enum.Enum):
 
 
 class AnswerGate:
-    """Stands in front of a constraint, and lets it see the answer's tokens only."""
+    """Stands in front of a constraint, which it owns, and lets it see the answer's tokens only."""
 
     def __init__(self, constraint: Constraint, reasoning: Reasoning | None, tokens: GateTokens) -> None:
         self._constraint = constraint
@@ -40,6 +42,8 @@ class AnswerGate:
         if reasoning is not None:
             self._start_token, self._end_token = reasoning.start_token, reasoning.end_token
             self._phase = _Phase.THOUGHT if reasoning.start_token is None else _Phase.UNDECIDED
+        self._answer_length = 0
+        self.mark()
 
     def mask(self) -> Mask | None:
         if self._phase is _Phase.THOUGHT:
@@ -61,11 +65,30 @@ class AnswerGate:
         elif self._phase is _Phase.ANSWER or token not in self._detours():
             self._phase = _Phase.ANSWER
             self._constraint.accept(token)
+            self._answer_length += 1
         elif self._phase is _Phase.UNDECIDED:
             self._phase = _Phase.THOUGHT
         else:
             self._gap_left -= self._tokens.newlines[token]
         return self._phase is _Phase.ANSWER
+
+    def mark(self) -> None:
+        self._marked = (self._phase, self._gap_left, self._answer_length)
+
+    def rewind(self) -> None:
+        """Forget the tokens accepted since `mark`."""
+        length = self._answer_length
+        self._phase, self._gap_left, self._answer_length = self._marked
+        if length > self._answer_length:
+            self._constraint.roll_back(length - self._answer_length)
+
+    def copy(self) -> Self:
+        twin = copy.copy(self)
+        twin._constraint = self._constraint.copy()
+        return twin
+
+    def close(self) -> None:
+        self._constraint.close()
 
     def _detours(self) -> list[int]:
         """The tokens that put the answer off, where it could also begin."""

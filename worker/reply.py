@@ -19,7 +19,7 @@ from bonsaiq.worker.samplers import SamplerFactory
 
 @dataclass
 class StageTimes:
-    """Running totals. `step_s` is all of `Runner.step`, and so holds the other three."""
+    """Running totals. `step_s` is all of `Runner.step`, and so holds the others."""
 
     steps: int = 0
     step_s: float = 0.0
@@ -28,6 +28,8 @@ class StageTimes:
     mask_s: float = 0.0
     # The sampler chain, the draw and log-probabilities.
     sample_s: float = 0.0
+    # Making drafts, the MTP head included.
+    draft_s: float = 0.0
 
 
 class ReplyTools:
@@ -59,12 +61,12 @@ class Reply:
         self._thought_marks = () if reasoning is None else (reasoning.start_token, reasoning.end_token)
         with ExitStack() as owned:
             capacity = len(generation.prompt) + generation.max_tokens
-            self._sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
-            self._sampler.accept(generation.prompt)
+            self.sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
+            self.sampler.accept(generation.prompt)
             self._gate = None
             if generation.constraint is not None:
-                constraint = owned.enter_context(closing(tools.constraints.create(generation.constraint, tenant)))
-                self._gate = AnswerGate(constraint, reasoning, tools.gate_tokens)
+                constraint = tools.constraints.create(generation.constraint, tenant)
+                self._gate = owned.enter_context(closing(AnswerGate(constraint, reasoning, tools.gate_tokens)))
             self._owned = owned.pop_all()
         self.length = 0
         self.end: Literal["eos", "word", "limit"] | None = None if generation.max_tokens else "limit"
@@ -73,31 +75,40 @@ class Reply:
     def stop_word(self) -> str | None:
         return self._stops.matched
 
+    @property
+    def room(self) -> int:
+        """How many more tokens the limit allows."""
+        return self._generation.max_tokens - self.length
+
+    def copy_gate(self) -> AnswerGate | None:
+        """The copy is closed with this reply."""
+        return None if self._gate is None else self._owned.enter_context(closing(self._gate.copy()))
+
     def replay(self, history: Sequence[Tokens]) -> None:
         for event in history:
             for token in event.tokens:
                 self._accept(token)
             if event.mirostat_mu is not None:
-                self._sampler.mu = event.mirostat_mu
+                self.sampler.mu = event.mirostat_mu
 
     def advance(self, logits: Logits) -> Tokens:
         """Choose the next token and accept it."""
         began = time.perf_counter()
         mask = None if self._gate is None else self._gate.mask()
         masked = time.perf_counter()
-        token = self._sampler.draw(logits, mask)
+        token = self.sampler.draw(logits, mask)
         count = self._generation.top_logprobs
         logprobs = None if count is None else (self._logprobs(logits, token, count),)
         self._tools.times.mask_s += masked - began
         self._tools.times.sample_s += time.perf_counter() - masked
-        mu = self._sampler.mu if self._generation.sampling.mirostat else None
+        mu = self.sampler.mu if self._generation.sampling.mirostat else None
         return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu)
 
     def close(self) -> None:
         self._owned.close()
 
     def _logprobs(self, logits: Logits, token: int, count: int) -> Logprobs:
-        candidates = self._sampler.candidates
+        candidates = self.sampler.candidates
         if not self._generation.post_sampling_probs:
             candidates.load(logits)
         chosen, top = candidates.logprobs(token, count)
@@ -105,7 +116,7 @@ class Reply:
 
     def _accept(self, token: int) -> str:
         """The text that `token` makes certain. The last token brings all that was still held back."""
-        self._sampler.accept((token,))
+        self.sampler.accept((token,))
         self.length += 1
         if token in self._tools.end_tokens:
             return self._finish("eos")
@@ -114,7 +125,7 @@ class Reply:
             text = self._stops.push(text)
         if self._stops.matched is not None:
             self.end = "word"
-        elif self.length == self._generation.max_tokens:
+        elif not self.room:
             text += self._finish("limit")
         return text
 

@@ -9,11 +9,12 @@ from bonsaiq.native.engine import Span
 from bonsaiq.native.handle import NativeError
 from bonsaiq.native.sampler import Logits, NoTokenAllowed
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
-from bonsaiq.protocol.events import Done, Failed, Tokens
+from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache.pool import PoolExhausted
 from bonsaiq.worker.cache.stops import message_boundaries
 from bonsaiq.worker.cache.store import CacheStore
+from bonsaiq.worker.drafts.speculator import Speculator
 from bonsaiq.worker.loading import LoadedModel
 from bonsaiq.worker.reply import Reply, ReplyTools
 from bonsaiq.worker.running_job import RunningJob
@@ -32,7 +33,8 @@ Batch = list[tuple[RunningJob, Span]]
 class Runner:
     """A `Stepper`. Whatever goes wrong with one job fails that job alone; only the engine's errors are raised."""
 
-    def __init__(self, loaded: LoadedModel) -> None:
+    def __init__(self, loaded: LoadedModel, *, fixed_drafts: bool = False) -> None:
+        """Drafts are as deep as pays, up to the plan's `max_draft_rows`; with `fixed_drafts`, always that deep."""
         self._engine = loaded.engine
         self._vocab_size = loaded.card.vocab_size
         self._ctx_size = loaded.plan.ctx_size
@@ -53,6 +55,11 @@ class Runner:
             extra_states=plan.checkpoints,
             recurrent=plan.recurrent,
         )
+        self._max_logit_rows = plan.max_logit_rows
+        self._speculator = Speculator(
+            loaded.engine, self._tools, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts
+        )
+        self.draft_counts = self._speculator.counts
         self.times = self._tools.times
 
     def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
@@ -84,7 +91,7 @@ class Runner:
     def step(self) -> list[Update]:
         began = time.perf_counter()
         batch = self._choose()
-        updates = self._record(batch, self._run(batch)) if batch else []
+        updates = self._record(batch, *self._run(batch)) if batch else []
         updates += self._ended_early.values()
         self._ended_early.clear()
         self.times.steps += 1
@@ -104,28 +111,33 @@ class Runner:
     def _choose(self) -> Batch:
         self._begin_newcomers()
         jobs = [job for job in self._jobs.values() if job.begun and not job.parked]
-        rows = self._scheduler.plan(TokenSequence.readable_tokens([job.sequence for job in jobs]))
+        readable = TokenSequence.readable_tokens([job.sequence for job in jobs])
+        draft_rows = self._speculator.propose(jobs, self._max_logit_rows - len(jobs))
+        rows = self._scheduler.plan(readable, draft_rows)
         return [(job, job.next_span(count)) for job, count in zip(jobs, rows, strict=True) if count]
 
-    def _run(self, batch: Batch) -> Logits:
+    def _run(self, batch: Batch) -> tuple[Logits, float]:
         began = time.perf_counter()
         logits = self._engine.step([span for _, span in batch])
-        seconds = time.perf_counter() - began
-        self._scheduler.record(seconds)
-        self.times.engine_s += seconds
-        return logits
+        return logits, time.perf_counter() - began
 
-    def _record(self, batch: Batch, logits: Logits) -> list[Update]:
+    def _record(self, batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
         updates = []
-        rows = iter(logits)
         for job, span in batch:
+            prefilled = 0 if job.decoding else len(span.tokens)
+            events: list[Event] = []
             try:
-                update = job.record(len(span.tokens), next(rows) if span.logit_rows else None)
+                events.extend(job.record(span, logits[: span.logit_rows]))
             except Exception as error:
-                update = Update(job.id, [_failure(job.id, error)])
+                events.append(_failure(job.id, error))
+            logits = logits[span.logit_rows :]
+            updates.append(Update(job.id, events, prefilled))
+        self.times.engine_s += engine_s
+        self._scheduler.record(engine_s)
+        self._speculator.record(engine_s)
+        for update in updates:
             if update.events and isinstance(update.events[-1], Done | Failed):
-                self.release(job.id)
-            updates.append(update)
+                self.release(update.job_id)
         return updates
 
     def _begin_newcomers(self) -> None:

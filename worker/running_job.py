@@ -1,20 +1,21 @@
 """A job that is on this worker, in a slot or parked: what it owns, and the events that a step gives it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from itertools import zip_longest
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.sampler import Logits
 from bonsaiq.protocol.events import Done, Event, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.drafts.drafter import Drafter
 from bonsaiq.worker.reply import Reply
 from bonsaiq.worker.sequence import TokenSequence
-from bonsaiq.worker.stepper import Update
 
 
 class RunningJob:
-    _reply: Reply
+    reply: Reply
 
     def __init__(
         self,
@@ -30,18 +31,22 @@ class RunningJob:
         self.prepared = prepared
         self.begun = False
         self.parked = False
+        self.decoding = False
+        # The speculator keeps these: the job's source of guesses, and those that the next step verifies.
+        self.drafter: Drafter | None = None
+        self.drafts: list[int] = []
         self._generation = generation
         self._history = history
-        self._reading_prompt = True
+        self._draft_tokens = self._accepted_draft_tokens = 0
         self._prompt_ms = self._predicted_ms = 0.0
         self._lap_began = time.perf_counter()
 
     def begin(self) -> Done | None:
         """Gives the last event at once if the history already holds the last token."""
-        self._reply = self.prepared.result()
-        self._reply.replay(self._history)
+        self.reply = self.prepared.result()
+        self.reply.replay(self._history)
         self.begun = True
-        return self._done() if self._reply.length else None
+        return self._done() if self.reply.length else None
 
     def park(self) -> None:
         self.parked = True
@@ -51,33 +56,38 @@ class RunningJob:
         self._lap_began = time.perf_counter()
 
     def next_span(self, rows: int) -> Span:
-        return self.sequence.next_span(rows, wants_logits=self._reply.end is None)
+        return self.sequence.next_span(rows, wants_logits=self.reply.end is None, drafts=self.drafts)
 
-    def record(self, rows: int, logits: Logits | None) -> Update:
-        """The engine has read `rows` more tokens. There are logits if these were the last, and a reply is wanted."""
-        self.sequence.computed += rows
+    def record(self, span: Span, logits: Logits) -> Iterator[Event]:
+        """The engine has read `span`. If this raises, the events before that still belong to the reply."""
+        self.sequence.computed += len(span.tokens) - span.draft_rows
         self._lap()
-        events: list[Event] = []
-        prefilled = rows if self._reading_prompt else 0
-        if prefilled and not self._reply.length:
-            total = len(self._generation.prompt)
-            events.append(
-                Progress(
-                    processed=self.sequence.computed,
-                    total=total,
-                    cached=self.sequence.cached,
-                    elapsed_ms=self._prompt_ms,
-                )
+        if not self.decoding and not self.reply.length:
+            yield Progress(
+                processed=self.sequence.computed,
+                total=len(self._generation.prompt),
+                cached=self.sequence.cached,
+                elapsed_ms=self._prompt_ms,
             )
         if not self.sequence.pending:
-            self._reading_prompt = False
-            if logits is not None:
-                drawn = self._reply.advance(logits)
-                self.sequence.tokens += drawn.tokens
-                events.append(drawn)
+            self.decoding = True
+            yield from self._draw(logits)
             if (done := self._done()) is not None:
-                events.append(done)
-        return Update(self.id, events, prefilled)
+                yield done
+
+    def _draw(self, logits: Logits) -> Iterator[Tokens]:
+        """Each row was computed as if the drafts before it were right, so it counts only if they were drawn."""
+        self._draft_tokens += len(self.drafts)
+        for row, draft in zip_longest(logits, self.drafts):
+            drawn = self.reply.advance(row)
+            self.sequence.tokens += drawn.tokens
+            yield drawn
+            if drawn.tokens != (draft,):
+                return
+            self._accepted_draft_tokens += 1
+            if self.reply.end is not None:
+                return
+            self.sequence.computed += 1
 
     def close(self) -> None:
         self.sequence.close()
@@ -87,23 +97,25 @@ class RunningJob:
 
     def _lap(self) -> None:
         now = time.perf_counter()
-        if self._reading_prompt:
-            self._prompt_ms += 1000 * (now - self._lap_began)
-        else:
+        if self.decoding:
             self._predicted_ms += 1000 * (now - self._lap_began)
+        else:
+            self._prompt_ms += 1000 * (now - self._lap_began)
         self._lap_began = now
 
     def _done(self) -> Done | None:
-        if self._reply.end is None:
+        if self.reply.end is None:
             return None
         self._lap()
         return Done(
-            reason=self._reply.end,
-            stop_word=self._reply.stop_word,
+            reason=self.reply.end,
+            stop_word=self.reply.stop_word,
             prompt_tokens=len(self._generation.prompt),
             cached_tokens=self.sequence.cached,
             moved_tokens=self.sequence.moved,
-            completion_tokens=self._reply.length,
+            completion_tokens=self.reply.length,
+            draft_tokens=self._draft_tokens,
+            accepted_draft_tokens=self._accepted_draft_tokens,
             prompt_ms=self._prompt_ms,
             predicted_ms=self._predicted_ms,
         )

@@ -28,12 +28,15 @@ class Scheduler:
         self._turn = 0
         self._planned = (0, 0)
 
-    def plan(self, pending: Sequence[int]) -> list[int]:
-        """The rows for each sequence, given how many tokens it has yet to feed. With just one, it is decoding."""
+    def plan(self, pending: Sequence[int], draft_rows: int = 0) -> list[int]:
+        """The rows for each sequence, given how many tokens it has yet to feed. With just one, it is decoding.
+
+        The step also holds `draft_rows`, whose time counts as part of decoding.
+        """
         rows = [int(count == 1) for count in pending]
         decode_rows = sum(rows)
         if decode_rows < len(pending):
-            self._share(rows, pending, min(self._allowance(decode_rows), self._max_rows - decode_rows))
+            self._share(rows, pending, min(self._allowance(decode_rows), self._max_rows - decode_rows - draft_rows))
         self._planned = (decode_rows, sum(rows) - decode_rows)
         return rows
 

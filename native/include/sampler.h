@@ -75,6 +75,10 @@ bool bq_sampler_accept(bq_sampler *sampler, const int32_t *tokens, int32_t count
 // Empties the history and gives Mirostat its first state.
 void bq_sampler_reset(bq_sampler *sampler);
 
+// Rewinding undoes all accepts and draws since the mark, so that drafts can be drawn ahead.
+void bq_sampler_mark(bq_sampler *sampler);
+void bq_sampler_rewind(bq_sampler *sampler);
+
 double bq_sampler_mu(const bq_sampler *sampler);
 void bq_sampler_set_mu(bq_sampler *sampler, double mu);
 

@@ -9,8 +9,8 @@
 
 struct bq_sampler {
     bq_sampler_settings settings;
-    bq_history history;
-    double mu;
+    bq_history history, marked_history;
+    double mu, marked_mu;
 };
 
 static bool check_token(const bq_sampler_settings *settings, int32_t token) {
@@ -64,6 +64,17 @@ bool bq_sampler_accept(bq_sampler *sampler, const int32_t *tokens, int32_t count
 void bq_sampler_reset(bq_sampler *sampler) {
     sampler->history.length = sampler->history.breaker_start = sampler->history.breaker_end = 0;
     sampler->mu = 2 * sampler->settings.mirostat_tau;
+    bq_sampler_mark(sampler);
+}
+
+void bq_sampler_mark(bq_sampler *sampler) {
+    sampler->marked_history = sampler->history;
+    sampler->marked_mu = sampler->mu;
+}
+
+void bq_sampler_rewind(bq_sampler *sampler) {
+    sampler->history = sampler->marked_history;
+    sampler->mu = sampler->marked_mu;
 }
 
 double bq_sampler_mu(const bq_sampler *sampler) { return sampler->mu; }

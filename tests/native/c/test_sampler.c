@@ -92,6 +92,9 @@ static void run_reply(int32_t vocab) {
     for (int32_t i = 0, variety = 1 + (int32_t)below(few); i < prompt_length; i++)
         CHECK(bq_sampler_accept(sampler, &(int32_t){(int32_t)below(variety)}, 1));
     for (int i = 0; i < STEPS; i++) {
+        bq_sampler_mark(sampler);
+        step(sampler, candidates, vocab);
+        bq_sampler_rewind(sampler);
         step(sampler, candidates, vocab);
         bq_sampler *copy = bq_sampler_copy(sampler);
         bq_sampler_free(sampler);
