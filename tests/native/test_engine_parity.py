@@ -16,7 +16,7 @@ from tests.support.random_models import gguf_parts, llama, qwen35, write_random_
 from tests.support.reference_model import ReferenceModel, log_softmax
 
 # Whoever moves a bit of these logits must raise the version, so that old and new workers never share a queue.
-PINNED = {1: {"q8": "@q8", "f16": "@f16"}}
+PINNED = {1: {"q8": "3d7f3db8f4e6ab3e", "f16": "fd48e182a63e4c52"}}
 
 
 def errors(logprobs, recorded):
@@ -105,7 +105,9 @@ def test_a_rotated_tied_head_matches_the_float_model(tmp_path):
 
 
 def test_q2_0_keeps_two_scales_where_they_differ(tmp_path):
-    path = gguf_writer.write_gguf(tmp_path / "model.gguf", *gguf_parts(llama(width=128, ffn_width=256, heads=4, kv_heads=2), "Q2_0"))
+    path = gguf_writer.write_gguf(
+        tmp_path / "model.gguf", *gguf_parts(llama(width=128, ffn_width=256, heads=4, kv_heads=2), "Q2_0")
+    )
     tensor = load_model(str(path)).tensors["output.weight"]
     blocks = np.memmap(path, np.uint8, "r+", tensor.offset, (tensor.size_bytes // 36, 36))
     blocks[:, 19] += 4  # doubles each second scale

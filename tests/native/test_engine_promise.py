@@ -17,7 +17,9 @@ def opened(request, tmp_path_factory):
     """A way to open one model, and its logits for TOKENS."""
     kind, kv_type = request.param.split()
     architecture = llama(width=544, heads=6, kv_heads=2, head_size=64)
-    path = SAPLING if kind == "sapling" else write_random_gguf(tmp_path_factory.mktemp("m") / "m.gguf", architecture, kind)
+    path = (
+        SAPLING if kind == "sapling" else write_random_gguf(tmp_path_factory.mktemp("m") / "m.gguf", architecture, kind)
+    )
 
     def open_it(**options):
         return open_engine(path, kv_type=kv_type, **options)

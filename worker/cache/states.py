@@ -5,6 +5,9 @@ from collections.abc import Iterable
 from bonsaiq.worker.cache.entry import Checkpoint, Entry, Memory
 from bonsaiq.worker.cache.pool import PoolExhausted
 
+# Most requests go on from a prompt's last checkpoint or from the reply's. Earlier ones serve edits, which are rarer.
+CHANCE_OF_AN_EDIT = 1 / 8
+
 
 class StatePool:
     """Jobs use the states below `job_states`, which alone have logs for drafts. Checkpoints use any."""
@@ -96,7 +99,11 @@ class StatePool:
 
 
 def _worth(checkpoint: Checkpoint) -> float:
-    """Losing it costs the tokens since the checkpoint before it, so close ones thin out first."""
-    position = checkpoint.position
-    costs = ((position - entry.checkpoint_before(position - 1)) * entry.weight for entry in checkpoint.holders)
-    return checkpoint.used_at + max(costs)
+    return checkpoint.used_at + sum(_cost_of_losing(checkpoint.position, entry) for entry in checkpoint.holders)
+
+
+def _cost_of_losing(position: int, entry: Entry) -> float:
+    """The tokens since the checkpoint before it, so that close ones thin out first."""
+    tokens = position - entry.checkpoint_before(position - 1)
+    only_for_edits = position < entry.checkpoint_before(entry.prompt_length)
+    return tokens * entry.weight * (CHANCE_OF_AN_EDIT if only_for_edits else 1)

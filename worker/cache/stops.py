@@ -35,4 +35,4 @@ def checkpoint_positions(prompt_length: int, boundaries: Sequence[int]) -> list[
         positions += range(positions[-1] + INTERVAL_TOKENS, position - BOUNDARY_SPACING_TOKENS, INTERVAL_TOKENS)
         if position in wanted or position - positions[-1] >= BOUNDARY_SPACING_TOKENS:
             positions.append(position)
-    return positions[1:]
+    return [position for position in positions if position]

@@ -11,10 +11,26 @@ enum { WIDTH = 128, FFN = 256, VOCAB = 100, HEAD = 32, TOKENS = 290, PAGES = 5, 
 
 static const bool RECURRENT[] = {true, false};
 static const bq_architecture ARCHITECTURE = {
-    .layers = 2, .width = WIDTH, .ffn_width = FFN, .vocab_size = VOCAB, .recurrent = RECURRENT, .norm_epsilon = 1e-6f,
-    .draft_head = true, .heads = 4, .kv_heads = 2, .head_size = HEAD, .rope_dimensions = 16, .rope_base = 1e4,
-    .gated_attention = true, .qk_norm = true, .delta_key_heads = 2, .delta_value_heads = 4, .delta_head_size = HEAD,
-    .conv_taps = 4, .grouped_values = true, .hadamard_block = 64,
+    .layers = 2,
+    .width = WIDTH,
+    .ffn_width = FFN,
+    .vocab_size = VOCAB,
+    .recurrent = RECURRENT,
+    .norm_epsilon = 1e-6f,
+    .draft_head = true,
+    .heads = 4,
+    .kv_heads = 2,
+    .head_size = HEAD,
+    .rope_dimensions = 16,
+    .rope_base = 1e4,
+    .gated_attention = true,
+    .qk_norm = true,
+    .delta_key_heads = 2,
+    .delta_value_heads = 4,
+    .delta_head_size = HEAD,
+    .conv_taps = 4,
+    .grouped_values = true,
+    .hadamard_block = 64,
 };
 
 static uint32_t seed;
@@ -28,7 +44,8 @@ static void load(bq_engine *engine, int layer, const char *name, bq_type type, i
     uint8_t *data = malloc(bytes); // of the exact size, so that ASan sees a read past the end
     for (size_t i = 0; i < bytes; i++) data[i] = (uint8_t)next_random();
     for (size_t i = 0; type != BQ_F32 && i < bytes; i += 34) data[i + 1] = type == BQ_Q8_0 ? 0x14 : 0x28; // the scales
-    for (size_t i = 0; type == BQ_F32 && i < bytes / 4; i++) ((float *)data)[i] = (float)(next_random() % 200) / 100 - 1;
+    for (size_t i = 0; type == BQ_F32 && i < bytes / 4; i++)
+        ((float *)data)[i] = (float)(next_random() % 200) / 100 - 1;
     CHECK(bq_engine_load(engine, layer, name, &tensor, data, bytes));
     free(data);
 }
@@ -61,9 +78,15 @@ static void load_layer(bq_engine *engine, int layer) {
 }
 
 static bq_engine *new_engine(bq_kv_type kv_type, int threads) {
-    const bq_capacity capacity = {.kv_type = kv_type, .threads = threads, .pages = 2 * PAGES, .states = 2,
-                                  .max_rows = TOKENS, .max_logit_rows = 8, .drafting_states = 2,
-                                  .max_draft_rows = DRAFTS, .weight_bytes = 1 << 20};
+    const bq_capacity capacity = {.kv_type = kv_type,
+                                  .threads = threads,
+                                  .pages = 2 * PAGES,
+                                  .states = 2,
+                                  .max_rows = TOKENS,
+                                  .max_logit_rows = 8,
+                                  .drafting_states = 2,
+                                  .max_draft_rows = DRAFTS,
+                                  .weight_bytes = 1 << 20};
     bq_engine *engine = bq_engine_new(&ARCHITECTURE, &capacity);
     CHECK(engine);
     seed = 1;
@@ -113,7 +136,8 @@ static void run(bq_kv_type kv_type) {
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 30}, &(bq_cells){pages[0], PAGES, 0}, 275));
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 0}, &(bq_cells){pages[0], PAGES, 0}, 275));
     CHECK(bq_engine_copy_page(engine, pages[1][0], pages[0][0]));
-    const bq_span rest[] = {{tokens + 275, 15, 275, pages[0], PAGES, 0, 1, 0}, {tokens + 275, 15, 275, pages[1], PAGES, 1, 1, 0}};
+    const bq_span rest[] = {{tokens + 275, 15, 275, pages[0], PAGES, 0, 1, 0},
+                            {tokens + 275, 15, 275, pages[1], PAGES, 1, 1, 0}};
     CHECK(bq_engine_step(engine, rest, 2, &logits) && logits.rows == 2);
     CHECK(!memcmp(logits.values, expected, sizeof expected));
     CHECK(!memcmp(logits.values + logits.pitch, expected, sizeof expected));

@@ -30,7 +30,10 @@ def test_random_operations_keep_every_owner_count_and_every_cell_right(recurrent
     for _ in range(400):
         action = rng.random()
         if action < 0.3 and len(running) < jobs:
-            chosen = [messages[rng.random() < 0.1], *(messages[i] for i in sorted(rng.sample(range(1, 7), rng.randint(0, 5))))]
+            chosen = [
+                messages[rng.random() < 0.1],
+                *(messages[i] for i in sorted(rng.sample(range(1, 7), rng.randint(0, 5)))),
+            ]
             options = {"cache_prompt": rng.random() < 0.9, "suffix_reuse": rng.random() < 0.4}
             running.append(simulator.start(*chosen, tenant=rng.choice(["ann", "ann", "bob"]), **options))
         elif action < 0.36 and running:
@@ -144,7 +147,10 @@ def test_another_conversation_is_no_donor(recurrent):
 def test_moves_are_the_longest_stretches_in_order():
     a, b, c, short = text(100, 1), text(300, 2), text(200, 3), text(70, 4)
     old = np.array(a + [1] * 50 + b + [2] * 10 + short + [3] + c, np.int32)
-    assert plan_moves(old, np.array([*a, *b, 4, *short, 5, *c], np.int32), 100) == [Move(100, 150, 284), Move(472, 531, 184)]
+    assert plan_moves(old, np.array([*a, *b, 4, *short, 5, *c], np.int32), 100) == [
+        Move(100, 150, 284),
+        Move(472, 531, 184),
+    ]
     assert plan_moves(old, np.array([*a, *c, *b], np.int32), 100) == [Move(300, 150, 284)]
     same = np.zeros(32_000, np.int32)
     assert plan_moves(same, np.concatenate([np.ones(9, np.int32), same]), 0) == [Move(9, 0, 32_000 - FRESH_TAIL)]
