@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from bench.masks_workload import Vocabulary, bits, json_walk, random_walk
+from bench.peers import Peers, add_peer_options
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.worker.constraints.base import ConstraintError
 from bonsaiq.worker.constraints.gbnf import GbnfCompiler
@@ -166,6 +168,7 @@ def report(title, cases):
     for engine in cases[0].times:
         masks, accepts = pooled(engine, "mask"), pooled(engine, "accept")
         if not (reached := ~np.isnan(masks)).any():
+            print(f"  {engine:12}{0:6}")
             continue
         p50, p99 = np.percentile(masks[reached], [50, 99])
         line = f"  {engine:12}{reached.sum():6}{np.median(pooled(engine, 'compile')):13.0f}{p50:10.1f}{p99:10.1f}"
@@ -186,8 +189,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=2, help="llama.cpp's time per grammar; five times for JSON")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--each", action="store_true", help="report each grammar of the corpus too")
-    parser.add_argument("--peer-python", default="build/peers/venv/bin/python")
+    add_peer_options(parser)
     args = parser.parse_args()
+    peer_python = Peers.of(args).python()
 
     rng = random.Random(args.seed)
     vocabulary = Vocabulary(args.tokens)
@@ -202,9 +206,9 @@ def main():
         case.times["fresh"] = time_ours(case, compiler, fresh=True)
         case.times["warm"] = time_ours(case, compiler, fresh=False)
         case.times["llguidance"] = time_llguidance(case, tokenizer)
-    masks = run_llama(cases, vocabulary, args.peer_python, lambda case: args.seconds * (5 if case is json_case else 1))
+    masks = run_llama(cases, vocabulary, peer_python, lambda case: args.seconds * (5 if case is json_case else 1))
 
-    print(f"{len(vocabulary.pieces):,} tokens")
+    print(f"{len(vocabulary.pieces):,} tokens; {Peers.of(args).library_version()}; llguidance {version('llguidance')}")
     for case in cases if args.each else [json_case]:
         report(case.name, [case])
     if corpus:

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "grammar/network.h"
-#include "grammar/vocabulary.h"
 
 typedef struct ItemSet ItemSet;
 typedef struct State State;
@@ -56,6 +55,7 @@ struct State {
     uint64_t proof_mark;
     uint32_t mask_slot;
     uint32_t byte_reads, token_reads;
+    uint16_t endless_slices; // of all the loops that its parses are in
     bool complete;
     Read reads[]; // of bytes, then of tokens
 };
@@ -94,6 +94,7 @@ typedef struct {
 
     // Scratch of closure.c. An entry counts only if it is marked with the current closure.
     uint32_t closure;
+    uint16_t endless_slices;
     VECTOR(Visit) visits;
     VisitSlot *slots;
     size_t slot_count;

@@ -142,11 +142,15 @@ static bool run(Automaton *automaton, size_t first, uint32_t starting_group) {
         case NODE_BYTES: PUSH(&automaton->region, automaton->byte_reads, read_of(network, item, node)); break;
         case NODE_TOKEN:
         case NODE_OTHER_TOKEN: PUSH(&automaton->region, automaton->token_reads, read_of(network, item, node)); break;
-        case NODE_SPLIT: reach(automaton, node->operand, item.rounds, item.callers); // fall through
+        case NODE_SPLIT:
+            automaton->endless_slices |= node->endless_slices;
+            reach(automaton, node->operand, item.rounds, item.callers); // fall through
         case NODE_EMPTY: reach(automaton, node->next, item.rounds, item.callers); break;
         case NODE_CALL: call(automaton, item, node, starting_group); break;
         case NODE_REPEAT: {
             const Repeat *repeat = &network->repeats.at[node->operand];
+            if (repeat->most - item.rounds >= automaton->vocabulary->longest)
+                automaton->endless_slices |= node->endless_slices;
             if (item.rounds >= repeat->least) reach(automaton, node->next, 0, item.callers);
             if (item.rounds < repeat->most)
                 reach(automaton, repeat->body, next_round(repeat, item.rounds), item.callers);
@@ -183,6 +187,7 @@ State *bq_automaton_close(Automaton *automaton, const ItemSet *kernel) {
     if (!automaton->calls)
         automaton->calls = bq_region_take_zeroed(&automaton->region, network->rules.count * sizeof(GroupCalls));
     automaton->closure++;
+    automaton->endless_slices = 0;
     automaton->visits.count = automaton->called_groups.count = 0;
     automaton->byte_reads.count = automaton->token_reads.count = 0;
 
@@ -193,6 +198,7 @@ State *bq_automaton_close(Automaton *automaton, const ItemSet *kernel) {
     uint32_t bytes = (uint32_t)automaton->byte_reads.count, tokens = (uint32_t)automaton->token_reads.count;
     State *state = bq_region_take(&automaton->region, sizeof *state + ((size_t)bytes + tokens) * sizeof(Read));
     *state = (State){.mask_slot = NO_INDEX, .byte_reads = bytes, .token_reads = tokens, .complete = complete};
+    state->endless_slices = automaton->endless_slices;
     for (uint32_t i = 0; i < bytes; i++) {
         state->reads[i] = automaton->byte_reads.at[i];
         state->alive = set_union(state->alive, network->sets.at[state->reads[i].node->operand]);

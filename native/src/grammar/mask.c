@@ -22,12 +22,15 @@ static uint64_t walk(Automaton *automaton, uint32_t *mask, uint32_t siblings, St
 typedef struct {
     Automaton *automaton;
     uint64_t first_mark; // states with a lower mark are new to this proof
-    bool loops;          // some state was reached at two depths
+    uint16_t slice_bit;
+    bool loops; // some text goes on past the last layer
 } Proof;
 
 static void add_to_layer(Proof *proof, State *state) {
     Automaton *automaton = proof->automaton;
-    if (state->proof_mark < proof->first_mark) {
+    if (state->endless_slices & proof->slice_bit) {
+        proof->loops = true;
+    } else if (state->proof_mark < proof->first_mark) {
         state->proof_mark = automaton->proof_mark;
         PUSH(&automaton->region, automaton->proof_states, state);
     } else if (state->proof_mark != automaton->proof_mark) {
@@ -67,11 +70,13 @@ typedef struct {
 } Proved;
 
 static Proved prove(Automaton *automaton, State *state, const Slice *slice) {
-    Proof proof = {automaton, .first_mark = ++automaton->proof_mark};
+    Proof proof = {automaton, ++automaton->proof_mark, .slice_bit = 1 << (slice - automaton->vocabulary->slices)};
+    if (state->endless_slices & proof.slice_bit && set_is_empty(set_without(slice->first, slice->rest)))
+        return (Proved){.endless = true};
     automaton->proof_states.count = 0;
     if (!reads_every_character(&proof, state, slice->first)) return (Proved){0};
 
-    size_t worthwhile = 2 * SLICE_LENGTHS + slice->tokens / 8; // past this many states, walking is cheaper
+    size_t worthwhile = 2 * SLICE_LENGTHS + slice->tokens / 32; // past this many states, walking is cheaper
     size_t begin = 0;
     for (int length = 1;; length++) {
         size_t end = automaton->proof_states.count;

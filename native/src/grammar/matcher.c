@@ -47,7 +47,7 @@ bq_grammar *bq_grammar_new(bq_vocabulary *vocabulary, const uint32_t *program, s
         bq_grammar_free(grammar);
         return NULL;
     }
-    bq_network_build(&grammar->network, &grammar->region, program, length, rules, vocabulary->tokens);
+    bq_network_build(&grammar->network, &grammar->region, program, length, rules, vocabulary);
     return grammar;
 }
 

@@ -1,6 +1,8 @@
 // Runs the postfix program, joining pieces of graph as Thompson's construction does.
 #include "grammar/network.h"
 
+#include <string.h>
+
 // A piece of graph whose exits are not connected yet. The exits are nodes, and form a list through the very `next`
 // fields that are waiting for their value.
 typedef struct {
@@ -14,9 +16,21 @@ typedef struct {
     const uint32_t *at, *end;
     uint32_t tokens, named_rules, defined_rules;
     VECTOR(Piece) stack;
+    VECTOR(uint32_t) loops;
 } Builder;
 
-enum { CONTINUATION_SET = 256 }; // the sets before it hold one byte each
+enum { RECENT_SETS = 64 };
+
+// The code points that UTF-8 writes in `length` bytes.
+typedef struct {
+    uint32_t first, last;
+    int length;
+} Span;
+
+static const Span spans[] = {
+    {0, 0x7f, 1}, {0x80, 0x7ff, 2}, {0x800, 0xd7ff, 3}, {0xe000, 0xffff, 3}, {0x10000, 0x10ffff, 4}};
+
+static uint8_t lead_bits(int length) { return length == 1 ? 0 : (uint8_t)(0xff00 >> length); }
 
 static void require(Builder *builder, bool condition) {
     if (!condition) bq_region_fail(builder->region, "the grammar's program is malformed");
@@ -58,15 +72,19 @@ static Piece either(Builder *builder, Piece first, Piece second) {
     return choice;
 }
 
-static Piece one_of(Builder *builder, ByteSet set) {
+static uint32_t add_set(Builder *builder, ByteSet set) {
     PUSH(builder->region, builder->network->sets, set);
-    return node(builder, NODE_BYTES, (uint32_t)builder->network->sets.count - 1);
+    return (uint32_t)builder->network->sets.count - 1;
 }
 
+// The first 256 sets hold one byte each. The few ranges of UTF-8 keep coming back, so a recent set often serves.
 static Piece byte_range(Builder *builder, uint8_t first, uint8_t last) {
     if (first == last) return node(builder, NODE_BYTES, first);
-    if (first == 0x80 && last == 0xbf) return node(builder, NODE_BYTES, CONTINUATION_SET);
-    return one_of(builder, set_range(first, last));
+    ByteSet set = set_range(first, last);
+    uint32_t count = (uint32_t)builder->network->sets.count;
+    for (uint32_t recent = count - 1; recent > count - RECENT_SETS; recent--)
+        if (!memcmp(&builder->network->sets.at[recent], &set, sizeof set)) return node(builder, NODE_BYTES, recent);
+    return node(builder, NODE_BYTES, add_set(builder, set));
 }
 
 static Piece literal(Builder *builder) {
@@ -89,7 +107,7 @@ static void add_encodings(Builder *builder, Piece *set, uint32_t first, uint32_t
         return;
     }
     int shift = 6 * (length - 1);
-    uint8_t lead = (uint8_t)(0xff00 >> length);
+    uint8_t lead = lead_bits(length);
     Piece bytes = byte_range(builder, lead | first >> shift, lead | last >> shift);
     while ((shift -= 6) >= 0) {
         Piece next = byte_range(builder, 0x80 | (first >> shift & 63), 0x80 | (last >> shift & 63));
@@ -98,25 +116,34 @@ static void add_encodings(Builder *builder, Piece *set, uint32_t first, uint32_t
     *set = either(builder, bytes, *set);
 }
 
-static Piece character_set(Builder *builder) {
-    static const struct {
-        uint32_t first, last;
-        int length;
-    } spans[] = {{0x80, 0x7ff, 2}, {0x800, 0xd7ff, 3}, {0xe000, 0xffff, 3}, {0x10000, 0x10ffff, 4}};
+// The lead bytes whose characters all lie between `first` and `last`, which are within the span.
+static ByteSet whole_leads(const Span *span, uint32_t first, uint32_t last) {
+    int shift = 6 * (span->length - 1);
+    uint32_t low = (1u << shift) - 1;
+    int from = (int)(first >> shift) + (first != span->first && first & low);
+    int to = (int)(last >> shift) - (last != span->last && (last & low) != low);
+    return from <= to ? set_range(lead_bits(span->length) | from, lead_bits(span->length) | to) : (ByteSet){{0}};
+}
 
-    Piece set = one_of(builder, (ByteSet){{0}});
-    size_t ascii = builder->network->sets.count - 1;
+static Piece character_set(Builder *builder) {
+    uint32_t sets = add_set(builder, (ByteSet){{0}});
+    add_set(builder, (ByteSet){{0}});
+    Piece set = node(builder, NODE_BYTES, sets);
+    builder->network->nodes.at[set.start].is_set = true;
+
+    ByteSet leads = {{0}};
     for (uint32_t ranges = operand_below(builder, UINT32_MAX); ranges; ranges--) {
         uint32_t first = operand_below(builder, 0x110000), last = operand_below(builder, 0x110000);
         require(builder, first <= last);
-        ByteSet *bytes = &builder->network->sets.at[ascii];
-        if (first < 0x80) *bytes = set_union(*bytes, set_range(first, last < 0x80 ? last : 0x7f));
-        for (size_t i = 0; i < sizeof spans / sizeof *spans; i++) {
-            uint32_t from = first > spans[i].first ? first : spans[i].first;
-            uint32_t to = last < spans[i].last ? last : spans[i].last;
-            if (from <= to) add_encodings(builder, &set, from, to, spans[i].length);
+        for (const Span *span = spans; span < spans + sizeof spans / sizeof *spans; span++) {
+            uint32_t from = first > span->first ? first : span->first, to = last < span->last ? last : span->last;
+            if (from > to) continue;
+            leads = set_union(leads, whole_leads(span, from, to));
+            if (span->length > 1) add_encodings(builder, &set, from, to, span->length);
         }
     }
+    builder->network->sets.at[sets] = set_common(leads, set_range(0, 0x7f));
+    builder->network->sets.at[sets + 1] = leads;
     return set;
 }
 
@@ -138,10 +165,15 @@ static Piece repeat(Builder *builder, Piece body) {
     Network *network = builder->network;
     uint32_t least = operand_below(builder, BQ_UNBOUNDED), most = operand_below(builder, BQ_UNBOUNDED + 1ull);
     require(builder, least <= most);
-    if (most == 0) return node(builder, NODE_EMPTY, 0);
+    if (most == 0) {
+        Piece nothing = node(builder, NODE_EMPTY, 0);
+        followed_by(builder, body, nothing); // never entered, but no node is left without a successor
+        return nothing;
+    }
     if (most == 1) return least ? body : with_exits_of(builder, fork_to(builder, body), body);
     if (most == BQ_UNBOUNDED && least <= 1) {
         Piece again = fork_to(builder, body);
+        PUSH(builder->region, builder->loops, again.start);
         Piece loop = followed_by(builder, body, again);
         return least ? loop : again;
     }
@@ -151,6 +183,7 @@ static Piece repeat(Builder *builder, Piece body) {
     }
     Piece counter = node(builder, NODE_REPEAT, (uint32_t)network->repeats.count);
     PUSH(builder->region, network->repeats, (Repeat){body.start, least, most});
+    PUSH(builder->region, builder->loops, counter.start);
     followed_by(builder, body, counter);
     return counter;
 }
@@ -184,12 +217,11 @@ static Piece expression(Builder *builder, uint32_t operation) {
 }
 
 void bq_network_build(Network *network, Region *region, const uint32_t *program, size_t length, uint32_t rules,
-                      uint32_t tokens) {
-    Builder builder = {network, region, program, program + length, .tokens = tokens, .named_rules = rules};
+                      const bq_vocabulary *vocabulary) {
+    Builder builder = {network, region, program, program + length, .tokens = vocabulary->tokens, .named_rules = rules};
     require(&builder, rules > 0 && rules <= length);
     for (uint32_t rule = 0; rule < rules; rule++) PUSH(region, network->rules, (Rule){0});
     for (int byte = 0; byte < 256; byte++) PUSH(region, network->sets, set_range(byte, byte));
-    PUSH(region, network->sets, set_range(0x80, 0xbf));
     Piece start = node(&builder, NODE_CALL, 0);
     followed_by(&builder, start, node(&builder, NODE_ACCEPT, 0));
 
@@ -205,4 +237,5 @@ void bq_network_build(Network *network, Region *region, const uint32_t *program,
     }
     require(&builder, builder.stack.count == 0 && builder.defined_rules == rules);
     bq_network_analyse(network, region);
+    for (size_t i = 0; i < builder.loops.count; i++) bq_network_mark_loop(network, vocabulary, builder.loops.at[i]);
 }

@@ -1,9 +1,7 @@
 // A grammar as a recursive transition network: one graph of nodes over bytes per rule, and rules that call rules.
 #pragma once
 
-#include "bonsaiq.h"
-#include "grammar/byte_set.h"
-#include "grammar/region.h"
+#include "grammar/vocabulary.h"
 
 #define NO_INDEX UINT32_MAX
 
@@ -25,7 +23,9 @@ enum { START_NODE, ACCEPT_NODE };
 typedef struct {
     uint32_t next, operand;
     uint8_t kind;
-    bool is_round; // a call that is the body of a repeat, which counts only if it reads something
+    bool is_round : 1; // a call that is the body of a repeat, which counts only if it reads something
+    bool is_set : 1;   // the ASCII part of a set; sets[operand + 1] has each lead byte whose characters are all in it
+    uint16_t endless_slices; // of a loop: a bit for each slice whose later characters it reads any number of
 } Node;
 
 // A body either reads something on every path and calls nothing, or is a single call. So a round is never empty, and
@@ -52,7 +52,10 @@ typedef struct {
 } Network;
 
 void bq_network_build(Network *network, Region *region, const uint32_t *program, size_t length, uint32_t rules,
-                      uint32_t tokens);
+                      const bq_vocabulary *vocabulary);
 
 // Finds the nullable rules and the groups.
 void bq_network_analyse(Network *network, Region *region);
+
+// Sets `endless_slices` of a split that its operand leads back to, or of a repeat.
+void bq_network_mark_loop(Network *network, const bq_vocabulary *vocabulary, uint32_t loop);

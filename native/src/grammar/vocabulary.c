@@ -155,6 +155,7 @@ static void fill(bq_vocabulary *vocabulary, const uint8_t *text, const uint32_t 
             PUSH(region, vocabulary->end_tokens, token);
         } else if (entry.bytes && entry.text[0]) {
             mask_add(vocabulary->terminals, token);
+            if (entry.bytes > vocabulary->longest) vocabulary->longest = entry.bytes;
             if (kinds[token] == BQ_TOKEN_TEXT) entries[count++] = entry;
         }
     }

@@ -38,6 +38,7 @@ struct bq_vocabulary {
     atomic_int owners;
     Region region;
     uint32_t tokens, mask_words;
+    uint32_t longest; // bytes of a text token
     uint8_t *text;
     uint32_t *offsets;
     uint8_t *kinds;

@@ -74,6 +74,17 @@ def test_a_range_holds_its_code_points_and_no_others(bounds):
             assert matcher.is_complete() == (first <= code <= last), hex(code)
 
 
+@pytest.mark.parametrize(
+    "excluded", ["\x85", "\xe9", "\u0800", "\u2028", "中", "\ud7ff", "\ue000", "😀", "\U0010ffff", "b"]
+)
+def test_a_loop_that_excludes_one_character_excludes_it_in_every_slice(excluded):
+    code = ord(excluded)
+    texts = [f"a{chr(near)}" for near in (code - 1, code, code + 1) if near < 0x110000 and not 0xD800 <= near <= 0xDFFF]
+    vocabulary = Vocabulary([text.encode() for text in texts], (), ())
+    matcher = compile_grammar(parse(f"root ::= [^{excluded}]*"), vocabulary, {}, Limits()).matcher(vocabulary)
+    assert allowed(matcher) == set(range(len(texts))) - {texts.index(f"a{excluded}")}
+
+
 def test_a_dead_end_fails_with_a_reason():
     with pytest.raises(ConstraintError, match="allows no token"):
         toy_constraint('root ::= "a" <|end|>', "a").mask()
@@ -119,6 +130,16 @@ def test_the_work_on_an_ambiguous_grammar_does_not_grow_with_the_text(text):
         assert b"a" * 25 in allowed_texts(matcher)
         work.append(matcher.work)
     assert work[1] <= work[0] < 500_000
+
+
+@pytest.mark.parametrize("start", [".*", "any+", "any{0,1999}"])
+def test_a_grammar_with_exponentially_many_states_meets_few_of_them(start):
+    words = [bytes(letters) for letters in itertools.product(b"ab", repeat=12)]
+    vocabulary = Vocabulary(words, (), ())
+    grammar = parse(f'root ::= {start} "a" .{{30}} "!"\nany ::= [^\\n] | "\\n"')
+    matcher = compile_grammar(grammar, vocabulary, {}, Limits(work=200_000)).matcher(vocabulary)
+    matcher.accept(1234)
+    assert len(allowed(matcher)) == len(words)
 
 
 def test_the_work_on_the_most_ambiguous_grammar_grows_as_a_square():
