@@ -13,9 +13,10 @@ app = typer.Typer(add_completion=False)
 @app.command()
 def pull(
     model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help="owner/repo or owner/repo:QUANT.")],
+    mtp: Annotated[str | None, typer.Option(envvar="BONSAIQ_MTP", help="An MTP head to fetch with it.")] = None,
 ) -> None:
     """Download a model into the Hugging Face cache, or update it there. Check it, and print where its weights lie."""
-    pulled = load_model(model, update=True)
+    pulled = load_model(model, mtp, update=True)
     weights_digest(pulled)  # Remembered, so that the first worker need not wait for it.
-    for path in pulled.files:
+    for path in dict.fromkeys(tensor.path for tensor in pulled.tensors.values()):
         print(path)

@@ -15,7 +15,7 @@ def weights_digest(model: Model) -> str:
     """Equal for equal files, wherever they lie. For a model in one file it is that file's SHA-256."""
     digests = []
     for path in model.files:
-        with reading(path):
+        with reading(str(path)):
             digests.append(_file_digest(path.resolve()))
     return digests[0] if len(digests) == 1 else hashlib.sha256(" ".join(digests).encode()).hexdigest()
 

@@ -33,6 +33,14 @@ class Fields:
     def under(self, prefix: str) -> "Fields":
         return Fields(self.values, self.prefix + prefix)
 
+    def section(self, key: str) -> "Fields":
+        """The JSON object at `key`, which may be absent."""
+        values = self.get(key, {})
+        if not isinstance(values, dict):
+            raise self._wrong(key, values, "an object")
+        prefix = f"{self.prefix}{key}."
+        return Fields({prefix + name: value for name, value in values.items()}, prefix)
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(self.prefix + key)
         return default if value is None else value

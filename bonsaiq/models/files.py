@@ -56,8 +56,9 @@ def json_object(source: str | bytes) -> dict[str, Any]:
 
 
 @contextmanager
-def reading(name: object) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     """Put the name of what is being read in front of any complaint about it."""
+    name = name if name.isprintable() else repr(name)
     try:
         yield
     except ModelError as error:

@@ -1,5 +1,7 @@
 """A model from a Hugging Face folder."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,8 @@ from bonsaiq.models import cards
 from bonsaiq.models.description import Architecture, Model
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import json_object, read_text, reading
-from bonsaiq.models.layout import MAX_CONTEXT, MAX_LAYERS, MAX_VOCAB, StoredTensor, check_geometry, select_tensors
+from bonsaiq.models.folder_config import checkpoint_name, read_architecture, text_settings
+from bonsaiq.models.layout import MAX_CONTEXT, StoredTensor, add_part, check_geometry, select_tensors, tensor_shapes
 from bonsaiq.models.safetensors_file import read_safetensors
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
@@ -24,20 +27,6 @@ DESCRIPTION_FILES = (
     WEIGHTS_INDEX,
 )
 
-_STORED_NAMES = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
 _SAMPLING = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -51,32 +40,43 @@ _SAMPLING = {
 def load_folder(folder: Path, name: str) -> Model:
     config, architecture = read_config(folder)
     with reading(CONFIG):
-        tied = config.flag("tie_word_embeddings", False)
+        tied = config.flag("tie_word_embeddings", text_settings(config).flag("tie_word_embeddings", False))
     files = tuple(folder / file for file in weight_files(folder))
     stored: dict[str, StoredTensor] = {}
     for path in files:
         with reading(path.name):
-            part = read_safetensors(path)
-            if repeated := part.keys() & stored.keys():
-                raise ModelError(f"tensor {shown(min(repeated))} is in another file too")
-        # Old checkpoints store RoPE's frequencies, which follow from the settings.
-        stored |= {name: tensor for name, tensor in part.items() if not name.endswith("rotary_emb.inv_freq")}
+            stored = add_part(stored, _language_tensors(read_safetensors(path)))
 
     if tied and (head := stored.pop("lm_head.weight", None)):
         stored.setdefault("model.embed_tokens.weight", head)
     if not tied and "lm_head.weight" not in stored:
         raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
-    tensors = select_tensors(architecture, stored, stored_name)
+    if architecture.delta_net and "mtp.fc.weight" in stored:
+        architecture = replace(architecture, draft_head=True)
+    # A checkpoint has the logarithm of -ssm_a.
+    shapes = {name + "_log" * name.endswith("ssm_a"): shape for name, shape in tensor_shapes(architecture).items()}
+    tensors = select_tensors(shapes, stored, partial(checkpoint_name, architecture))
+
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
-    return Model(architecture, tensors, None, _card(folder, name, config, tokenizer_json, tokenizer), tokenizer, files)
+    return Model(
+        architecture,
+        tensors,
+        None,
+        _card(folder, name, text_settings(config), tokenizer_json, tokenizer),
+        tokenizer,
+        files,
+    )
 
 
-def stored_name(name: str) -> str:
-    """The Hugging Face name of a GGUF tensor."""
-    *block, part, _ = name.split(".")
-    return (f"model.layers.{block[1]}." if block else "") + _STORED_NAMES[part] + ".weight"
+def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Without a vision tower, and without RoPE's frequencies, which old checkpoints store and the settings give."""
+    return {
+        name.replace("model.language_model.", "model."): tensor
+        for name, tensor in stored.items()
+        if not name.startswith("model.visual.") and not name.endswith("rotary_emb.inv_freq")
+    }
 
 
 def read_config(folder: Path) -> tuple[Fields, Architecture]:
@@ -87,7 +87,7 @@ def read_config(folder: Path) -> tuple[Fields, Architecture]:
         raise ModelError(f"the folder has no {CONFIG}{hint}")
     config = _read_json(folder / CONFIG)
     with reading(CONFIG):
-        architecture = _architecture(config)
+        architecture = read_architecture(config)
         check_geometry(architecture)
     return config, architecture
 
@@ -107,52 +107,6 @@ def weight_files(folder: Path) -> list[str]:
 def _read_json(path: Path, *, optional: bool = False) -> Fields:
     with reading(path.name):
         return Fields({} if optional and not path.exists() else json_object(read_text(path)))
-
-
-def _architecture(config: Fields) -> Architecture:
-    if (model_type := config.text("model_type")) != "llama":
-        raise ModelError(f"the architecture {shown(model_type)} is not supported in a folder; only llama is")
-    config.only("architectures", ["LlamaForCausalLM"], ["LLaMAForCausalLM"])
-    config.only("hidden_act", "silu", "swish")
-    config.only("partial_rotary_factor", 1)
-    for key in ("attention_bias", "mlp_bias", "rope_interleaved", "sliding_window", "quantization_config"):
-        config.only(key, False)
-
-    width, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    head_size = config.integer("head_dim", max(width // heads, 1))
-    return Architecture(
-        name="llama",
-        width=width,
-        ffn_width=config.integer("intermediate_size"),
-        vocab_size=config.integer("vocab_size", high=MAX_VOCAB),
-        recurrent_layers=(False,) * config.integer("num_hidden_layers", high=MAX_LAYERS),
-        heads=heads,
-        kv_heads=config.integer("num_key_value_heads", heads),
-        head_size=head_size,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6, low=1e-30, high=1),
-        rope_dimensions=head_size,
-        rope_base=_rope_base(config),
-        rope_adjacent=False,
-        gated_attention=False,
-        qk_norm=False,
-        delta_net=None,
-    )
-
-
-def _rope_base(config: Fields) -> float:
-    """transformers 5 moved rope_theta and rope_scaling into rope_parameters."""
-    base = config.number("rope_theta", 10000, low=1)
-    for key in ("rope_scaling", "rope_parameters"):
-        settings = config.get(key, {})
-        if not isinstance(settings, dict):
-            raise ModelError(f"{key} is {shown(settings)}, but must be an object")
-        rope = Fields({f"{key}.{name}": value for name, value in settings.items()}, key + ".")
-        rope.only("rope_type", "default")
-        rope.only("type", "default")
-        rope.only("factor", 1)
-        rope.only("partial_rotary_factor", 1)
-        base = rope.number("rope_theta", base, low=1)
-    return base
 
 
 def _card(folder: Path, name: str, config: Fields, tokenizer_json: str, tokenizer: Tokenizer) -> ModelCard:

@@ -12,6 +12,7 @@ from huggingface_hub import constants, errors
 
 from bonsaiq.models import folder_model
 from bonsaiq.models.fields import shown
+from bonsaiq.models.gguf_parts import part_names, whole_name
 from bonsaiq.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -20,8 +21,9 @@ _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(\w[\w./-]*))?", re.ASCII)
 # Without a QUANT, the first of these that the repository has.
 _PREFERRED = ("PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "BF16", "F16", "F32")
 # Told by the file's name, to spare a download that would end in a refusal.
-_UNSUPPORTED = re.compile(r"[-._](IQ[123]_\w+|Q[23]_K\w*|[MN][XV]FP4\w*|\d{5}-of-\d{5})\.gguf$", re.I)
-_SIDE_FILE = re.compile(r"mmproj|imatrix|(^|/)mtp[-_.]", re.I)
+_UNSUPPORTED = re.compile(r"[-._](IQ[123]_\w+|Q[23]_K\w*|[MN][XV]FP4\w*)\.gguf$", re.I)
+_NO_MODEL = re.compile("mmproj|imatrix", re.I)
+_MTP_HEAD = re.compile("(^|/)mtp[-_.]", re.I)
 _LISTING_TIMEOUT_S = 10
 
 
@@ -30,11 +32,13 @@ class HubName:
     repo: str
     # A type such as Q8_0, or a file's whole name.
     quant: str | None
+    # An MTP head is wanted, not a model.
+    mtp: bool
 
     @classmethod
-    def parse(cls, spec: str) -> "HubName | None":
+    def parse(cls, spec: str, *, mtp: bool) -> "HubName | None":
         match = _NAME.fullmatch(spec)
-        return cls(match[1], match[2]) if match and not match[1].lower().endswith(".gguf") else None
+        return cls(match[1], match[2], mtp) if match and not match[1].lower().endswith(".gguf") else None
 
 
 class _DownloadFailed(ModelError):
@@ -60,12 +64,14 @@ def _cached(name: HubName) -> Path | None:
     try:
         folder = Path(huggingface_hub.snapshot_download(name.repo, local_files_only=True, ignore_patterns="*"))
         files = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
-        if not _is_folder_model(name, files):
-            return folder / _choose_gguf(files, name.quant)
-        needed = {"tokenizer.json", *folder_model.weight_files(folder)}
+        if _is_folder_model(name, files):
+            path, needed = folder, ["tokenizer.json", *folder_model.weight_files(folder)]
+        else:
+            needed = _choose_gguf(name, files)
+            path = folder / needed[0]
     except (errors.LocalEntryNotFoundError, errors.HFValidationError, ModelError):
         return None
-    return folder if needed <= files else None
+    return path if files.issuperset(needed) else None
 
 
 def _download(name: HubName) -> Path:
@@ -76,11 +82,13 @@ def _download(name: HubName) -> Path:
         info = huggingface_hub.model_info(name.repo, timeout=_LISTING_TIMEOUT_S)
     files = {file.rfilename for file in info.siblings or ()}
     if not _is_folder_model(name, files):
-        file = _choose_gguf(files, name.quant)
-        if label := _UNSUPPORTED.search(file):
-            found = "a model in several parts" if "-of-" in label[1] else f"the type {label[1]}"
-            raise ModelError(f"{found} is not supported; choose a single file of a type such as Q8_0 or Q4_K_M")
-        return _fetch(name, file)
+        parts = _choose_gguf(name, files)
+        if label := _UNSUPPORTED.search(whole_name(parts[0])):
+            raise ModelError(f"the type {label[1]} is not supported; choose another, such as Q8_0 or Q4_K_M")
+        if absent := set(parts) - files:
+            raise ModelError(f"the repository lacks the part {shown(min(absent))}")
+        paths = [_fetch(name, part) for part in parts]
+        return paths[0]
 
     # The weights come last: an unsupported model is refused early, and a folder that has them is complete.
     folder = _fetch(name, folder_model.CONFIG).parent
@@ -97,21 +105,31 @@ def _download(name: HubName) -> Path:
 
 def _is_folder_model(name: HubName, files: Collection[str]) -> bool:
     has_weights = folder_model.WEIGHTS in files or folder_model.WEIGHTS_INDEX in files
-    return name.quant is None and folder_model.CONFIG in files and has_weights
+    return name.quant is None and not name.mtp and folder_model.CONFIG in files and has_weights
 
 
-def _choose_gguf(files: Collection[str], quant: str | None) -> str:
-    models = sorted(file for file in files if file.lower().endswith(".gguf") and not _SIDE_FILE.search(file))
+def _choose_gguf(name: HubName, files: Collection[str]) -> list[str]:
+    """The parts of the one model that `name` means."""
+    ggufs = [file for file in files if file.lower().endswith(".gguf") and not _NO_MODEL.search(file)]
+    heads = {file for file in ggufs if _MTP_HEAD.search(file)}
+    if name.quant in ggufs:
+        return part_names(name.quant)
+    # A repository without side files may still have a head, grafted onto a whole model.
+    models = {whole_name(file): file for file in (heads if name.mtp and heads else set(ggufs) - heads)}
     if not models:
-        hint = f"; leave out :{quant}" if quant and folder_model.CONFIG in files else ", and no safetensors one"
-        raise ModelError(f"the repository has no GGUF model{hint}")
+        hint = f"; leave out :{name.quant}" if name.quant and folder_model.CONFIG in files and not name.mtp else ""
+        raise ModelError(f"the repository has no GGUF model{hint or ', and no checkpoint that we can use'}")
+    return part_names(models[_match(sorted(models), name.quant)])
+
+
+def _match(models: list[str], quant: str | None) -> str:
     if quant in models:
         return quant
     for label in [quant] if quant else _PREFERRED:
         # A name that ends with the label comes before one that only holds it, as X-Q8_0-MTP.gguf does.
         for ending in (r"\.gguf$", r"([-./]|_g\d+)"):
             matches = [file for file in models if re.search(rf"(^|[-._/]){re.escape(label)}{ending}", file, re.I)]
-            if len(matches) == 1 or (matches and "-00001-of-" in matches[0]):
+            if len(matches) == 1:
                 return matches[0]
             if matches:
                 raise ModelError(f"several files match {label}; put one after the colon: {_listed(matches)}")

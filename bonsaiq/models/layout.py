@@ -12,6 +12,16 @@ MAX_LAYERS = 1024
 MAX_VOCAB = 1 << 21
 MAX_CONTEXT = 2**31 - 1
 _FLOATS = ("F32", "F16", "BF16")
+# By name within a layer. Without its own tables and last norm, an MTP head uses the trunk's.
+OPTIONAL = {
+    "output.weight",
+    "rope_freqs.weight",
+    "nextn.shared_head_norm.weight",
+    "nextn.embed_tokens.weight",
+    "nextn.shared_head_head.weight",
+}
+# Input width first.
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -25,38 +35,52 @@ class StoredTensor:
     offset: int
 
 
-def tensor_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    """By the names of `Model.tensors`, input width first. A tied head leaves out "output.weight"."""
-    shapes: dict[str, tuple[int, ...]] = {
+def tensor_shapes(a: Architecture) -> Shapes:
+    """Every tensor that a model may have, by the names of `Model.tensors`. Only the `OPTIONAL` may be absent."""
+    shapes: Shapes = {
         "token_embd.weight": (a.width, a.vocab_size),
         "output_norm.weight": (a.width,),
         "output.weight": (a.width, a.vocab_size),
+        "rope_freqs.weight": (a.rope_dimensions // 2,),
     }
     for layer, recurrent in enumerate(a.recurrent_layers):
-        block = {
-            "attn_norm.weight": (a.width,),
-            **(_delta_net_shapes(a) if recurrent else _attention_shapes(a)),
-            "ffn_norm.weight": (a.width,),
-            "ffn_gate.weight": (a.width, a.ffn_width),
-            "ffn_up.weight": (a.width, a.ffn_width),
-            "ffn_down.weight": (a.ffn_width, a.width),
-        }
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in block.items()}
-    return shapes
+        shapes |= _layer_shapes(a, layer, _delta_net_shapes(a) if recurrent else _attention_shapes(a))
+    return shapes | head_shapes(a) if a.draft_head else shapes
 
 
-def _attention_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
-    query_width, kv_width = a.heads * a.head_size, a.kv_heads * a.head_size
-    return {
-        "attn_q.weight": (a.width, query_width * (2 if a.gated_attention else 1)),
-        "attn_k.weight": (a.width, kv_width),
-        "attn_v.weight": (a.width, kv_width),
-        **({"attn_q_norm.weight": (a.head_size,), "attn_k_norm.weight": (a.head_size,)} if a.qk_norm else {}),
-        "attn_output.weight": (query_width, a.width),
+def head_shapes(a: Architecture) -> Shapes:
+    nextn: Shapes = {
+        "nextn.eh_proj.weight": (2 * a.width, a.width),
+        **{f"nextn.{name}.weight": (a.width,) for name in ("enorm", "hnorm", "shared_head_norm")},
+        **{f"nextn.{name}.weight": (a.width, a.vocab_size) for name in ("embed_tokens", "shared_head_head")},
     }
+    return _layer_shapes(a, len(a.recurrent_layers), _attention_shapes(a) | nextn)
 
 
-def _delta_net_shapes(a: Architecture) -> dict[str, tuple[int, ...]]:
+def _layer_shapes(a: Architecture, layer: int, mixer: Shapes) -> Shapes:
+    shapes = {
+        "attn_norm.weight": (a.width,),
+        **mixer,
+        "ffn_norm.weight": (a.width,),
+        "ffn_gate.weight": (a.width, a.ffn_width),
+        "ffn_up.weight": (a.width, a.ffn_width),
+        "ffn_down.weight": (a.ffn_width, a.width),
+    }
+    return {f"blk.{layer}.{name}": shape for name, shape in shapes.items()}
+
+
+def _attention_shapes(a: Architecture) -> Shapes:
+    query_width, kv_width = a.heads * a.head_size, a.kv_heads * a.head_size
+    rows = {"q": query_width * (2 if a.gated_attention else 1), "k": kv_width, "v": kv_width}
+    shapes: Shapes = {f"attn_{name}.weight": (a.width, count) for name, count in rows.items()}
+    if a.attention_bias:
+        shapes |= {f"attn_{name}.bias": (count,) for name, count in rows.items()}
+    if a.qk_norm:
+        shapes |= {f"attn_{name}_norm.weight": (a.head_size,) for name in "qk"}
+    return shapes | {"attn_output.weight": (query_width, a.width)}
+
+
+def _delta_net_shapes(a: Architecture) -> Shapes:
     d = a.delta_net
     assert d is not None
     value_width = d.value_heads * d.head_size
@@ -91,24 +115,34 @@ def check_geometry(a: Architecture) -> None:
     for name, (count, shared_name, shared_count) in groups.items():
         if count % shared_count:
             raise ModelError(f"its {count} {name} cannot be shared evenly among {shared_count} {shared_name}")
-    if a.rope_dimensions % 2 or a.rope_dimensions > a.head_size:
-        raise ModelError(f"RoPE turns {a.rope_dimensions} values, which must be even and at most {a.head_size}")
+    if a.rope_dimensions % 2 or not 0 < a.rope_dimensions <= a.head_size:
+        raise ModelError(f"RoPE turns {a.rope_dimensions} values, which must be even and from 2 to {a.head_size}")
+
+
+def add_part(tensors: dict[str, StoredTensor], part: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+    if repeated := part.keys() & tensors.keys():
+        raise ModelError(f"tensor {shown(min(repeated))} is in another file too")
+    return {**tensors, **part}
 
 
 def select_tensors(
-    architecture: Architecture, stored: Mapping[str, StoredTensor], stored_name: Callable[[str], str]
+    shapes: Shapes, stored: Mapping[str, StoredTensor], stored_name: Callable[[str], str]
 ) -> dict[str, Tensor]:
-    """Check `stored` against the architecture. A spare tensor is refused, since ignoring it would give wrong logits."""
-    check_geometry(architecture)
+    """Check `stored` against `shapes`. A spare tensor is refused, since ignoring it would give wrong logits."""
     spare, tensors = dict(stored), {}
-    for name, shape in tensor_shapes(architecture).items():
+    for name, shape in shapes.items():
         if found := spare.pop(stored_name(name), None):
             tensors[name] = _checked(stored_name(name), found, shape)
-        elif name != "output.weight":
+        elif role(name) not in OPTIONAL:
             raise ModelError(f"tensor {stored_name(name)} is missing")
     if spare:
-        raise ModelError(f"tensor {shown(min(spare))} is not supported in a {architecture.name} model")
+        raise ModelError(f"tensor {shown(min(spare))} is not supported in this architecture")
     return tensors
+
+
+def role(name: str) -> str:
+    """A tensor's name within its layer."""
+    return name.split(".", 2)[2] if name.startswith("blk.") else name
 
 
 def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
@@ -121,8 +155,6 @@ def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
     return Tensor(TensorType[stored.type_name], (*shape, 1)[1], shape[0], stored.path, stored.offset)
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """GGUF writers may keep or drop last dimensions of one."""
-    while len(shape) > 1 and shape[-1] == 1:
-        shape = shape[:-1]
-    return shape
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    """A dimension of one moves no value, and writers keep or drop it as they like."""
+    return [size for size in shape if size != 1]

@@ -1,34 +1,52 @@
 """From what the user typed to a checked model."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models.description import Model
-from bonsaiq.models.files import reading
+from bonsaiq.models.files import read_text, reading
 from bonsaiq.models.folder_model import load_folder
 from bonsaiq.models.gguf_model import load_gguf
+from bonsaiq.models.gguf_parts import whole_name
+from bonsaiq.models.mtp import with_side_head
 from bonsaiq.protocol.errors import ModelError
 
 
-def load_model(spec: str, *, update: bool = False) -> Model:
+def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = None, *, update: bool = False) -> Model:
     """`spec` is a .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT. Only headers are read.
 
-    A cached model is used without the network, unless `update`. Raises ModelError.
+    `mtp` names a GGUF file with an MTP head in the same way. A cached model is used without the network, unless
+    `update`. Raises ModelError.
     """
     if not spec.strip():
         raise ModelError("no model is named; give a .gguf file, a folder, owner/repo or owner/repo:QUANT")
-    with reading(spec if spec.isprintable() else repr(spec)):
-        path = Path(os.path.abspath(os.path.expanduser(spec)))  # noqa: PTH100, PTH111
-        if path.exists():
-            name = path.name if path.is_dir() else path.stem
-        else:
-            path, name = _from_hub(spec, update), spec
-        return load_folder(path, name) if path.is_dir() else load_gguf(path, name)
+    template = _read_template(chat_template) if chat_template else None
+    with reading(spec):
+        path, name = _locate(spec, update, mtp=False)
+        model = load_folder(path, name) if path.is_dir() else load_gguf(path, name)
+    if mtp:
+        with reading(mtp):
+            model = with_side_head(model, _locate(mtp, update, mtp=True)[0])
+    return replace(model, card=model.card.model_copy(update={"chat_template": template})) if template else model
 
 
-def _from_hub(spec: str, update: bool) -> Path:
+def _read_template(path: Path) -> str:
+    with reading(str(path)):
+        template = read_text(path)
+        if "{{" not in template or template.lstrip().startswith('{"') or path.suffix.lower() == ".json":
+            raise ModelError("it is not a chat template; give a file of Jinja, such as a chat_template.jinja")
+    return template
+
+
+def _locate(spec: str, update: bool, *, mtp: bool) -> tuple[Path, str]:
+    """Where it lies, and what clients will call it."""
+    path = Path(os.path.abspath(os.path.expanduser(spec)))  # noqa: PTH100, PTH111
+    if path.exists():
+        return path, path.name if path.is_dir() else Path(whole_name(path.name)).stem
+
     from bonsaiq.models import hub  # Slow to import, and a local model does not need it.
 
-    if (name := hub.HubName.parse(spec)) is None:
+    if (name := hub.HubName.parse(spec, mtp=mtp)) is None:
         raise ModelError("no such file or folder; a model on Hugging Face is named owner/repo or owner/repo:QUANT")
-    return hub.locate(name, update)
+    return hub.locate(name, update), spec

@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.folder_model import stored_name
+from bonsaiq.models.folder_config import checkpoint_name
 from bonsaiq.models.load import load_model
 from tests.support import random_models
 from tests.support.paths import SMOLLM
@@ -49,7 +49,7 @@ def test_tensors_equal_what_the_safetensors_library_wrote(folder):
     model = load_model(f"{folder}/")
     assert model.card.name == "tiny" and len(model.tensors) == len(written) - 1
     for name, tensor in model.tensors.items():
-        assert np.array_equal(dequantise(tensor), np.atleast_2d(written[stored_name(name)]))
+        assert np.array_equal(dequantise(tensor), np.atleast_2d(written[checkpoint_name(model.architecture, name)]))
 
 
 @pytest.mark.parametrize("dropped", [{}, {"lm_head.weight": None}, {"model.embed_tokens.weight": None}])
@@ -106,11 +106,14 @@ def test_files_saved_on_windows_give_the_same_model(folder):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "qwen2"}, "architecture 'qwen2' is not supported"),
+        ({"model_type": "gemma"}, "architecture 'gemma' is not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope_scaling.rope_type = 'llama3' is not"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.type = 'linear' is not"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type = 'yarn' is not"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "rope_scaling.low_freq_factor is missing"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type 'dynamic' is not"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4, "mscale": 2}}, "rope_parameters.mscale = 2 is not"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5 is not"),
+        ({"use_sliding_window": True}, "use_sliding_window = True is not"),
+        ({"layer_types": ["sliding_attention"]}, "layers of type 'sliding_attention' are not"),
         ({"rope_scaling": 2}, "must be an object"),
         ({"attention_bias": True}, "attention_bias = True is not"),
         ({"mlp_bias": True}, "mlp_bias = True is not"),

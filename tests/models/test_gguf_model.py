@@ -40,10 +40,10 @@ def opaque(shape, type_id, size_bytes):
 def test_sapling(file, kind):
     model = load_model(str(DATA / f"sapling/sapling-{file}.gguf"))
     assert model.architecture == random_models.qwen35(
-        width=256, ffn_width=512, head_size=64, delta_net=DeltaNet(2, 6, 64, 4)
+        width=256, ffn_width=512, head_size=64, delta_net=DeltaNet(2, 6, 64, 4), draft_head="mtp" in file
     )
     assert model.tensors["blk.0.ffn_up.weight"].type is TensorType[kind]
-    assert not any(name.startswith("blk.4.") for name in model.tensors)
+    assert sum(name.startswith("blk.4.") for name in model.tensors) == (15 if "mtp" in file else 0)
     hadamard = model.hadamard
     assert (hadamard.block_size, sorted(hadamard.signs), len(hadamard.rotated)) == (128, [256, 384, 512], 26)
     assert hadamard.rotated_embedding and hadamard.grouped_values
@@ -78,12 +78,6 @@ def test_a_list_of_recurrent_layers_overrides_the_interval(tmp_path):
     architecture = random_models.qwen35(recurrent_layers=(False, True, False))
     path = random_models.write_random_gguf(tmp_path / "m.gguf", architecture)
     assert load_model(str(path)).architecture == architecture
-
-
-def test_an_mtp_head_of_a_type_that_we_cannot_run_is_stepped_over(edited):
-    keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
-    model = load_model(edited(BONSAI, keys, {"blk.4.nextn.eh_proj.weight": opaque((128, 256), 11, 128 * 110)}))
-    assert len(model.architecture.recurrent_layers) == 4
 
 
 def test_sampling_defaults_and_end_tokens(edited):
@@ -175,8 +169,8 @@ def test_a_rotated_embedding_is_tied_only_in_version_2(edited, refusal):
         ({"llama.feed_forward_length": 100}, "feed-forward width is 100"),
         ({"llama.rope.dimension_count": 64}, "RoPE turns 64 values"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base is nan"),
-        ({"llama.rope.scaling.type": "yarn"}, "rope.scaling.type = 'yarn' is not supported"),
-        ({"llama.rope.scaling.factor": 4.0}, "rope.scaling.factor = 4.0 is not supported"),
+        ({"llama.rope.scaling.type": "longrope"}, "rope.scaling.type = 'longrope' is not supported"),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "rope.scaling.attn_factor = 2.0 is not supported"),
         ({"llama.expert_count": 8}, "expert_count = 8 is not supported"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer.ggml.model = 'bert' is not supported"),
         ({"tokenizer.ggml.pre": "tekken"}, "pre-tokenizer 'tekken' is not supported"),
@@ -198,7 +192,7 @@ def test_refused_settings(edited, refusal, keys, cause):
     [
         ({"token_embd.weight": None}, "token_embd.weight is missing"),
         ({"blk.0.attn_q.bias": plain_tensor(np.ones(128), "F32")}, "'blk.0.attn_q.bias' is not supported"),
-        ({"rope_freqs.weight": plain_tensor(np.ones(16), "F32")}, "'rope_freqs.weight' is not supported"),
+        ({"rope_freqs.weight": plain_tensor(np.ones(8), "F32")}, "rope_freqs.weight has shape [8]"),
         ({"output.weight": plain_tensor(np.ones((768, 96)), "MXFP4")}, "output.weight has type MXFP4"),
         ({"output_norm.weight": plain_tensor(np.ones(96), "Q8_0")}, "has type Q8_0; supported are F32, F16, BF16"),
         ({"output.weight": replace(LLAMA[1]["output.weight"], type_id=99)}, "unknown type 99"),
@@ -209,12 +203,6 @@ def test_refused_settings(edited, refusal, keys, cause):
 )
 def test_refused_tensors(edited, refusal, tensors, cause):
     assert cause in refusal(edited(LLAMA, tensors=tensors))
-
-
-def test_a_side_mtp_file_is_named(edited, refusal):
-    without_trunk = {name: None for name in BONSAI[1] if name.startswith("blk.")}
-    keys = {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
-    assert "only an MTP head" in refusal(edited(BONSAI, keys, without_trunk))
 
 
 def test_type_ids_and_sizes_equal_the_gguf_packages():

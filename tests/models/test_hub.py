@@ -29,7 +29,6 @@ BONSAI_FILES = [
     "B-mmproj-Q8_0.gguf",
     "mtp-B-Q8_0.gguf",
     "B-F32-00001-of-00002.gguf",
-    "B-F32-00002-of-00002.gguf",
 ]
 
 
@@ -88,7 +87,7 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
     [
         ("prism/bonsai:Q8_0", "no file matches Q8_0; the repository has 'B-BF16.gguf'"),
         ("prism/bonsai:Q3_K_M", "the type Q3_K_M is not supported"),
-        ("prism/bonsai:F32", "in several parts"),
+        ("prism/bonsai:F32", "lacks the part 'B-F32-00002-of-00002.gguf'"),
         ("prism/bonsai:B", "several files match B"),
         ("prism/absent", "no such file, folder or repository"),
         ("prism/bad..name", "prism/bad..name"),

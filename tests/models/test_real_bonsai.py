@@ -38,8 +38,8 @@ def check_header(model):
     # A grafted file has an MTP head as layer 64.
     trunk = {name: (t.shape, t.type_name) for name, t in file.tensors.items() if not name.startswith("blk.64.")}
     assert trunk == {name: (shape, kind if listed == "Q" else listed) for name, shape, listed in bonsai_tensors()}
-    assert sum(tensor.size_bytes for tensor in model.tensors.values()) == DATA_BYTES[kind]
-    assert model.architecture == bonsai_architecture()
+    assert sum(tensor.size_bytes for name, tensor in model.tensors.items() if "blk.64." not in name) == DATA_BYTES[kind]
+    assert model.architecture == bonsai_architecture(mtp=len(trunk) < len(file.tensors))
     hadamard = model.hadamard
     assert (hadamard.block_size, sorted(hadamard.signs), len(hadamard.rotated)) == (1024, [5120, 6144, 17408], 401)
     assert hadamard.rotated_embedding and hadamard.grouped_values

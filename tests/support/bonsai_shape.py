@@ -11,12 +11,12 @@ from pathlib import Path
 from bonsaiq.models.description import DeltaNet
 from tests.support import gguf_writer as writer
 from tests.support.paths import DATA
-from tests.support.random_models import gain, qwen35, random_for, random_values, sapling_text_metadata
+from tests.support.random_models import gain, qwen35, random_for, random_values, sapling_text_metadata, stored_shapes
 
 LAYERS, VOCAB, CONTEXT = 64, 248320, 262144
 
 
-def bonsai_architecture(layers=LAYERS, vocab=VOCAB):
+def bonsai_architecture(layers=LAYERS, vocab=VOCAB, mtp=False):
     return qwen35(
         layers,
         width=5120,
@@ -27,6 +27,7 @@ def bonsai_architecture(layers=LAYERS, vocab=VOCAB):
         head_size=256,
         rope_dimensions=64,
         delta_net=DeltaNet(key_heads=16, value_heads=48, head_size=128, conv_kernel=4),
+        draft_head=mtp,
     )
 
 
@@ -45,7 +46,16 @@ def _ternary_bytes(kind, name, rows, columns):
     return blocks[rng.integers(len(blocks), size=rows * columns // 128 * len(blocks) // pool)]
 
 
-def bonsai_shape_parts(kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None):
+def _head_tensor(name, shape):
+    """Q8_0, as most grafted heads are, with blocks drawn from a pool."""
+    if len(shape) == 1:
+        return writer.plain_tensor(random_values(name, shape), "F32")
+    pool = writer.plain_tensor(random_values(name, (64, shape[1])), "Q8_0")
+    blocks, count = pool.make_bytes().reshape(-1, 34), shape[0] * shape[1] // 32
+    return writer.TensorRecord(shape, pool.type_id, 34 * count, lambda: random_for(name).choice(blocks, count))
+
+
+def bonsai_shape_parts(kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None, mtp=False):
     """Metadata and tensors for `write_gguf`. Without a `template`, the file gets Sapling's."""
     tensors, rotated = {}, []
     for name, dimensions, tensor_kind in bonsai_tensors():
@@ -58,10 +68,14 @@ def bonsai_shape_parts(kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None):
         else:
             tensors[name] = writer.plain_tensor(random_values(name, shape), tensor_kind)
     rotated.remove("token_embd.weight")
+    architecture = bonsai_architecture(layers, vocab, mtp)
+    for name, shape in stored_shapes(architecture).items():
+        if name.startswith(f"blk.{layers}."):
+            tensors[name] = _head_tensor(name, shape)
 
     signs = {width: random_for(str(width)).choice([-1, 1], width) for width in (5120, 6144, 17408)}
     metadata = (
-        writer.architecture_metadata(bonsai_architecture(layers, vocab), CONTEXT)
+        writer.architecture_metadata(architecture, CONTEXT)
         | {"general.name": "Bonsai 2 27B shape, random weights"}
         | writer.hadamard_metadata(1024, signs, rotated)
         | sapling_text_metadata(vocab, template, filler=lambda token: (f"Ġx{token}", 1))
@@ -69,8 +83,8 @@ def bonsai_shape_parts(kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None):
     return metadata, tensors
 
 
-def write_bonsai_shape(path, kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None):
-    return writer.write_gguf(path, *bonsai_shape_parts(kind, layers, vocab, template))
+def write_bonsai_shape(path, kind="PQ2_0", layers=LAYERS, vocab=VOCAB, template=None, mtp=False):
+    return writer.write_gguf(path, *bonsai_shape_parts(kind, layers, vocab, template, mtp))
 
 
 def main():
@@ -80,8 +94,10 @@ def main():
     parser.add_argument("--layers", type=int, default=LAYERS, help="a multiple of 4")
     parser.add_argument("--vocab", type=int, default=VOCAB)
     parser.add_argument("--template", type=Path, help="a file with the chat template; by default Sapling's")
+    parser.add_argument("--mtp", action="store_true", help="graft a Q8_0 MTP head on")
     args = parser.parse_args()
-    write_bonsai_shape(args.out, args.type, args.layers, args.vocab, args.template and args.template.read_text())
+    template = args.template and args.template.read_text()
+    write_bonsai_shape(args.out, args.type, args.layers, args.vocab, template, args.mtp)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,7 @@ def architecture_metadata(a, context):
     """The keys for an Architecture. Every fourth layer of a qwen35 model has attention, unless it says otherwise."""
     layers = len(a.recurrent_layers)
     keys = {
-        "block_count": layers,
+        "block_count": layers + a.draft_head,
         "context_length": context,
         "embedding_length": a.width,
         "feed_forward_length": a.ffn_width,
@@ -112,6 +112,8 @@ def architecture_metadata(a, context):
         "rope.dimension_count": a.rope_dimensions,
         "rope.freq_base": a.rope_base,
     }
+    if a.draft_head:
+        keys["nextn_predict_layers"] = 1
     if d := a.delta_net:
         pairs = a.rope_dimensions // 2
         keys |= {
@@ -124,7 +126,7 @@ def architecture_metadata(a, context):
             "ssm.inner_size": d.value_heads * d.head_size,
         }
         if a.recurrent_layers != tuple(layer % 4 != 3 for layer in range(layers)):
-            keys["attention.recurrent_layers"] = list(a.recurrent_layers)
+            keys["attention.recurrent_layers"] = list(a.recurrent_layers) + [False] * a.draft_head
     return {"general.architecture": a.name, "general.quantization_version": 2} | {
         f"{a.name}.{key}": value for key, value in keys.items()
     }

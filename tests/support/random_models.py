@@ -8,9 +8,10 @@ import gguf
 import numpy as np
 
 from bonsaiq.models.description import Architecture, DeltaNet, TensorType
-from bonsaiq.models.folder_model import stored_name
+from bonsaiq.models.families import FAMILIES
+from bonsaiq.models.folder_config import checkpoint_name
 from bonsaiq.models.gguf_file import TYPE_IDS, read_gguf
-from bonsaiq.models.layout import tensor_shapes
+from bonsaiq.models.layout import role, tensor_shapes
 from tests.support import gguf_writer as writer
 from tests.support.paths import DATA, SAPLING
 from tests.support.reference_model import dequantise_blocks
@@ -87,13 +88,13 @@ def sapling_text_metadata(vocab_size, template=None, **options):
     }
 
 
-def _shapes(architecture, tied):
-    """By name in a GGUF file, rows first."""
-    ffn_norm = "post_attention_norm" if architecture.name == "qwen35" else "ffn_norm"
+def stored_shapes(architecture, tied=False):
+    """By name in a GGUF file, rows first. An MTP head uses the trunk's tables."""
+    left_out = {"rope_freqs.weight", "nextn.embed_tokens.weight", "nextn.shared_head_head.weight"}
     return {
-        name.replace("ffn_norm", ffn_norm): shape[::-1]
+        FAMILIES[architecture.name].gguf_name(name): shape[::-1]
         for name, shape in tensor_shapes(architecture).items()
-        if not (tied and name == "output.weight")
+        if role(name) not in left_out and not (tied and name == "output.weight")
     }
 
 
@@ -124,11 +125,17 @@ def _random_blocks(name, shape, kind, size):
 
 
 def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, context=2048):
-    """Metadata and tensors, which a test may edit before `write_gguf`. `kind` is the type of the large matrices."""
+    """Metadata and tensors, which a test may edit before `write_gguf`. `kind` is the type of the large matrices.
+
+    Those of an MTP head are Q8_0, and never rotated.
+    """
     tensors, rotated = {}, []
-    for name, shape in _shapes(architecture, tied).items():
+    for name, shape in stored_shapes(architecture, tied).items():
         if len(shape) == 1 or any(part in name for part in ("conv1d", "alpha", "beta")):
             tensors[name] = writer.plain_tensor(random_values(name, shape), "F32")
+            continue
+        if name.startswith(f"blk.{len(architecture.recurrent_layers)}."):
+            tensors[name] = writer.plain_tensor(random_values(name, shape), "Q8_0")
             continue
         rotated.append(name)
         if kind in writer.TERNARY:
@@ -168,11 +175,11 @@ def write_safetensors(path, tensors, kind):
 def write_random_folder(folder, architecture, kind="BF16", *, tied=False, shards=1, context=2048):
     """The llama model that `write_random_gguf` writes, as Hugging Face stores it."""
     a, tensors = architecture, {}
-    for name, shape in _shapes(a, tied).items():
+    for name, shape in stored_shapes(a, tied).items():
         values = _values(name, shape, tied)
         if name.endswith(("attn_q.weight", "attn_k.weight")):  # GGUF turns adjacent pairs, Hugging Face halves.
             values = values.reshape(-1, a.head_size // 2, 2, a.width).swapaxes(1, 2).reshape(shape)
-        tensors[stored_name(name)] = values
+        tensors[checkpoint_name(a, name)] = values
 
     folder.mkdir(parents=True, exist_ok=True)
     parts = [f"model-{part + 1:05}-of-{shards:05}.safetensors" for part in range(shards)]

@@ -57,6 +57,7 @@ def _silu(x):
 class ReferenceModel:
     def __init__(self, model):
         self.architecture, self.tensors, self.hadamard = model.architecture, model.tensors, model.hadamard
+        self.head = f"blk.{len(model.architecture.recurrent_layers)}."
 
     def logits(self, tokens):
         """float32[len(tokens), vocab]: at each position, the logits for the next token."""
@@ -66,19 +67,46 @@ class ReferenceModel:
         """The state that the output layer reads."""
         x = self.embed(tokens)
         for layer, recurrent in enumerate(self.architecture.recurrent_layers):
-            block = f"blk.{layer}."
-            mixer = self._delta_net if recurrent else self._attention
-            x = x + mixer(block, self._norm(block + "attn_norm.weight", x))
-            u = self._norm(block + "ffn_norm.weight", x)
-            gated = _silu(self._product(block + "ffn_gate.weight", u)) * self._product(block + "ffn_up.weight", u)
-            x = x + self._product(block + "ffn_down.weight", gated)
+            x = self._layer(f"blk.{layer}.", self._delta_net if recurrent else self._attention, x)
         return self._norm("output_norm.weight", x)
 
-    def embed(self, tokens):
-        rows = dequantise(self.tensors["token_embd.weight"], list(tokens))
-        if self.hadamard and self.hadamard.rotated_embedding:
+    def draft_logits(self, tokens, chained=0):
+        """At each position, the MTP head's logits for the next token.
+
+        The head reads a position's token and the trunk's state of the position before, which is zero at the start.
+        The last `chained` positions read the head's own state in its place, as second and later drafts do.
+        """
+        states = np.pad(self.hidden(tokens)[: len(tokens) - 1 - chained], ((1, 0), (0, 0)))
+        for _ in range(chained):
+            states = np.vstack([states, self._head(tokens[: len(states)], states)[-1]])
+        return self._product(self._heads_own("shared_head_head", "output.weight"), self._head(tokens, states))
+
+    def embed(self, tokens, table="token_embd.weight"):
+        rows = dequantise(self.tensors[table], list(tokens))
+        if table == "token_embd.weight" and self.hadamard and self.hadamard.rotated_embedding:
             return self.hadamard.signs[rows.shape[1]] * hadamard_transform(rows, self.hadamard.block_size)
         return rows
+
+    def _heads_own(self, name, otherwise):
+        own = f"{self.head}nextn.{name}.weight"
+        return own if own in self.tensors else otherwise
+
+    def _head(self, tokens, states):
+        embedded = self.embed(tokens, self._heads_own("embed_tokens", "token_embd.weight"))
+        halves = (
+            self._norm(self.head + "nextn.enorm.weight", embedded),
+            self._norm(self.head + "nextn.hnorm.weight", states),
+        )
+        x = self._layer(
+            self.head, self._attention, self._product(self.head + "nextn.eh_proj.weight", np.hstack(halves))
+        )
+        return self._norm(self._heads_own("shared_head_norm", "output_norm.weight"), x)
+
+    def _layer(self, block, mixer, x):
+        x = x + mixer(block, self._norm(block + "attn_norm.weight", x))
+        u = self._norm(block + "ffn_norm.weight", x)
+        gated = _silu(self._product(block + "ffn_gate.weight", u)) * self._product(block + "ffn_up.weight", u)
+        return x + self._product(block + "ffn_down.weight", gated)
 
     def _rotated(self, name):
         return self.hadamard is not None and name in self.hadamard.rotated
@@ -89,23 +117,39 @@ class ReferenceModel:
         tied = name == "output.weight" and name not in self.tensors
         tensor = self.tensors["token_embd.weight" if tied else name]
         starts = range(0, tensor.rows, _ROWS_AT_ONCE)
-        return np.hstack([x @ dequantise(tensor, slice(start, start + _ROWS_AT_ONCE)).T for start in starts])
+        y = np.hstack([x @ dequantise(tensor, slice(start, start + _ROWS_AT_ONCE)).T for start in starts])
+        bias = name.replace(".weight", ".bias")
+        return y + self._vector(bias) if bias in self.tensors else y
 
     def _vector(self, name):
         return dequantise(self.tensors[name])[0]
 
     def _norm(self, name, x):
-        return self._vector(name) * x / np.sqrt((x * x).mean(-1, keepdims=True) + self.architecture.norm_epsilon)
+        a = self.architecture
+        weights = self._vector(name) + (0 if "ssm_norm" in name else a.norm_offset)
+        return weights * x / np.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
+
+    def _frequencies(self):
+        a = self.architecture
+        pairs = np.arange(a.rope_dimensions // 2)
+        frequencies = a.rope_base ** (-pairs / len(pairs))
+        if "rope_freqs.weight" in self.tensors:
+            frequencies /= self._vector("rope_freqs.weight")
+        if yarn := a.yarn:
+            return frequencies * np.interp(pairs, (yarn.ramp_start, yarn.ramp_end), (1, 1 / yarn.factor))
+        if (s := a.rope_scaling) and s.original_context:
+            turns = frequencies * s.original_context / (2 * np.pi)
+            return frequencies * np.interp(turns, (s.low_freq_factor, s.high_freq_factor), (1 / s.factor, 1))
+        return frequencies / s.factor if s else frequencies
 
     def _rope(self, x):
         """x is [positions, heads, head size]."""
         a = self.architecture
-        pairs = np.arange(a.rope_dimensions // 2)
-        angles = np.arange(len(x))[:, None, None] * a.rope_base ** (-pairs / len(pairs))
+        angles, pairs = np.arange(len(x))[:, None, None] * self._frequencies(), np.arange(a.rope_dimensions // 2)
         first, second = (2 * pairs, 2 * pairs + 1) if a.rope_adjacent else (pairs, pairs + len(pairs))
+        points = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles) * (a.yarn.magnitude if a.yarn else 1)
         turned = x.copy()
-        turned[..., first] = x[..., first] * np.cos(angles) - x[..., second] * np.sin(angles)
-        turned[..., second] = x[..., first] * np.sin(angles) + x[..., second] * np.cos(angles)
+        turned[..., first], turned[..., second] = points.real, points.imag
         return turned
 
     def _attention(self, block, u):
@@ -130,14 +174,17 @@ class ReferenceModel:
         d, n = self.architecture.delta_net, len(u)
         beta = _sigmoid(self._product(block + "ssm_beta.weight", u))
         rate = np.logaddexp(0, self._product(block + "ssm_alpha.weight", u) + self._vector(block + "ssm_dt.bias"))
-        decay = np.exp(self._vector(block + "ssm_a") * rate)
+        in_logs = block + "ssm_a_log" in self.tensors
+        decay = np.exp(
+            rate * (-np.exp(self._vector(block + "ssm_a_log")) if in_logs else self._vector(block + "ssm_a"))
+        )
 
         padded = np.pad(self._product(block + "attn_qkv.weight", u), ((d.conv_kernel - 1, 0), (0, 0)))
         taps = dequantise(self.tensors[block + "ssm_conv1d.weight"])
         mixed = _silu(sum(padded[tap : tap + n] * taps[:, tap] for tap in range(d.conv_kernel)))
         q, k, v = np.split(mixed.reshape(n, -1, d.head_size), [d.key_heads, 2 * d.key_heads], 1)
-        # Value head j reads key head j mod key_heads.
-        key_head = np.arange(d.value_heads) % d.key_heads
+        heads = np.arange(d.value_heads)
+        key_head = heads // (d.value_heads // d.key_heads) if d.grouped_heads else heads % d.key_heads
         q, k = ((y / np.sqrt((y * y).sum(-1, keepdims=True) + 1e-6))[:, key_head] for y in (q, k))
         q /= d.head_size**0.5
 
