@@ -20,7 +20,7 @@ def check_download(path: Path) -> None:
     with path.open("rb") as file:
         start = file.read(256)
     if not start:
-        raise ModelError("it is empty; download it again")
+        raise ModelError("it is empty")
     start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if start.startswith(b"version https://git-lfs"):
         raise ModelError("it is a Git LFS pointer, not the file itself; run `git lfs pull`, or use `bonsaiq pull`")

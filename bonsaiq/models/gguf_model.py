@@ -9,8 +9,8 @@ from bonsaiq.models.fields import Fields
 from bonsaiq.models.gguf_architecture import mtp_layers, read_architecture, read_family
 from bonsaiq.models.gguf_parts import read_parts
 from bonsaiq.models.gguf_vocabulary import Vocabulary, read_vocabulary
-from bonsaiq.models.hadamard import OUTPUT, read_hadamard
-from bonsaiq.models.layout import MAX_CONTEXT, check_geometry, select_tensors, tensor_shapes
+from bonsaiq.models.hadamard import read_hadamard
+from bonsaiq.models.layout import MAX_CONTEXT, check_geometry, select_tensors, stacked_in, tensor_shapes
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -42,9 +42,11 @@ def load_gguf(path: Path, name: str) -> Model:
     # Drafts of any depth come from the first MTP layer.
     unused = tuple(f"blk.{layer}." for layer in mtp[1:])
     stored = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(unused)}
-    tensors = select_tensors(tensor_shapes(architecture), stored, family.gguf_name)
+    shapes = tensor_shapes(architecture)
+    tensors = select_tensors(shapes, stored, family.gguf_name)
     if hadamard := read_hadamard(file.metadata, file.tensors):
-        hadamard = replace(hadamard, rotated=hadamard.rotated & {*tensors, OUTPUT})
+        rotated = {part for listed in hadamard.rotated for part in stacked_in(listed, shapes) or [listed]}
+        hadamard = replace(hadamard, rotated=frozenset(rotated & shapes.keys()))
     context = file.metadata.integer(f"{family.name}.context_length", high=MAX_CONTEXT)
     vocabulary = read_vocabulary(file.metadata)
     tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, architecture.vocab_size)

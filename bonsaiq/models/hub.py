@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors
 from bonsaiq.models import folder_model
 from bonsaiq.models.fields import shown
 from bonsaiq.models.gguf_parts import part_names, whole_name
+from bonsaiq.models.mtp import has_head
 from bonsaiq.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,9 @@ def _cached(name: HubName) -> Path | None:
         else:
             needed = _choose_gguf(name, files)
             path = folder / needed[0]
+            # A whole model stands in for a head only if it has one. Otherwise the Hub may still have a side file.
+            if name.mtp and not _MTP_HEAD.search(needed[0]) and not has_head(path):
+                return None
     except (errors.LocalEntryNotFoundError, errors.HFValidationError, ModelError):
         return None
     return path if files.issuperset(needed) else None

@@ -1,7 +1,8 @@
 """The tensors that an architecture needs, and the geometries that the engine can run."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bonsaiq.models.description import Architecture, Tensor, TensorType
@@ -19,6 +20,13 @@ OPTIONAL = {
     "nextn.shared_head_norm.weight",
     "nextn.embed_tokens.weight",
     "nextn.shared_head_head.weight",
+}
+# llama.cpp's converter may stack tensors that read the same input, row after row.
+_STACKS = {
+    "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
+    "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
+    "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+    "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
 }
 # Input width first.
 Shapes = dict[str, tuple[int, ...]]
@@ -130,6 +138,9 @@ def select_tensors(
 ) -> dict[str, Tensor]:
     """Check `stored` against `shapes`. A spare tensor is refused, since ignoring it would give wrong logits."""
     spare, tensors = dict(stored), {}
+    for name in stored:
+        if parts := stacked_in(name, shapes):
+            spare |= _unstacked(name, spare.pop(name), {part: shapes[part] for part in parts}, stored)
     for name, shape in shapes.items():
         if found := spare.pop(stored_name(name), None):
             tensors[name] = _checked(stored_name(name), found, shape)
@@ -140,9 +151,27 @@ def select_tensors(
     return tensors
 
 
+def stacked_in(name: str, shapes: Shapes) -> list[str]:
+    """The tensors of `shapes` that the stored tensor `name` is a stack of, if it is one."""
+    parts = [name.removesuffix(role(name)) + part for part in _STACKS.get(role(name), ())]
+    return parts if all(part in shapes for part in parts) else []
+
+
+def _unstacked(name: str, stack: StoredTensor, parts: Shapes, stored: Container[str]) -> dict[str, StoredTensor]:
+    *columns, _ = next(iter(parts.values()))
+    kind = _checked(name, stack, (*columns, sum(shape[-1] for shape in parts.values()))).type
+    tensors, offset = {}, stack.offset
+    for part, shape in parts.items():
+        if part in stored:
+            raise ModelError(f"tensor {part} is also part of {name}")
+        tensors[part] = replace(stack, shape=shape, offset=offset)
+        offset += kind.size_bytes(math.prod(shape))
+    return tensors
+
+
 def role(name: str) -> str:
     """A tensor's name within its layer."""
-    return name.split(".", 2)[2] if name.startswith("blk.") else name
+    return name.split(".", 2)[-1] if name.startswith("blk.") else name
 
 
 def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:

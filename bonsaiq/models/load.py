@@ -1,6 +1,7 @@
 """From what the user typed to a checked model."""
 
 import os
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = N
 def _read_template(path: Path) -> str:
     with reading(str(path)):
         template = read_text(path)
-        if "{{" not in template or template.lstrip().startswith('{"') or path.suffix.lower() == ".json":
+        if "{{" not in template or re.match(r'\s*\{\s*"', template):  # A name such as "chatml", or JSON.
             raise ModelError("it is not a chat template; give a file of Jinja, such as a chat_template.jinja")
     return template
 

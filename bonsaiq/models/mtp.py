@@ -11,6 +11,11 @@ from bonsaiq.models.layout import head_shapes, select_tensors
 from bonsaiq.protocol.errors import ModelError
 
 
+def has_head(path: Path) -> bool:
+    metadata = read_parts(path)[0].metadata
+    return bool(mtp_layers(metadata, read_family(metadata)))
+
+
 def with_side_head(model: Model, path: Path) -> Model:
     """The head at `path` replaces any that the model has. The file may be a whole model, whose trunk is ignored."""
     if path.is_dir():

@@ -7,9 +7,11 @@ import pytest
 from bonsaiq.models.description import DeltaNet, TensorType
 from bonsaiq.models.gguf_file import TYPE_IDS
 from bonsaiq.models.load import load_model
+from bonsaiq.protocol.errors import ModelError
 from tests.support import random_models
 from tests.support.gguf_writer import TensorRecord, plain_tensor, write_gguf
 from tests.support.paths import DATA, SAPLING
+from tests.support.reference_model import ReferenceModel
 
 LLAMA = random_models.gguf_parts(random_models.llama(1), "Q8_0")
 BONSAI = random_models.gguf_parts(random_models.qwen35(), "PQ2_0", hadamard_block=64)
@@ -78,6 +80,18 @@ def test_a_list_of_recurrent_layers_overrides_the_interval(tmp_path):
     architecture = random_models.qwen35(recurrent_layers=(False, True, False))
     path = random_models.write_random_gguf(tmp_path / "m.gguf", architecture)
     assert load_model(str(path)).architecture == architecture
+
+
+def test_a_stack_of_rotated_queries_keys_and_values(edited):
+    names = [f"blk.3.attn_{part}.weight" for part in "qkv"]
+    data = np.vstack([BONSAI[1][name].make_bytes() for name in names])
+    stack = {"blk.3.attn_qkv.weight": TensorRecord((384, 128), 142, data.nbytes, lambda: data)}
+    expected = ReferenceModel(load_model(edited(BONSAI))).logits([1, 2, 3])
+    keys = {H + "weight_names": [*(name for name in NAMES if name not in names), *stack]}
+    model = load_model(edited(BONSAI, keys, stack | dict.fromkeys(names)))
+    assert np.array_equal(ReferenceModel(model).logits([1, 2, 3]), expected)
+    with pytest.raises(ModelError, match="is also part of"):
+        load_model(edited(BONSAI, keys, stack))
 
 
 def test_sampling_defaults_and_end_tokens(edited):

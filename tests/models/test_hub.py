@@ -12,6 +12,7 @@ from huggingface_hub import constants, hf_api
 
 from bonsaiq.models.load import load_model
 from tests.support import random_models
+from tests.support.gguf_writer import write_split_gguf
 from tests.support.mock_hub import MockHub
 from tests.support.paths import SAPLING
 
@@ -96,6 +97,27 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
 def test_refusals_download_nothing(hub, refusal, spec, cause):
     assert cause in refusal(spec)
     assert hub.downloads == []
+
+
+def test_every_part_of_a_split_model_is_fetched(hub, tmp_path):
+    parts = write_split_gguf(tmp_path / "m-Q8_0.gguf", *random_models.gguf_parts(random_models.llama(1), "Q8_0"), 2)
+    hub.repos["acme/split"] = {f"Q8_0/{part.name}": part.read_bytes() for part in parts}
+    files = load_model("acme/split:Q8_0").files
+    assert hub.downloads == list(hub.repos["acme/split"])
+    files[1].unlink()
+    assert load_model("acme/split:Q8_0").files == files
+
+
+def test_an_mtp_head_is_a_side_file_or_else_a_whole_model(hub):
+    hub.repos["acme/grafted"] = {"B-PQ2_0-MTP.gguf": GGUF}
+    for mtp, file in {"prism/bonsai:Q8_0": "mtp-B-Q8_0.gguf", "acme/grafted": "B-PQ2_0-MTP.gguf"}.items():
+        assert load_model("prism/bonsai:PQ2_0", mtp).tensors["blk.4.nextn.eh_proj.weight"].path.name == file
+
+
+def test_a_cached_model_is_not_taken_for_its_repositorys_head(hub):
+    hub.repos["prism/bonsai"]["B-PQ2_0.gguf"] = SAPLING.with_name("sapling-PTQ1_0.gguf").read_bytes()
+    model = load_model("prism/bonsai", mtp="prism/bonsai")
+    assert model.tensors["blk.4.nextn.eh_proj.weight"].path.name == "mtp-B-Q8_0.gguf"
 
 
 def test_a_folder_brings_only_what_is_read(hub, llama):

@@ -81,6 +81,17 @@ def write_gguf(path, metadata, tensors, *, hollow=False):
     return path
 
 
+def write_split_gguf(path, metadata, tensors, count):
+    """The paths of the parts that stand for `path`."""
+    names, parts = list(tensors), []
+    for index in range(count):
+        keys = metadata if index == 0 else {"general.architecture": metadata["general.architecture"]}
+        keys = keys | {"split.no": index, "split.count": count, "split.tensors.count": len(names)}
+        part = path.with_stem(f"{path.stem}-{index + 1:05}-of-{count:05}")
+        parts.append(write_gguf(part, keys, {name: tensors[name] for name in names[index::count]}))
+    return parts
+
+
 def vocabulary_metadata(tokenizer, vocab_size, pre, filler=lambda token: (f"[PAD{token}]", 5)):
     """The keys for a parsed tokenizer.json. `filler` gives the text and type of an id that it does not have."""
     known = {token: (text, 1) for text, token in tokenizer["model"]["vocab"].items()}
