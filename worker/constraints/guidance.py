@@ -16,7 +16,7 @@ class GuidanceCompiler:
     """Holds one model's token trie. Any thread may call `create`.
 
     Nothing compiled is cached: a matcher's work limits count what it has not computed before, so a shared one would
-    make a job's fate depend on earlier jobs. Compiling takes about a millisecond.
+    make a job's fate depend on earlier jobs. Compiling takes a few milliseconds.
     """
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:

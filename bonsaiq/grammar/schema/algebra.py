@@ -251,6 +251,7 @@ class Algebra:
                 max(a.low, b.low),
                 least(a.high, b.high),
                 tuple(dict.fromkeys(a.witnesses + b.witnesses)),
+                a.expects_others or b.expects_others,
                 doubt=doubt,
             )
         self._spend(4)

@@ -194,7 +194,9 @@ class Assertions:
         unnamed = Object(others=tuple(keyed for keyed in patterned if keyed.term is not ANY))
         required = key_list(keywords["required"]) if "required" in keywords else []
         named |= {name: algebra.value_of(unnamed, name) for name in required if name not in named}
-        shape = Object(named, frozenset(required), unnamed.others, *_sizes(keywords, "Properties"))
+        low, high = _sizes(keywords, "Properties")
+        expects_others = "additionalProperties" in keywords or "patternProperties" in keywords
+        shape = Object(named, frozenset(required), unnamed.others, low, high, expects_others=expects_others)
         if place := keywords.get("propertyNames"):
             return algebra.intersect([shape], self._with_keys(self._read(place)))
         return [shape]

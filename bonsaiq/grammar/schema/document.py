@@ -110,7 +110,7 @@ class Document:
 
     def _absolute(self, reference: Place) -> tuple[str, str]:
         address, _, fragment = reference.value.partition("#")
-        self._budget.spend(3 + len(fragment) // 8)
+        self._budget.spend(8 + len(fragment) // 4)
         if not address:
             return reference.base, unquote(fragment)
         self._budget.spend(15 + (len(reference.base) + len(address)) // 8)

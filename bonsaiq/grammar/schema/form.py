@@ -10,7 +10,6 @@ from bonsaiq.grammar.schema.regex import Regex, Regexes
 class Rule:
     name: str  # a hint: neither unique nor safe to print
     place: Place
-    unconstrained: bool
     options: list["Option"] = field(default_factory=list)
 
 
@@ -57,6 +56,8 @@ class Member:
     key: str | Regex
     value: Rule
     required: bool
+    # Any other key, where the schema lists its keys and merely does not forbid more. Models invent these endlessly.
+    stray: bool
 
 
 @dataclass(frozen=True)

@@ -146,12 +146,8 @@ class _GbnfPrinter(Printer):
             raise option.keyword.unenforceable(f"together with the string's other conditions, {error}") from None
 
     def members(self, option: Members, rule: Rule) -> str:
-        """Keys of which the schema says nothing are left out: "any other key" takes dozens of rules to say."""
-        kept = tuple(
-            member
-            for member in option.members
-            if member.required or member.key is not self.regexes.anything or not member.value.unconstrained
-        )
+        """Stray keys are left out: "any other key" takes dozens of rules to say."""
+        kept = tuple(member for member in option.members if not member.stray)
         return super().members(replace(option, members=kept) if len(kept) >= max(option.low, 1) else option, rule)
 
     def free_key(self, keys: Regex, names: tuple[str, ...], rule: Rule) -> str:
@@ -166,7 +162,7 @@ class _GbnfPrinter(Printer):
         # The first required entry is the one without a comma.
         comma, first = self.mark(","), next(index for index, entry in enumerate(entries) if entry.required)
         items = []
-        for index, (text, needed, repeats) in enumerate(entries):
+        for index, (text, needed, repeats, _) in enumerate(entries):
             with_comma = sequence(text, comma) if index < first else sequence(comma, text)
             if index == first:
                 items.append(sequence(text, self.repeat(with_comma, 0, None if repeats else 0)))
@@ -190,7 +186,7 @@ class _GbnfPrinter(Printer):
 
         def body(index: int, count: int) -> str:
             self.regexes.budget.spend(30)
-            text, required, repeats = entries[index]
+            text, required, repeats, _ = entries[index]
             after = min(count + 1, low) if high is None else count + 1
             options = []
             if high is None or after + required_from[index + 1] <= high:

@@ -22,12 +22,13 @@ _MARKS = {
     "}": ("close-object", rf"/{_GAP}\}}/"),
     "[": ("open-array", rf"/\[{_GAP}/"),
     "]": ("close-array", rf"/{_GAP}\]/"),
-    ",": ("comma", f"/ ?,{_GAP}/"),
-    ":": ("colon", f"/ ?:{_GAP}/"),
+    ",": ("comma", f"/,{_GAP}/"),
+    ":": ("colon", f"/:{_GAP}/"),
 }
 _PIECE = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*"|/[^/]*/|(\w+|[()])""")
 _PARAMETER_BITS = 64
 _MAX_COUNTED = 255
+_MAX_STRAYS = 16  # in a row
 
 
 def print_schema(form: Form, name: str) -> str:
@@ -163,11 +164,11 @@ class _LarkPrinter(Printer):
         counted = self._parametric(self.reserve(f"{rule.name}-count"), f"{after}::incr({upper})") if room else after
 
         options = []
-        for bit, (text, needed, _) in enumerate(tracked[:bits]):
+        for bit, (text, needed, *_) in enumerate(tracked[:bits]):
             step = f"{text} {after if needed else counted}::set_bit({bit})"
             options.append(_when(step, f"bit_clear({bit})", "" if needed else has_room))
         if ordered:
-            for position, (text, _, _) in enumerate(ordered):
+            for position, (text, *_) in enumerate(ordered):
                 move = self._parametric(
                     self.reserve(f"{rule.name}-move"), f"{after}::bit_or({position + 1 << bits:#x})"
                 )
@@ -188,7 +189,8 @@ class _LarkPrinter(Printer):
         elif repeating and room is None:
             # A loop, not a recursion, so that a long map costs no more for each key.
             one = self.define(f"{rule.name}-other", either(repeating))
-            run = self.define(f"{rule.name}-others", sequence(one, self.repeat(sequence(comma, one), 0, None)))
+            most = _MAX_STRAYS - 1 if any(entry.stray for entry in entries) else None
+            run = self.define(f"{rule.name}-others", sequence(one, self.repeat(sequence(comma, one), 0, most)))
             if not options:
                 del self.bodies[entry], self.bodies[after]
                 return self.enclose(signs, run, empty=empty)

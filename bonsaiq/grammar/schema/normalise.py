@@ -118,7 +118,7 @@ class _Normaliser:
         if term not in self._rules:
             self._spend(10)
             place = self._reader.place(term)
-            self._rules[term] = Rule("value" if term is ANY else _name(place), place, unconstrained=term is ANY)
+            self._rules[term] = Rule("value" if term is ANY else _name(place), place)
             self._pending.append(term)
         return self._rules[term]
 
@@ -216,6 +216,7 @@ class _Normaliser:
             choices = [chosen for variant in variants for chosen in self._witnessed(variant, witness)]
             variants = least_demanding(self._regexes.budget, choices, _slot_demands)[:_MAX_WITNESS_CHOICES]
         options: list[Option] = []
+        any_other = _Slot(self._regexes.anything, ANY, False)
         for variant in variants:
             self._spend(8 * len(variant))
             # A grammar cannot keep free keys distinct, so each kind counts once towards the minimum.
@@ -223,7 +224,11 @@ class _Normaliser:
                 raise rule.place.too_complex(
                     f"`minProperties` asks for {shape.low} distinct keys, and only declared keys can be kept so"
                 )
-            members = tuple(Member(key, self._rule(term), required) for key, term, required in variant)
+            listed = bool(shape.named) and not shape.expects_others
+            members = tuple(
+                Member(slot.key, self._rule(slot.term), slot.required, stray=listed and slot == any_other)
+                for slot in variant
+            )
             names = tuple(slot.key for slot in variant if isinstance(slot.key, str))
             options.append(Members(members, names, shape.low, shape.high))
         return options

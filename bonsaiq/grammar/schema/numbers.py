@@ -66,7 +66,7 @@ class NumberSet:
         )
 
     def complement(self) -> list["NumberSet"]:
-        outside = [NumberSet(step=step) for step in self.avoided_steps]
+        outside = [NumberSet(step=step, integer=step == 1) for step in self.avoided_steps]
         if self.low:
             outside.append(NumberSet(high=self.low.opposite()))
         if self.high:

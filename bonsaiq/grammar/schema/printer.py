@@ -27,6 +27,7 @@ class Entry(NamedTuple):
     text: str
     required: bool
     repeats: bool
+    stray: bool = False
 
 
 class Expression(str):
@@ -192,14 +193,14 @@ class Printer(ABC):
             key = member.key
             spelled = self.literal(json_text(key)) if isinstance(key, str) else self.free_key(key, option.names, rule)
             text = sequence(spelled, self.mark(":"), self.reference(member.value))
-            entries.append(Entry(text, member.required, repeats=not isinstance(key, str)))
+            entries.append(Entry(text, member.required, not isinstance(key, str), member.stray))
         return self._entries("{}", entries, option.low, option.high, rule)
 
     def _entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
         self.regexes.budget.spend(25 * len(entries))
         if len(entries) > 1:
             return self.entries(signs, entries, low, high, rule)
-        text, required, repeats = entries[0] if entries else Entry("", False, False)
+        text, required, repeats, _ = entries[0] if entries else Entry("", False, False)
         more = self.repeat(sequence(self.mark(","), text), 0, high and high - 1) if repeats else ""
         return self.enclose(signs, sequence(text, more), empty=not (low or required))
 
@@ -329,11 +330,14 @@ class Printer(ABC):
                     node = node.parts[1]
                 return sequence(*self._join_letters([*items, node], spell, quoted))
             case Kind.ALT:
-                options = [spell(part) for part in node.parts]
+                options = [spell(part) for part in node.parts if self._can_match(part)]
                 return self.repeat(either(filter(None, options)), 0 if "" in options else 1, 1)
             case Kind.REPEAT:
-                return self.repeat(spell(node.parts[0]), node.low, node.high)
+                return self.repeat(spell(node.parts[0]), node.low, node.high) if self._can_match(node.parts[0]) else ""
         return self.combination(node, spell, quoted=quoted)
+
+    def _can_match(self, node: Regex) -> bool:
+        return node.plain or self.regexes.inhabited(node)
 
     def _join_letters(self, items: list[Regex], spell: Callable[[Regex], str], quoted: bool) -> list[str]:
         spelled, letters = [], ""

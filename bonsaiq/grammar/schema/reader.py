@@ -113,12 +113,12 @@ class Reader:
             return ()
         keywords = self._keywords(place)
         shapes = self._apply(keywords)
-        later = [keyword for keyword in keywords if _FIRST_DRAFT.get(keyword, 0) > self._document.draft]
-        if not later:
+        foreign = [keyword for keyword in keywords if not _has_keyword(self._document.draft, keyword)]
+        if not foreign:
             return shapes
         # The author means these keywords, but a validator of the declared draft skips them. Satisfy both.
-        declared = self._apply({keyword: at for keyword, at in keywords.items() if keyword not in later})
-        doubt = Doubt(keywords[later[0]], "the draft that `$schema` names does not have it")
+        declared = self._apply({keyword: at for keyword, at in keywords.items() if keyword not in foreign})
+        doubt = Doubt(keywords[foreign[0]], "this schema's draft does not have it")
         doubtful = [replace(shape, doubt=doubt) for shape in (*shapes, *declared)]
         return self.algebra.union([*self.algebra.intersect(shapes, declared), *doubtful])
 
@@ -209,7 +209,7 @@ class Reader:
     def _evaluations(self, keywords: Keywords, asker: Place, condition: Shapes) -> Iterator[tuple[Shapes, _Evaluated]]:
         """What a schema and its subschemas evaluate, each with the values for which that counts."""
         algebra = self.algebra
-        self._spend(10)
+        self._spend(25)
         yield condition, self._evaluated(keywords, asker)
         inner = [(self._document.resolve(keywords[k]), condition) for k in _REFERENCES if k in keywords]
         for keyword in ("allOf", "anyOf", "oneOf"):
@@ -239,6 +239,10 @@ class Reader:
         lengths = [len(value) for value in lists if isinstance(value, list)]
         to_end = len(lengths) < len(lists) or asker.key in keywords or {"items", "additionalItems"} <= keywords.keys()
         return _Evaluated(items=max(lengths, default=0), all_items=to_end)
+
+
+def _has_keyword(draft: int, keyword: str) -> bool:
+    return draft <= 7 if keyword == "dependencies" else draft >= _FIRST_DRAFT.get(keyword, 0)
 
 
 def _having(names: list[str]) -> Object:

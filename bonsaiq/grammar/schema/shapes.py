@@ -150,6 +150,8 @@ class Object(_Shape):
     low: int = 0
     high: int | None = None
     witnesses: tuple[Witness, ...] = ()
+    # The schema speaks of further keys, if only to allow them.
+    expects_others: bool = False
 
     def __hash__(self) -> int:
         return hash((frozenset(self.named.items()), self.required, self.others, self.low, self.high, self.witnesses))
