@@ -9,7 +9,27 @@ enum {
 };
 
 // How a file stores a tensor.
-typedef enum { BQ_F32, BQ_F16, BQ_BF16, BQ_Q8_0, BQ_Q2_0, BQ_PQ2_0, BQ_PTQ1_0 } bq_type;
+typedef enum {
+    BQ_F32,
+    BQ_F16,
+    BQ_BF16,
+    BQ_Q8_0,
+    BQ_Q2_0,
+    BQ_PQ2_0,
+    BQ_PTQ1_0,
+    BQ_Q1_0,
+    BQ_TQ1_0,
+    BQ_TQ2_0,
+    BQ_Q4_0,
+    BQ_Q4_1,
+    BQ_Q5_0,
+    BQ_Q5_1,
+    BQ_Q4_K,
+    BQ_Q5_K,
+    BQ_Q6_K,
+    BQ_IQ4_NL,
+    BQ_IQ4_XS
+} bq_type;
 
 typedef enum { BQ_KV_Q8, BQ_KV_F16 } bq_kv_type;
 

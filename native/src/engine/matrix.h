@@ -12,7 +12,7 @@ typedef struct {
     const uint8_t *panels;
     size_t panel_bytes;
     int rows, columns;
-    int bits, group, offset; // all 0 for floats
+    bq_format format; // all 0 for floats
     bq_element element;
     const float *signs; // non-NULL if the input is to be multiplied by these and Hadamard-transformed
 } bq_matrix;

@@ -16,6 +16,8 @@ enum {
     ITEMS_PER_THREAD = 64,
 };
 
+static const bq_format TERNARY = {.packing = BQ_SMALL_BYTES, .offset = 1, .group = BQ_LARGEST_GROUP};
+
 // Long enough for the clock speed to settle, whether the kernel is scalar or 512 bits wide.
 static const double PRODUCT_SECONDS = 0.04;
 
@@ -53,18 +55,16 @@ static void multiply(void *context, int begin, int end, int thread) {
     const bq_int_tile tile = {.out = sums,
                               .out_pitch = BQ_PANEL_ROWS,
                               .weights = probe->panel,
-                              .bits = 8,
-                              .offset = BQ_TERNARY_OFFSET,
+                              .format = TERNARY,
                               .activations = probe->activations,
                               .tokens = BQ_TILE_TOKENS,
-                              .group = BQ_LARGEST_GROUP,
                               .groups = COLUMNS / BQ_LARGEST_GROUP,
                               .ahead = probe->panel};
     for (int i = 0; i < (end - begin) * PRODUCTS_PER_ITEM; i++) probe->kernels->int_tile(&tile);
 }
 
 static bool make_operands(bq_probe *probe) {
-    const size_t groups = COLUMNS / BQ_LARGEST_GROUP, group_bytes = bq_panel_group_bytes(BQ_LARGEST_GROUP, 8);
+    const size_t groups = COLUMNS / BQ_LARGEST_GROUP, group_bytes = bq_block_bytes(TERNARY);
     probe->panel = bq_arena_take(&probe->memory, groups * group_bytes);
     probe->activations = bq_arena_take(&probe->memory, groups * bq_tile_group_bytes(BQ_LARGEST_GROUP, BQ_TILE_TOKENS));
     if (!probe->panel || !probe->activations) return false;
@@ -78,7 +78,7 @@ static bool make_operands(bq_probe *probe) {
     for (int i = 0; i < COLUMNS; i++) row[i] = (float)(i % 37 - 18);
     for (int token = 0; token < BQ_TILE_TOKENS; token++)
         probe->kernels->quantize(probe->activations, token, BQ_TILE_TOKENS, row, COLUMNS, BQ_LARGEST_GROUP,
-                                 BQ_TERNARY_OFFSET);
+                                 TERNARY.offset);
     return true;
 }
 

@@ -35,12 +35,12 @@ size_t bq_product_workspace_bytes(int rows, int columns) {
 }
 
 static size_t form_row_bytes(const bq_matrix *matrix) {
-    if (!matrix->bits) return matrix->columns * sizeof(float);
-    return matrix->columns / matrix->group * bq_tile_group_bytes(matrix->group, 1);
+    if (!matrix->format.packing) return matrix->columns * sizeof(float);
+    return matrix->columns / matrix->format.group * bq_tile_group_bytes(matrix->format.group, 1);
 }
 
 static bool same_form(const bq_matrix *a, const bq_matrix *b) {
-    return a->signs == b->signs && a->group == b->group && a->offset == b->offset;
+    return a->signs == b->signs && a->format.group == b->format.group && a->format.offset == b->format.offset;
 }
 
 static void prepare_row(const product *job, int token, float *workspace) {
@@ -62,11 +62,11 @@ static void prepare_row(const product *job, int token, float *workspace) {
             kernels->hadamard(workspace + columns, architecture->hadamard_block, columns);
             row = workspace + columns;
         }
-        if (matrix->bits) {
+        if (matrix->format.packing) {
             int first = token - token % BQ_TILE_TOKENS;
             kernels->quantize(job->forms[m] + first * form_row_bytes(matrix), token - first,
-                              bq_min(BQ_TILE_TOKENS, input->count - first), row, columns, matrix->group,
-                              matrix->offset);
+                              bq_min(BQ_TILE_TOKENS, input->count - first), row, columns, matrix->format.group,
+                              matrix->format.offset);
         } else {
             memcpy(job->forms[m] + token * form_row_bytes(matrix), row, form_row_bytes(matrix));
         }
@@ -94,7 +94,7 @@ static float *panel_sums(const panel_set *set, int panel) { return set->sums + p
 static const uint8_t *weights_at(const panel_set *set, int panel, int column) {
     const bq_matrix *matrix = set->matrix;
     return set->weights + panel * matrix->panel_bytes +
-           column / matrix->group * bq_panel_group_bytes(matrix->group, matrix->bits);
+           column / bq_block_columns(matrix->format) * bq_block_bytes(matrix->format);
 }
 
 static void multiply_floats(const panel_set *set) {
@@ -122,12 +122,10 @@ static bq_int_tile whole_panel(const panel_set *set, int panel) {
     return (bq_int_tile){.out = panel_sums(set, panel),
                          .out_pitch = BQ_PANEL_ROWS,
                          .weights = weights_at(set, panel, 0),
-                         .bits = matrix->bits,
-                         .offset = matrix->offset,
+                         .format = matrix->format,
                          .activations = set->form,
                          .tokens = set->tokens,
-                         .group = matrix->group,
-                         .groups = matrix->columns / matrix->group};
+                         .groups = matrix->columns / matrix->format.group};
 }
 
 // One tile of tokens: the weights stream from memory through the kernel, once.
@@ -143,20 +141,21 @@ static void multiply_slice(const panel_set *set, int panel, int column, const ui
     const bq_matrix *matrix = set->matrix;
     bq_int_tile tile = whole_panel(set, panel);
     tile.weights = weights_at(set, panel, column);
-    tile.groups = bq_min(SLICE_COLUMNS, matrix->columns - column) / tile.group;
-    if (tile.bits == 2) {
-        set->kernels->unpack(set->unpacked, tile.weights, tile.group, tile.groups);
-        tile.weights = set->unpacked, tile.bits = 8;
+    tile.groups = bq_min(SLICE_COLUMNS, matrix->columns - column) / tile.format.group;
+    if (tile.format.packing != BQ_BYTES) {
+        set->kernels->unpack(set->unpacked, tile.weights, tile.format,
+                             tile.groups * tile.format.group / bq_block_columns(tile.format));
+        tile.weights = set->unpacked, tile.format.packing = bq_unpacked(tile.format.packing);
     }
-    const size_t row_bytes = form_row_bytes(matrix), skipped_groups = column / tile.group;
+    const size_t row_bytes = form_row_bytes(matrix), skipped_groups = column / tile.format.group;
     const size_t slice_bytes = weights_at(set, 0, SLICE_COLUMNS) - set->weights;
     size_t fetched = 0;
     for (int first = 0; first < set->tokens; first += BQ_TILE_TOKENS, tile.out += BQ_TILE_TOKENS * BQ_PANEL_ROWS) {
         tile.tokens = bq_min(BQ_TILE_TOKENS, set->tokens - first);
         tile.activations =
-            set->form + first * row_bytes + skipped_groups * bq_tile_group_bytes(tile.group, tile.tokens);
+            set->form + first * row_bytes + skipped_groups * bq_tile_group_bytes(tile.format.group, tile.tokens);
         tile.ahead = fetched < slice_bytes ? next + fetched : tile.weights;
-        fetched += tile.groups * tile.group / BQ_CHUNK_COLUMNS * BQ_CACHE_LINE;
+        fetched += tile.groups * tile.format.group / BQ_CHUNK_COLUMNS * BQ_CACHE_LINE;
         set->kernels->int_tile(&tile);
     }
 }
@@ -206,7 +205,7 @@ static void multiply_panels(void *context, int begin, int end, int thread) {
                              .sums = (float *)(workspace + UNPACKED_SLICE_BYTES),
                              .unpacked = workspace};
             memset(set.sums, 0, sizeof(float) * set.panels * set.tokens * BQ_PANEL_ROWS);
-            if (!matrix->bits)
+            if (!matrix->format.packing)
                 multiply_floats(&set);
             else if (set.tokens <= BQ_TILE_TOKENS)
                 multiply_few(&set);

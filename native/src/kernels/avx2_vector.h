@@ -1,6 +1,7 @@
 // The operations of scalar_vector.h, on a pair of 256-bit registers.
 #pragma once
 
+#include "core/numbers.h"
 #include "kernels/kernels.h"
 #include "kernels/specialize.h"
 #include "kernels/x86.h"
@@ -74,4 +75,23 @@ BQ_INLINE vec vec_swap(vec a, int distance) {
     case 4: return (vec){_mm256_permute2f128_ps(a.low, a.low, 1), _mm256_permute2f128_ps(a.high, a.high, 1)};
     default: return (vec){a.high, a.low};
     }
+}
+
+// ---- For generic/codes.h ----
+
+typedef uint32_t words __attribute__((vector_size(32)));
+
+BQ_INLINE vec vec_from_words(const words *parts) {
+    return (vec){_mm256_castsi256_ps((__m256i)parts[0]), _mm256_castsi256_ps((__m256i)parts[1])};
+}
+
+BQ_INLINE words words_look_up(const uint8_t *table, words nibbles) {
+    return (words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)),
+                                      (__m256i)nibbles);
+}
+
+BQ_INLINE words words_first_trits(words fractions) {
+    __m256i from_one = _mm256_cmpgt_epi8((__m256i)fractions, _mm256_set1_epi8(-43));
+    __m256i two = _mm256_cmpgt_epi8((__m256i)fractions, _mm256_set1_epi8(42));
+    return (words)_mm256_abs_epi8(_mm256_add_epi8(from_one, two));
 }

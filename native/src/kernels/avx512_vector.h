@@ -1,6 +1,7 @@
 // The operations of scalar_vector.h, on one 512-bit register.
 #pragma once
 
+#include "core/numbers.h"
 #include "kernels/kernels.h"
 #include "kernels/specialize.h"
 #include "kernels/x86.h"
@@ -48,4 +49,20 @@ BQ_INLINE vec vec_swap(vec a, int distance) {
     case 4: return _mm512_shuffle_f32x4(a, a, 0xB1);
     default: return _mm512_shuffle_f32x4(a, a, 0x4E);
     }
+}
+
+// ---- For generic/codes.h ----
+
+typedef uint32_t words __attribute__((vector_size(64)));
+
+BQ_INLINE vec vec_from_words(const words *parts) { return _mm512_castsi512_ps((__m512i)parts[0]); }
+
+BQ_INLINE words words_look_up(const uint8_t *table, words nibbles) {
+    return (words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (__m512i)nibbles);
+}
+
+BQ_INLINE words words_first_trits(words fractions) {
+    __mmask64 from_one = _mm512_cmpgt_epi8_mask((__m512i)fractions, _mm512_set1_epi8(-43));
+    __mmask64 two = _mm512_cmpgt_epi8_mask((__m512i)fractions, _mm512_set1_epi8(42));
+    return (words)_mm512_mask_mov_epi8(_mm512_maskz_mov_epi8(from_one, _mm512_set1_epi8(1)), two, _mm512_set1_epi8(2));
 }

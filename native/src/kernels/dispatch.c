@@ -8,7 +8,27 @@
 #include "core/handle.h"
 #include "kernels/kernels.h"
 
-extern const bq_kernel_table bq_kernels_scalar, bq_kernels_avx2, bq_kernels_avx512;
+extern const bq_kernel_table bq_kernels_scalar, bq_kernels_avx2, bq_kernels_avx_vnni, bq_kernels_avx512,
+    bq_kernels_neon;
+
+#if defined(BQ_SIMDE)
+#elif defined(__x86_64__)
+#include <cpuid.h>
+
+// Many compilers in use do not know this feature by name.
+static bool has_avx_vnni(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax >> 4 & 1;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+
+static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD) // as on every Mac with an Arm CPU
+static bool has_dot_product(void) { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_product(void) { return false; }
+#endif
 
 static const bq_kernel_table *usable[8]; // best first, then NULL
 static const bq_kernel_table *preferred;
@@ -21,18 +41,20 @@ static const bq_kernel_table *find(const char *name) {
     return NULL;
 }
 
-#if defined(BQ_SIMDE)
-#define CPU_HAS(feature) true
-#else
-#define CPU_HAS(feature) __builtin_cpu_supports(feature)
-#endif
-
 static void detect(void) {
     const bq_kernel_table **next = usable;
-#if defined(__x86_64__) || defined(BQ_SIMDE)
-    if (CPU_HAS("avx512bw") && CPU_HAS("avx512vl") && CPU_HAS("avx512dq") && CPU_HAS("avx512vnni"))
-        *next++ = &bq_kernels_avx512;
-    if (CPU_HAS("avx2") && CPU_HAS("fma")) *next++ = &bq_kernels_avx2; // every such CPU has F16C too
+#if defined(BQ_SIMDE)
+    *next++ = &bq_kernels_avx512, *next++ = &bq_kernels_avx_vnni, *next++ = &bq_kernels_avx2;
+#elif defined(__x86_64__)
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) { // every such CPU has F16C too
+        if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni"))
+            *next++ = &bq_kernels_avx512;
+        if (has_avx_vnni()) *next++ = &bq_kernels_avx_vnni;
+        *next++ = &bq_kernels_avx2;
+    }
+#elif defined(__aarch64__)
+    if (has_dot_product()) *next++ = &bq_kernels_neon;
 #endif
     *next = &bq_kernels_scalar;
     preferred = find(getenv("BONSAIQ_ISA"));

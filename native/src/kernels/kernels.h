@@ -11,12 +11,18 @@ typedef struct {
     float *out; // [tokens][BQ_PANEL_ROWS], added to
     size_t out_pitch;
     const uint8_t *weights;
-    int bits, offset;
+    union {
+        bq_format format;
+        struct {
+            int bits, offset, group;
+            bool minima, two_level;
+        };
+    };
     const uint8_t *activations;
     int tokens;
-    int group, groups;
-    // NULL if the weights come from memory: the kernel then prefetches them itself. Otherwise they are in cache
-    // already, and it prefetches one line from here on per chunk.
+    int groups; // whole blocks
+    // NULL if the weights come from memory: the kernel then prefetches them itself. Otherwise they are bytes in cache
+    // already, and it prefetches one cache line from here on per chunk.
     const uint8_t *ahead;
 } bq_int_tile;
 
@@ -71,8 +77,8 @@ typedef struct {
     const char *name;
 
     void (*int_tile)(const bq_int_tile *tile);
-    // Widens groups of a 2-bit panel to 8 bits, offset unchanged.
-    void (*unpack)(uint8_t *out, const uint8_t *panel, int group, int groups);
+    // Copies blocks whose codes are narrower than bytes into the packing bq_unpacked().
+    void (*unpack)(uint8_t *out, const uint8_t *panel, bq_format format, int blocks);
     // Writes row `token` of an activation tile of `tokens` rows, for weights stored with `offset`.
     void (*quantize)(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset);
 

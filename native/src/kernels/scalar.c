@@ -2,28 +2,49 @@
 #define BQ_SCALAR
 #include "kernels/scalar_vector.h"
 
+#include "kernels/block.h"
 #include "kernels/generic/table.h"
 
-static void int_tile(const bq_int_tile *tile) {
-    for (int g = 0; g < tile->groups; g++) {
-        const uint8_t *panel = tile->weights + g * bq_panel_group_bytes(tile->group, tile->bits);
-        const int8_t *inputs = (const int8_t *)tile->activations + g * bq_tile_group_bytes(tile->group, tile->tokens);
-        const bq_group_header *headers = (const bq_group_header *)(inputs + tile->group * tile->tokens);
-        for (int row = 0; row < BQ_PANEL_ROWS; row++) {
-            int16_t weights[BQ_LARGEST_GROUP];
-            for (int column = 0; column < tile->group; column++)
-                weights[column] = (int16_t)(bq_panel_code(panel, tile->bits, row, column) - tile->offset);
-            float weight_scale = bq_from_f16(bq_read16(panel + 2 * row));
-            for (int t = 0; t < tile->tokens; t++) {
-                int32_t sum = 0;
-                for (int chunk = 0; chunk < tile->group; chunk += BQ_CHUNK_COLUMNS)
-                    for (int i = 0; i < BQ_CHUNK_COLUMNS; i++)
-                        sum += weights[chunk + i] * inputs[chunk * tile->tokens + t * BQ_CHUNK_COLUMNS + i];
-                float *out = tile->out + t * tile->out_pitch + row;
-                *out = fmaf((float)sum * weight_scale, headers[t].scale, *out);
-            }
-        }
+// Group `g` of a block's row, times each token of one group of the activations.
+static void add_group(const bq_int_tile *tile, float *out, const bq_block_row *row, int g, const int8_t *inputs) {
+    const bq_format format = tile->format;
+    const bq_group_header *headers = (const bq_group_header *)(inputs + format.group * tile->tokens);
+    const float scale = bq_group_scale(row, format, g);
+    int16_t weights[BQ_LARGEST_GROUP];
+    for (int i = 0; i < format.group; i++) weights[i] = (int16_t)(row->codes[g * format.group + i] - format.offset);
+    for (int t = 0; t < tile->tokens; t++, out += tile->out_pitch) {
+        int32_t n = 0;
+        for (int chunk = 0; chunk < format.group; chunk += BQ_CHUNK_COLUMNS)
+            for (int i = 0; i < BQ_CHUNK_COLUMNS; i++)
+                n += weights[chunk + i] * inputs[chunk * tile->tokens + t * BQ_CHUNK_COLUMNS + i];
+        float product = (float)n * scale;
+        if (format.minima) product = fmaf(bq_group_minimum(row, format, g), headers[t].sum, product);
+        *out = fmaf(product, headers[t].scale, *out);
     }
 }
 
-const bq_kernel_table bq_kernels_scalar = {.name = "scalar", .int_tile = int_tile, GENERIC_KERNELS};
+static void int_tile(const bq_int_tile *tile) {
+    const int block_groups = bq_block_columns(tile->format) / tile->format.group;
+    const size_t input_bytes = bq_tile_group_bytes(tile->format.group, tile->tokens);
+    const uint8_t *block = tile->weights;
+    for (int first = 0; first < tile->groups; first += block_groups, block += bq_block_bytes(tile->format))
+        for (int r = 0; r < BQ_PANEL_ROWS; r++) {
+            bq_block_row row;
+            bq_block_read(&row, block, tile->format, r);
+            for (int g = 0; g < block_groups; g++)
+                add_group(tile, tile->out + r, &row, g, (const int8_t *)tile->activations + (first + g) * input_bytes);
+        }
+}
+
+static void unpack(uint8_t *out, const uint8_t *panel, bq_format format, int blocks) {
+    bq_format wide = format;
+    wide.packing = bq_unpacked(format.packing);
+    for (; blocks; blocks--, panel += bq_block_bytes(format), out += bq_block_bytes(wide))
+        for (int r = 0; r < BQ_PANEL_ROWS; r++) {
+            bq_block_row row;
+            bq_block_read(&row, panel, format, r);
+            bq_block_write(out, wide, r, &row, 0);
+        }
+}
+
+const bq_kernel_table bq_kernels_scalar = {.name = "scalar", GENERIC_KERNELS};

@@ -7,18 +7,23 @@
 #define BQ_UNROLL
 #else
 #define BQ_INLINE static inline __attribute__((always_inline))
-#define BQ_UNROLL _Pragma("GCC unroll 16")
+#define BQ_UNROLL _Pragma("GCC unroll 32")
 #endif
 
-// Switch cases that call function(arguments..., count), with `count` as a constant.
+#define BQ_UNUSED __attribute__((unused))
+
+// These expand to apply(1, arguments...) apply(2, arguments...) and so on.
 // clang-format off
-#define BQ_CASE(count, function, ...) case count: function(__VA_ARGS__, count); break;
-#define BQ_CASES_TO_4(...) \
-    BQ_CASE(1, __VA_ARGS__) BQ_CASE(2, __VA_ARGS__) BQ_CASE(3, __VA_ARGS__) BQ_CASE(4, __VA_ARGS__)
-#define BQ_CASES_TO_6(...) BQ_CASES_TO_4(__VA_ARGS__) BQ_CASE(5, __VA_ARGS__) BQ_CASE(6, __VA_ARGS__)
-#define BQ_CASES_TO_12(...) BQ_CASES_TO_6(__VA_ARGS__) \
-    BQ_CASE(7, __VA_ARGS__) BQ_CASE(8, __VA_ARGS__) BQ_CASE(9, __VA_ARGS__) \
-    BQ_CASE(10, __VA_ARGS__) BQ_CASE(11, __VA_ARGS__) BQ_CASE(12, __VA_ARGS__)
+#define BQ_EACH_TO_6(apply, ...) \
+    apply(1, __VA_ARGS__) apply(2, __VA_ARGS__) apply(3, __VA_ARGS__) \
+    apply(4, __VA_ARGS__) apply(5, __VA_ARGS__) apply(6, __VA_ARGS__)
+#define BQ_EACH_TO_12(apply, ...) BQ_EACH_TO_6(apply, __VA_ARGS__) \
+    apply(7, __VA_ARGS__) apply(8, __VA_ARGS__) apply(9, __VA_ARGS__) \
+    apply(10, __VA_ARGS__) apply(11, __VA_ARGS__) apply(12, __VA_ARGS__)
+
+// A switch case that calls function(arguments..., value), with `value` as a constant.
+#define BQ_CASE(value, function, ...) case value: function(__VA_ARGS__, value); break;
+#define BQ_CASES_TO_6(...) BQ_EACH_TO_6(BQ_CASE, __VA_ARGS__)
 // clang-format on
 
 // How far ahead of streamed weights the kernels prefetch.

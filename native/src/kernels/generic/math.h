@@ -31,7 +31,7 @@ static inline vec vec_load_tail(const float *x, size_t n) {
     return vec_load(padded);
 }
 
-// Within 2 units in the last place on [-64, 64]. Below that it is 0, which keeps slow subnormal numbers out of every
+// Within 1.1 units in the last place on [-64, 64]. Below that it is 0, which keeps slow subnormal numbers out of every
 // later product; above, it stays at e^64.
 BQ_INLINE vec vec_exp(vec x) {
     const vec biased_rounder = vec_set(BQ_ROUNDER + 127);

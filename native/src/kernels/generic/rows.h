@@ -83,8 +83,9 @@ static void quantize(uint8_t *tile, int token, int tokens, const float *x, int n
             vec_store_low_bytes(tile + i * tokens + token * BQ_CHUNK_COLUMNS, rounded);
             sum = vec_add(sum, vec_sub(rounded, vec_set(BQ_ROUNDER)));
         }
-        ((bq_group_header *)(tile + group * tokens))[token] =
-            (bq_group_header){.scale = largest * (1.0f / 127),
-                              .start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * vec_sum(sum))};
+        bq_group_header *header = (bq_group_header *)(tile + group * tokens) + token;
+        header->scale = largest * (1.0f / 127);
+        header->sum = vec_sum(sum);
+        if (offset) header->start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * header->sum);
     }
 }

@@ -1,14 +1,14 @@
-// Every kernel that is written once for all instruction sets. Include it after the set's vector header.
+// Every kernel that is written once for all instruction sets. Include it after the set's vector header. The table also
+// takes int_tile() and unpack(), which the SIMD sets get from int_tile.h.
 #pragma once
 
 #include "kernels/generic/delta_net.h"
 #include "kernels/generic/float_tile.h"
 #include "kernels/generic/math.h"
 #include "kernels/generic/rows.h"
-#include "kernels/generic/unpack.h"
 
 #define GENERIC_KERNELS                                                                                                \
-    .unpack = unpack, .quantize = quantize, .float_tile = float_tile, .widen = widen, .dot = dot,                      \
-    .multiply = multiply, .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate,                \
+    .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .float_tile = float_tile, .widen = widen,            \
+    .dot = dot, .multiply = multiply, .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate,    \
     .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve,          \
     .delta_rule = delta_rule
