@@ -1,0 +1,148 @@
+// The integer products: every instruction set gives the same bits, and those agree with double precision.
+#include "core/numbers.h"
+#include "engine/file_types.h"
+#include "kernel_checks.h"
+
+typedef enum { RANDOM, LOWEST, HIGHEST, ODD_SCALES, PATTERNS } pattern;
+
+enum { OUT_PITCH = BQ_PANEL_ROWS + 3 };
+
+static int highest_index(bq_packing packing) {
+    static const int highest[] = {[BQ_BINARY] = 2,  [BQ_TRITS] = 2,   [BQ_2_BITS] = 3,  [BQ_4_BITS] = 15,
+                                  [BQ_LEVELS] = 15, [BQ_5_BITS] = 31, [BQ_6_BITS] = 63, [BQ_BYTES] = 255};
+    return highest[packing];
+}
+
+static uint16_t make_scale(pattern kind) {
+    static const uint16_t odd[] = {0, 0x8000, 1, 0x83FF, 0x0400, 0x7BFF, 0xFBFF}; // zeros, subnormals, the largest
+    return kind == ODD_SCALES ? odd[random_bits() % (sizeof odd / sizeof *odd)] : bq_to_f16(random_float(2));
+}
+
+static int make_number(pattern kind, int lowest, int highest) {
+    return kind == LOWEST ? lowest : kind == HIGHEST ? highest : lowest + (int)(random_bits() % (highest - lowest + 1));
+}
+
+// Fills a panel, and gives each weight's two terms: weight = scaled + minimum.
+static void make_weights(uint8_t *panel, double *scaled, double *minima, bq_format format, int columns, pattern kind) {
+    const int width = bq_block_columns(format);
+    for (int first = 0; first < columns; first += width, panel += bq_block_bytes(format))
+        for (int r = 0; r < BQ_PANEL_ROWS; r++) {
+            bq_block_row row = {.scale = make_scale(kind)};
+            row.minimum = make_scale(kind);
+            for (int g = 0; g < BQ_MOST_BLOCK_GROUPS; g++) {
+                row.scale_factors[g] = (int8_t)make_number(kind, -128, 127);
+                row.minimum_factors[g] = (int8_t)make_number(kind, 0, 63);
+            }
+            for (int i = 0; i < width; i++) {
+                row.codes[i] = (uint8_t)make_number(kind, 0, highest_index(format.packing));
+                if (format.packing == BQ_BINARY) row.codes[i] = row.codes[i] ? 2 : 0;
+                const int code = format.packing == BQ_LEVELS ? BQ_LEVEL_CODES[row.codes[i]] : row.codes[i];
+                const int g = i / format.group, at = r * columns + first + i;
+                scaled[at] = (double)(code - format.offset) * bq_from_f16(row.scale);
+                minima[at] = format.minima ? bq_from_f16(row.minimum) : 0;
+                if (format.two_level) scaled[at] *= row.scale_factors[g], minima[at] *= row.minimum_factors[g];
+            }
+            bq_block_write(panel, format, r, &row, 0);
+        }
+}
+
+// Tokens take turns to be random, all at +127, all at -127, and random with every other group at zero.
+static float make_input(int token, int group_index) {
+    switch (token % 4) {
+    case 1: return 3;
+    case 2: return -0x1p-40f;
+    default: return token % 4 == 3 && group_index % 2 == 0 ? 0 : random_float(100);
+    }
+}
+
+// Quantises one token into the tile, and gives the values that the tile then stands for.
+static void make_activations(uint8_t *tile, double *values, bq_format format, int columns, int token, int tokens) {
+    const size_t group_bytes = bq_tile_group_bytes(format.group, tokens);
+    float *x = allocate(columns * sizeof *x);
+    for (int i = 0; i < columns; i++) x[i] = make_input(token + tokens, i / format.group);
+    ON_EVERY_SET(tile, columns / format.group * group_bytes,
+                 k->quantize(tile, token, tokens, x, columns, format.group, format.offset));
+    for (int first = 0; first < columns; first += format.group, tile += group_bytes) {
+        const bq_group_header header = ((const bq_group_header *)(tile + format.group * tokens))[token];
+        int sum = 0, largest = 0;
+        for (int i = 0; i < format.group; i++) {
+            const int code = (int8_t)tile[(i / BQ_CHUNK_COLUMNS * tokens + token) * BQ_CHUNK_COLUMNS + i % 16];
+            sum += code, largest = bq_max(largest, abs(code));
+            values[first + i] = (double)code * header.scale;
+            // Half a step, and three roundings between the factor and the scale.
+            CHECK(fabs(values[first + i] - x[first + i]) <= header.scale * (0.5 + 3 * 127 * ROUNDING));
+        }
+        CHECK(largest == (x[first] ? 127 : 0));
+        CHECK(format.offset ? header.start == BQ_ROUNDER_BITS - format.offset * sum : header.sum == sum);
+    }
+    free(x);
+}
+
+// Each group rounds at most three times, and each rounding is relative to no more than the sum of all magnitudes.
+static void check_sum(float got, float before, const double *scaled, const double *minima, const double *x, int columns,
+                      int groups) {
+    double sum = before, magnitudes = fabs(sum);
+    for (int i = 0; i < columns; i++) {
+        sum += (scaled[i] + minima[i]) * x[i];
+        magnitudes += (fabs(scaled[i]) + fabs(minima[i])) * fabs(x[i]);
+    }
+    CHECK(fabs(got - sum) <= (groups + 2) * ROUNDING * magnitudes);
+}
+
+static void check_tile(const uint8_t *panel, const uint8_t *unpacked, const double *scaled, const double *minima,
+                       bq_format format, int columns, int tokens) {
+    const int groups = columns / format.group;
+    const size_t out_bytes = tokens * OUT_PITCH * sizeof(float);
+    uint8_t *activations = allocate(groups * bq_tile_group_bytes(format.group, tokens));
+    double *x = allocate(tokens * columns * sizeof *x);
+    for (int t = 0; t < tokens; t++) make_activations(activations, x + t * columns, format, columns, t, tokens);
+
+    float *initial = random_floats(tokens * OUT_PITCH, 0x1p-30f), *streamed = copy_of(initial, out_bytes);
+    bq_int_tile tile = {.out = streamed,
+                        .out_pitch = OUT_PITCH,
+                        .weights = panel,
+                        .format = format,
+                        .activations = activations,
+                        .tokens = tokens,
+                        .groups = groups};
+    ON_EVERY_SET(streamed, out_bytes, k->int_tile(&tile));
+    for (int t = 0; t < tokens; t++)
+        for (int r = 0, at = t * OUT_PITCH; r < OUT_PITCH; r++, at++)
+            if (r < BQ_PANEL_ROWS)
+                check_sum(streamed[at], initial[at], scaled + r * columns, minima + r * columns, x + t * columns,
+                          columns, groups);
+            else
+                CHECK(streamed[at] == initial[at]);
+
+    tile.out = initial, tile.weights = tile.ahead = unpacked, tile.format.packing = bq_unpacked(format.packing);
+    ON_EVERY_SET(initial, out_bytes, k->int_tile(&tile));
+    CHECK(!memcmp(initial, streamed, out_bytes));
+    free(activations), free(x), free(initial), free(streamed);
+}
+
+static void check_format(bq_format format, pattern kind) {
+    // Past one piece of 256 columns, and where blocks allow, not a whole number of them.
+    const int blocks = BQ_LARGEST_BLOCK / bq_block_columns(format) + 1, columns = blocks * bq_block_columns(format);
+    uint8_t *panel = allocate(blocks * bq_block_bytes(format));
+    double *scaled = allocate(BQ_PANEL_ROWS * columns * sizeof *scaled);
+    double *minima = allocate(BQ_PANEL_ROWS * columns * sizeof *minima);
+    make_weights(panel, scaled, minima, format, columns, kind);
+
+    bq_format wide = format;
+    wide.packing = bq_unpacked(format.packing);
+    const size_t wide_bytes = blocks * bq_block_bytes(wide);
+    uint8_t *unpacked = format.packing == BQ_BYTES ? copy_of(panel, wide_bytes) : allocate(wide_bytes);
+    if (format.packing != BQ_BYTES) ON_EVERY_SET(unpacked, wide_bytes, k->unpack(unpacked, panel, format, blocks));
+
+    // Every shape is a kernel of its own. Extreme values need only a few, of each kind.
+    for (int tokens = 1; tokens <= BQ_TILE_TOKENS; tokens++)
+        if (kind == RANDOM || tokens <= 2 || tokens == 4 || tokens == 7)
+            check_tile(panel, unpacked, scaled, minima, format, columns, tokens);
+    free(panel), free(unpacked), free(scaled), free(minima);
+}
+
+int main(void) {
+    for (bq_type type = BQ_Q8_0; bq_file_type_of(type); type++)
+        for (pattern kind = RANDOM; kind < PATTERNS; kind++) check_format(bq_file_type_of(type)->format, kind);
+    return 0;
+}
