@@ -10,7 +10,8 @@ class Probe(Handle):
         super().__init__(lib.bq_probe_new(threads, memory_bytes, name), lib.bq_probe_free)
 
     def read_bytes_per_s(self) -> float:
-        return float(lib.bq_probe_read_rate(self.pointer))
+        """In the faster of two orders."""
+        return max(float(lib.bq_probe_read_rate(self.pointer, interleaved)) for interleaved in (False, True))
 
     def multiply_adds_per_s(self) -> float:
         return float(lib.bq_probe_product_rate(self.pointer))

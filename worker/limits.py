@@ -11,7 +11,6 @@ from bonsaiq.worker.geometry import engine_geometry, tensor_layout
 from bonsaiq.worker.machine import usable_memory_bytes
 
 _PROBE_BYTES = 2**30
-_PROBE_PASSES = 5
 # The last layer runs these only for the rows whose logits are wanted.
 _AFTER_THE_MIXER = ("attn_output", "ssm_out", "ffn_gate", "ffn_up", "ffn_down")
 
@@ -61,10 +60,10 @@ def open_probe(threads: int, instruction_set: str | None = None) -> Probe:
     return Probe(threads, min(_PROBE_BYTES, usable_memory_bytes() // 4), instruction_set)
 
 
-def measure_limits(probe: Probe) -> Limits:
+def measure_limits(probe: Probe, passes: int = 5) -> Limits:
     return Limits(
-        statistics.median(probe.read_bytes_per_s() for _ in range(_PROBE_PASSES)),
-        statistics.median(probe.multiply_adds_per_s() for _ in range(_PROBE_PASSES)),
+        statistics.median(probe.read_bytes_per_s() for _ in range(passes)),
+        statistics.median(probe.multiply_adds_per_s() for _ in range(passes)),
     )
 
 
@@ -74,15 +73,15 @@ def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
     last_layer = len(a.recurrent_layers) - 1
     head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
     for_logit_rows = {head, *(f"blk.{last_layer}.{name}.weight" for name in _AFTER_THE_MIXER)}
+    # A step reads one row of the embedding table for each token, and nothing of a draft head.
+    unread = ("token_embd.weight", f"blk.{last_layer + 1}.")
 
     read_bytes = multiply_adds = 0
     for name, tensor in model.tensors.items():
-        if name != "token_embd.weight" or name == head:
+        if name == head or not name.startswith(unread):
             read_bytes += min(tensor.size_bytes, tensor_layout(model, name).loaded_bytes)
-            if tensor.rows > 1:
-                multiply_adds += (
-                    tensor.rows * tensor.columns * (shape.sequences if name in for_logit_rows else shape.rows)
-                )
+            rows = shape.sequences if name in for_logit_rows else shape.rows
+            multiply_adds += rows * tensor.rows * tensor.columns if tensor.rows > 1 else 0
 
     sizes = measure(engine_geometry(model), Capacity(kv_type, threads=1, max_rows=1, max_logit_rows=1))
     read_bytes += shape.sequences * (sizes.state_bytes + shape.depth * sizes.page_bytes // PAGE_TOKENS)

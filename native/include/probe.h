@@ -9,8 +9,9 @@ typedef struct bq_probe bq_probe;
 bq_probe *bq_probe_new(int32_t threads, uint64_t memory_bytes, const char *instruction_set);
 void bq_probe_free(bq_probe *probe);
 
-// Bytes a second, over one pass through the memory.
-double bq_probe_read_rate(bq_probe *probe);
+// Bytes a second, over one pass through the memory. Each thread reads one run of it at a time or, if `interleaved`,
+// several in turn. Which is faster depends on the CPU's prefetchers.
+double bq_probe_read_rate(bq_probe *probe, bool interleaved);
 
 // Multiply-adds a second of the int8 product, with its weights and activations in each core's L1 cache.
 double bq_probe_product_rate(bq_probe *probe);

@@ -10,6 +10,8 @@ enum {
     MAX_THREADS = 1024,
     BLOCK_BYTES = 1 << 20,
     PREFETCH_BYTES = 4096,
+    INTERLEAVED_RUNS = 8,
+    STAGGER_BYTES = 4096 + 9 * BQ_CACHE_LINE,
     // A panel and a full tile of this width take 23 KB, which fits the smallest L1 in use.
     COLUMNS = 512,
     PRODUCTS_PER_ITEM = 64,
@@ -38,14 +40,27 @@ static void fill_blocks(void *context, int begin, int end, int thread) {
 }
 
 // Memory arrives in whole lines, so one load for each is as fast as reading can be, with any instruction set.
-static void read_blocks(void *context, int begin, int end, int thread) {
+static inline void read_in_runs(const bq_probe *probe, int begin, int end, size_t runs) {
+    const uint8_t *first = probe->memory.base + (size_t)begin * BLOCK_BYTES;
+    const size_t run_bytes = (size_t)(end - begin) * BLOCK_BYTES / runs;
+    for (size_t at = 0; at < run_bytes; at += BQ_CACHE_LINE)
+        for (size_t run = 0; run < runs; run++) {
+            // The runs start at different lines and wrap, or they would all fall into one set of the cache.
+            size_t offset = at + run * STAGGER_BYTES;
+            const uint8_t *line = first + run * run_bytes + (offset < run_bytes ? offset : offset - run_bytes);
+            __builtin_prefetch(line + PREFETCH_BYTES / runs, 0, 2);
+            (void)*(const volatile uint8_t *)line;
+        }
+}
+
+static void read_straight(void *context, int begin, int end, int thread) {
     (void)thread;
-    const bq_probe *probe = context;
-    const uint8_t *line = probe->memory.base + (size_t)begin * BLOCK_BYTES;
-    for (const uint8_t *last = line + (size_t)(end - begin) * BLOCK_BYTES; line < last; line += BQ_CACHE_LINE) {
-        __builtin_prefetch(line + PREFETCH_BYTES, 0, 2);
-        (void)*(const volatile uint8_t *)line;
-    }
+    read_in_runs(context, begin, end, 1);
+}
+
+static void read_interleaved(void *context, int begin, int end, int thread) {
+    (void)thread;
+    read_in_runs(context, begin, end, INTERLEAVED_RUNS);
 }
 
 static void multiply(void *context, int begin, int end, int thread) {
@@ -111,9 +126,9 @@ void bq_probe_free(bq_probe *probe) {
     bq_handle_free(probe);
 }
 
-double bq_probe_read_rate(bq_probe *probe) {
+double bq_probe_read_rate(bq_probe *probe, bool interleaved) {
     const double began = bq_seconds();
-    bq_pool_run(probe->pool, read_blocks, probe, probe->blocks);
+    bq_pool_run(probe->pool, interleaved ? read_interleaved : read_straight, probe, probe->blocks);
     return (double)probe->blocks * BLOCK_BYTES / (bq_seconds() - began);
 }
 
