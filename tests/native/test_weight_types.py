@@ -20,6 +20,7 @@ SCALE_OFFSETS |= {"TQ1_0": (52,), "TQ2_0": (64,)}
 # The vocabulary ends inside a panel, and the feed-forward width inside a slice of a large batch.
 SHAPE = llama(1, width=512, ffn_width=768, head_size=64, vocab_size=777)
 TOKENS = [776, *range(0, 776, 17)]
+WHOLE = (len(TOKENS),)
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +46,7 @@ def quantised_and_float(model, name, kind, folder):
     return [replace(model, tensors={**model.tensors, name: version}) for version in (tensor, floats)]
 
 
-def logits(model, chunks=(len(TOKENS),), instruction_set=None):
+def logits(model, chunks=WHOLE, instruction_set=None):
     plan = plan_memory(model, slots=1, parking_places=0, ctx_size=64, threads=1, kv_type="f16")
     engine = build_engine(model, replace(plan.capacity, max_logit_rows=len(TOKENS)), instruction_set)
     try:
