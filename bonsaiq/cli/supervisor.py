@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 # The children share a process group with this shell. Its input ends when the supervisor does, even by SIGKILL, and
 # it then removes the private folder and kills the group. Being a group apart also keeps the terminal's Ctrl-C from
 # the children, so that they can be stopped in order.
-_WARDEN = 'trap "" HUP INT TERM; read -r line; rm -rf -- "$1"; kill -s KILL 0'
+_WARDEN = 'trap "" HUP INT TERM; read -r line; command -p rm -rf -- "$1"; kill -s KILL 0'
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A child that dies younger than this is restarted after a pause, which doubles each time.
 _STEADY_S = 10.0

@@ -108,9 +108,12 @@ def worker(
         # A folder's config.json is not among its weight files, yet it changes replies.
         weights = f"{weights_digest(described)} {described.architecture!r}"
         version = ModelVersion.of(card, weights=weights, kv_type=kv_type, device="cpu", numerics=NUMERICS_VERSION)
-        metrics.pages_in_use.set_function(lambda: runner.cache.pages_of_jobs / runner.cache.pages.size)
         wait_for_redis(redis_url)
         settings = WorkerSettings(redis_url, slots, parking_places, lease, drain_timeout)
         rq_worker = SlotWorker(settings, runner, card, version, metrics)
         log.info("Worker %s serves %s: %d slots of %d tokens", rq_worker.name, card.name, slots, card.context_limit)
-        rq_worker.work()
+        with metrics.watching(
+            lambda: {**loaded.engine.stage_seconds(), "sampling": runner.times.sample_s, "mask": runner.times.mask_s},
+            lambda: runner.pages.used / max(runner.pages.size, 1),
+        ):
+            rq_worker.work()

@@ -1,0 +1,108 @@
+"""Seeded runs of many faults at once. The seed fixes the jobs and the faults, though not where each one lands."""
+
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.fleet.harness import LEASE_S, Fleet, reply_of, request
+
+TENANTS = ("ann", "bob", "cat")
+USAGE = ("bonsaiq_prompt_tokens_total", "bonsaiq_generation_tokens_total")
+
+
+class Saboteur:
+    def __init__(self, fleet, draw, workers):
+        self.fleet, self.draw = fleet, draw
+        self.workers = fleet.start_workers(workers, step_s=0.02)
+        self.thaws = []
+
+    def _busy_worker(self):
+        """The index of one that holds a job, if any does."""
+        busy = {int(key.split(b"-")[-2]) for key in self.fleet.redis.client.keys("*:held:*")}
+        indices = [index for index, worker in enumerate(self.workers) if worker.pid in busy]
+        return (indices or range(len(self.workers)))[self.draw.randrange(60) % len(indices or self.workers)]
+
+    def kill_worker(self):
+        index = self._busy_worker()
+        self.workers[index].signal(signal.SIGKILL)
+        self.workers[index] = self.fleet.start_worker(step_s=0.02).ready()
+
+    def freeze_worker(self):
+        worker = self.workers[self._busy_worker()]
+        worker.signal(signal.SIGSTOP)
+        self.thaws.append(threading.Timer(self.draw.choice([0.3, 1.2, 2.5]) * LEASE_S, worker.signal, [signal.SIGCONT]))
+        self.thaws[-1].start()
+
+    def restart_api(self):
+        index = self.draw.randrange(len(self.fleet.apis))
+        self.fleet.apis[index].signal(signal.SIGKILL)
+        self.fleet.apis[index].wait()
+        self.fleet.apis[index] = self.fleet.start_api(self.fleet.ports[index])
+        self.fleet.apis[index].wait_for_log("Listening")
+
+    def drop_connections(self):
+        self.fleet.redis.drop_connections()
+
+    def restart_redis(self):
+        self.fleet.redis.restart()
+
+
+def make_jobs(draw, count):
+    jobs = []
+    for seed in range(count):
+        body = request(
+            seed, draw.randint(5, 70), logprobs=1, priority=draw.choice(["interactive"] * 4 + ["background"])
+        )
+        body["prompt"] *= draw.choice([1, 1, 30])
+        if draw.random() < 0.3:
+            body |= {"grammar": "", "ignore_eos": True, "stop": ["e the"]}
+        jobs.append((body, draw.choice(TENANTS)))
+    return jobs
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "job_count", "fault_count"),
+    [("redis", 1, 20, 5), pytest.param("valkey", 2, 200, 50, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+)
+def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_count):
+    draw = random.Random(seed)
+    jobs = make_jobs(draw, job_count)
+    with Fleet(kind, durable=True, apis=2) as fleet, ThreadPoolExecutor(job_count) as pool:
+        calm = fleet.start_worker("--slots", 8, step_s=0).ready()
+        expected = [fleet.run(*job) for job in jobs]
+        usage = [fleet.metric(name) for name in USAGE]
+        calm.signal(signal.SIGTERM)
+
+        saboteur = Saboteur(fleet, draw, workers=2)
+        kinds = ["kill_worker", "freeze_worker", "restart_api", "drop_connections", "restart_redis"]
+        faults = draw.sample(kinds * (fault_count // 5), fault_count)
+
+        def run(index):
+            body, tenant = jobs[index]
+            job_id = fleet.submit(body, tenant)
+            return job_id, reply_of(fleet.events(job_id, tenant, replica=index))
+
+        futures, in_flight = [], Counter()
+        for fault in faults:
+            futures += [pool.submit(run, len(futures) + offset) for offset in range(job_count // fault_count)]
+            time.sleep(draw.uniform(0.15, 0.5))
+            in_flight[fault] += not all(future.done() for future in futures)
+            getattr(saboteur, fault)()
+
+        for future, reply, (_, tenant) in zip(futures, expected, jobs, strict=True):
+            job_id, streamed = future.result()
+            assert streamed == reply
+            assert fleet.job(job_id, tenant)["tokens"] == [token for event in reply[0] for token in event["tokens"]]
+        for thaw in saboteur.thaws:
+            thaw.cancel()
+        assert [fleet.metric(name) for name in USAGE] == [2 * count for count in usage]
+        assert in_flight.total() >= 0.8 * fault_count, "the faults must land while jobs are under way"
+        resumes = sum(process.log.count("resumes at token") for process in fleet.processes)
+        assert resumes >= fault_count // 10
+        print(f"{job_count} jobs, {dict(in_flight)}, {resumes} replies resumed")
+        fleet.assert_clean_logs()

@@ -1,0 +1,138 @@
+"""`bonsaiq serve` and `bonsaiq worker` as a user runs them."""
+
+import signal
+import socket
+import subprocess
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.support.paths import SAPLING
+from tests.support.redis_server import RedisServer, free_port, wait_until
+from tests.support.service import BONSAIQ, Serve, Worker
+
+REQUEST = {"prompt": "Once", "max_tokens": 8, "seed": 1, "return_tokens": True}
+
+
+def children(serve, word=""):
+    found = []
+    for child in psutil.Process(serve.pid).children(recursive=True):
+        try:
+            if word in " ".join(child.cmdline()):
+                found.append(child)
+        except psutil.NoSuchProcess:
+            continue
+    return found
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def tokens(serve):
+    def answer():
+        try:
+            return serve.http.post("/completion", json=REQUEST).json().get("tokens")
+        except httpx.TransportError:
+            return None
+
+    return wait_until(answer, "an answer", every_s=0.1)
+
+
+def assert_nothing_is_left(serve, signum, status):
+    family = children(serve)
+    serve.signal(signum)
+    assert serve.wait() == status
+    wait_until(lambda: all(map(is_gone, family)), "every child to be gone")
+    assert not Path(serve.redis_url.removeprefix("unix://")).parent.exists()
+    assert "Traceback" not in serve.log
+
+
+def test_the_printed_commands_work_and_dead_children_come_back(tmp_path):
+    config = tmp_path / "config.toml"
+    config.write_text("")
+    # Without a server on the PATH, the bundled one is used.
+    with Serve("--workers", 2, "--lease", 600, "--config", config, environment={"PATH": str(tmp_path)}) as serve:
+        curl, rq_info = (
+            subprocess.run(line, shell=True, capture_output=True, text=True, check=True).stdout
+            for line in serve.log.splitlines()
+            if line.startswith("  ")
+        )
+        assert curl.endswith("data: [DONE]\n\n")
+        assert "1 finished" in rq_info and "2 workers, 1 queues" in rq_info
+
+        expected = tokens(serve)
+        with serve.http.stream(
+            "POST", "/completion", json=REQUEST | {"max_tokens": 1500, "ignore_eos": True, "stream": True}
+        ) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            for worker in children(serve, " worker "):
+                worker.kill()
+            assert '"tokens_predicted":1500' in [line for line in lines if line][-1], "long before the lease is over"
+        for word in (" api ", "valkey-server"):
+            [child] = children(serve, word)
+            child.kill()
+            wait_until(lambda: is_gone(child))  # noqa: B023
+            assert tokens(serve) == expected
+
+        key = subprocess.run([*BONSAIQ, "key", "ann", "--config", config], capture_output=True, check=True).stdout
+        serve.signal(signal.SIGHUP)
+        wait_until(lambda: serve.http.get("/v1/jobs").status_code == 401, "the API to reload")
+        assert serve.http.get("/v1/jobs", headers={"x-api-key": key.strip()}).is_success
+        assert key.strip().decode() not in serve.log
+        assert_nothing_is_left(serve, signal.SIGINT, 0)
+
+
+def test_sigterm_lets_an_open_reply_finish():
+    with Serve() as serve:
+        body = REQUEST | {"max_tokens": 1000, "ignore_eos": True, "stream": True}
+        with serve.http.stream("POST", "/completion", json=body) as stream:
+            lines = stream.iter_lines()
+            next(lines)
+            assert_nothing_is_left(serve, signal.SIGTERM, 0)
+            assert '"tokens_predicted":1000' in [line for line in lines if line][-1]
+
+
+def test_even_sigkill_leaves_no_process_behind():
+    with Serve() as serve:
+        assert len(children(serve)) == 4
+        assert_nothing_is_left(serve, signal.SIGKILL, -signal.SIGKILL)
+
+
+def refusal(*words):
+    done = subprocess.run([*BONSAIQ, *map(str, words)], capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout) == (1, "")
+    [line] = done.stderr.splitlines()
+    return line
+
+
+def test_what_cannot_start_is_one_line(tmp_path):
+    serve = ["serve", "--port", 0, "--workers", 2, "--model"]
+    assert "no such file" in refusal(*serve, tmp_path / "missing.gguf")
+    assert "are available" in refusal(*serve, SAPLING, "--ctx-size", 2**40)
+    assert "missing.toml" in refusal(*serve, SAPLING, "--config", tmp_path / "missing.toml")
+    assert "Redis URL" in refusal("worker", "--model", SAPLING, "--redis-url", "nonsense")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "already in use" in refusal(*serve, SAPLING, "--port", taken.getsockname()[1])
+
+
+def test_a_worker_waits_for_redis_serves_metrics_and_sleeps_when_idle():
+    port = free_port()
+    with RedisServer() as redis:
+        redis.stop()
+        with Worker(redis.url, "--metrics-port", port, "--threads", 2) as worker:
+            worker.wait_for_log("Waiting for Redis")
+            redis.start()
+            worker.ready()
+            metrics = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+            assert "bonsaiq_worker_num_requests_running 0.0" in metrics
+            assert 'bonsaiq_worker_stage_seconds_total{stage="sampling"}' in metrics
+            assert psutil.Process(worker.pid).cpu_percent(interval=1.5) < 5
+            redis.client.publish(f"rq:pubsub:{worker.name}", '{"command": "shutdown"}')
+            assert worker.wait() == 0
+            assert redis.client.smembers("rq:workers") == set()
