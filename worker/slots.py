@@ -12,6 +12,9 @@ from bonsaiq.worker.stepper import Stepper
 
 log = logging.getLogger(__name__)
 
+# A step with fewer prompt tokens says little about how fast prompts are read.
+_TIMED_PROMPT_TOKENS = 8
+
 
 class Slots:
     """Logs name jobs and count tokens. They never quote a prompt, a reply, or an error that might."""
@@ -74,7 +77,10 @@ class Slots:
     def step(self) -> None:
         started = time.perf_counter()
         updates = self._stepper.step()
-        self._metrics.step.observe(time.perf_counter() - started)
+        step_s = time.perf_counter() - started
+        self._metrics.step.observe(step_s)
+        if (prefilled := sum(update.prefilled for update in updates)) >= _TIMED_PROMPT_TOKENS:
+            self._member.prompt_token_s += (step_s / prefilled - self._member.prompt_token_s) / 4
         for update in updates:
             self._report(self.held.pop(update.job_id), update.events, update.prefilled)
 

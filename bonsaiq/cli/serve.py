@@ -8,7 +8,7 @@ import signal
 import socket
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import redis
 import typer
@@ -50,12 +50,17 @@ def serve(
     config: api.ConfigFile = None,
     no_auth: api.NoAuth = False,
     result_ttl: api.ResultTtl = api.DEFAULT_RESULT_TTL,
+    suffix_reuse: api.SuffixReuse = False,
+    mtp: worker.Mtp = None,
+    chat_template: worker.ChatTemplate = None,
     name: worker.Name = None,
     slots: worker.Slots = worker.DEFAULT_SLOTS,
     parking_places: worker.ParkingPlaces = worker.DEFAULT_PARKING_PLACES,
     ctx_size: worker.CtxSize = None,
     threads: worker.Threads = None,
     kv_type: worker.KvType = "q8",
+    checkpoints: worker.Checkpoints = None,
+    draft: worker.Draft = "auto",
     lease: worker.Lease = worker.DEFAULT_LEASE_S,
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
     metrics_port: worker.MetricsPort = None,
@@ -67,24 +72,37 @@ def serve(
     port = _free_port(host, port)
     if redis_url:
         probe_redis(redis_url)
-    sizes = {"slots": slots, "parking_places": parking_places}
+    sizing: dict[str, Any] = {
+        "slots": slots,
+        "parking_places": parking_places,
+        "ctx_size": ctx_size,
+        "threads": threads,
+        "kv_type": kv_type,
+        "checkpoints": checkpoints,
+    }
     plan_memory(
-        load_model(model), **sizes, ctx_size=ctx_size, threads=threads, kv_type=kv_type, share=1 / workers
+        load_model(model, mtp, chat_template), **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers
     ).require_fit()
 
     api_command = _command(
-        "api", host=host, port=port, config=config, no_auth=no_auth, result_ttl=result_ttl, drain_timeout=drain_timeout
+        "api",
+        host=host,
+        port=port,
+        config=config,
+        no_auth=no_auth,
+        result_ttl=result_ttl,
+        suffix_reuse=suffix_reuse,
+        drain_timeout=drain_timeout,
     )
     worker_commands = [
         _command(
             "worker",
             model=model,
+            mtp=mtp,
+            chat_template=chat_template,
             name=name,
-            slots=slots,
-            parking_places=parking_places,
-            ctx_size=ctx_size,
-            threads=threads,
-            kv_type=kv_type,
+            **sizing,
+            draft=draft,
             lease=lease,
             drain_timeout=drain_timeout,
             metrics_port=metrics_port and metrics_port + index,
@@ -127,9 +145,12 @@ class _Service:
         if self._redis:
             supervisor.start(self._redis)
             supervisor.wait_until(lambda: probe_redis(self.url) is None)
-        for child in (self._api, *self._workers):
+        # The API goes first: a fault in its settings is then the only thing printed.
+        supervisor.start(self._api)
+        supervisor.wait_until(lambda: _answers(host, port, "/livez"))
+        for child in self._workers:
             supervisor.start(child)
-        supervisor.wait_until(lambda: all(map(self._is_listed, self._workers)) and _is_healthy(host, port))
+        supervisor.wait_until(lambda: all(map(self._is_listed, self._workers)) and _answers(host, port, "/health"))
         supervisor.on_hangup = lambda: self._api.process.send_signal(signal.SIGHUP)
         self._serving = True
 
@@ -186,10 +207,10 @@ def _reachable(host: str) -> str:
     return {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
 
 
-def _is_healthy(host: str, port: int) -> bool:
+def _answers(host: str, port: int, path: str) -> bool:
     with contextlib.closing(http.client.HTTPConnection(_reachable(host), port, timeout=2)) as connection:
         try:
-            connection.request("GET", "/health")
+            connection.request("GET", path)
             return connection.getresponse().status == http.client.OK
         except (OSError, http.client.HTTPException):
             return False

@@ -2,11 +2,13 @@
 
 import contextlib
 import logging
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, refuse_nan, set_up_logging
+from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 
 log = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False)
@@ -22,9 +24,27 @@ def _a_name(value: str | None) -> str | None:
     return value
 
 
+def _a_depth(value: str) -> str:
+    if value not in ("auto", *map(str, range(MAX_DRAFT_ROWS + 1))):
+        raise typer.BadParameter(f"give auto, or a number from 0 to {MAX_DRAFT_ROWS}")
+    return value
+
+
+def draft_rows(draft: str) -> int:
+    return MAX_DRAFT_ROWS if draft == "auto" else int(draft)
+
+
 Model = Annotated[
     str,
     typer.Option(envvar="BONSAIQ_MODEL", help="A .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT."),
+]
+Mtp = Annotated[
+    str | None,
+    typer.Option(envvar="BONSAIQ_MTP", metavar="MODEL", help="A GGUF file with an MTP head, or owner/repo:QUANT."),
+]
+ChatTemplate = Annotated[
+    Path | None,
+    typer.Option(envvar="BONSAIQ_CHAT_TEMPLATE", help="A Jinja file to use instead of the model's template."),
 ]
 Name = Annotated[
     str | None,
@@ -48,6 +68,24 @@ Threads = Annotated[
     typer.Option(envvar="BONSAIQ_THREADS", min=1, help="Threads of a worker. Default: its share of the cores."),
 ]
 KvType = Annotated[Literal["q8", "f16"], typer.Option(envvar="BONSAIQ_KV_TYPE", help="How the KV cache is stored.")]
+Checkpoints = Annotated[
+    int | None,
+    typer.Option(
+        envvar="BONSAIQ_CHECKPOINTS",
+        min=0,
+        max=65536,
+        help="Recurrent states that the prefix cache keeps. Default: by the memory at hand.",
+    ),
+]
+Draft = Annotated[
+    str,
+    typer.Option(
+        envvar="BONSAIQ_DRAFT",
+        metavar=f"auto|0..{MAX_DRAFT_ROWS}",
+        callback=_a_depth,
+        help="Tokens guessed ahead in a step. It changes speed, never a reply.",
+    ),
+]
 Lease = Annotated[
     float,
     typer.Option(
@@ -69,12 +107,16 @@ MetricsHost = Annotated[str, typer.Option(envvar="BONSAIQ_METRICS_HOST", help="T
 def worker(
     redis_url: RedisUrl,
     model: Model,
+    mtp: Mtp = None,
+    chat_template: ChatTemplate = None,
     name: Name = None,
     slots: Slots = DEFAULT_SLOTS,
     parking_places: ParkingPlaces = DEFAULT_PARKING_PLACES,
     ctx_size: CtxSize = None,
     threads: Threads = None,
     kv_type: KvType = "q8",
+    checkpoints: Checkpoints = None,
+    draft: Draft = "auto",
     lease: Lease = DEFAULT_LEASE_S,
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
     metrics_port: MetricsPort = None,
@@ -91,6 +133,7 @@ def worker(
     from bonsaiq.queue.routing import ModelVersion
     from bonsaiq.worker.loading import load
     from bonsaiq.worker.metrics import WorkerMetrics
+    from bonsaiq.worker.model_metrics import ModelMetrics
     from bonsaiq.worker.rq_worker import SlotWorker, WorkerSettings
     from bonsaiq.worker.runner import Runner
 
@@ -100,10 +143,19 @@ def worker(
     if metrics_port is not None:
         metrics.serve(metrics_host, metrics_port)
 
-    described = load_model(model)
-    sizes = {"slots": slots, "parking_places": parking_places}
-    loaded = load(described, **sizes, ctx_size=ctx_size, threads=threads, kv_type=kv_type, share=1 / one_of)
-    with contextlib.closing(loaded), contextlib.closing(Runner(loaded)) as runner:
+    described = load_model(model, mtp, chat_template)
+    loaded = load(
+        described,
+        slots=slots,
+        parking_places=parking_places,
+        ctx_size=ctx_size,
+        threads=threads,
+        kv_type=kv_type,
+        checkpoints=checkpoints,
+        max_draft_rows=draft_rows(draft),
+        share=1 / one_of,
+    )
+    with contextlib.closing(loaded), contextlib.closing(Runner(loaded, fixed_drafts=draft != "auto")) as runner:
         card = loaded.card.model_copy(update={"name": name or loaded.card.name})
         # A folder's config.json is not among its weight files, yet it changes replies.
         weights = f"{weights_digest(described)} {described.architecture!r}"
@@ -112,8 +164,5 @@ def worker(
         settings = WorkerSettings(redis_url, slots, parking_places, lease, drain_timeout)
         rq_worker = SlotWorker(settings, runner, card, version, metrics)
         log.info("Worker %s serves %s: %d slots of %d tokens", rq_worker.name, card.name, slots, card.context_limit)
-        with metrics.watching(
-            lambda: {**loaded.engine.stage_seconds(), "sampling": runner.times.sample_s, "mask": runner.times.mask_s},
-            lambda: runner.pages.used / max(runner.pages.size, 1),
-        ):
+        with metrics.collecting(ModelMetrics(loaded.engine, runner)):
             rq_worker.work()

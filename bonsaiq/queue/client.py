@@ -13,6 +13,7 @@ from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Progress, unpack_event
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.queue.affinity import prefix_hashes
 from bonsaiq.queue.connection import connect_async
 from bonsaiq.queue.contact import Contact
 from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound, OverLimit, Unavailable
@@ -131,6 +132,7 @@ class QueueClient:
                 {
                     "id": secrets.token_hex(12),
                     "data": GenerationJob.pack_data(generation),
+                    "prefixes": prefix_hashes(tenant.name, generation),
                     "prompt_tokens": len(generation.prompt),
                     "need": len(generation.prompt) + generation.max_tokens,
                 }

@@ -16,6 +16,8 @@ from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import run_script
 
+_GUESSED_PROMPT_TOKEN_S = 0.01
+
 # resumable: only jobs that have no token yet, or that a worker of the same version can go on with.
 HandOver = Literal["resumable", "all"]
 
@@ -54,6 +56,8 @@ class Member:
         rq_fields: Mapping[str, Any],
     ) -> None:
         self.info = info
+        # How long this worker takes to read a prompt token, which is what a cache miss is weighed by.
+        self.prompt_token_s = _GUESSED_PROMPT_TOKEN_S
         self._connection = connection
         self._version = version.model_dump()
         self._card = card
@@ -101,7 +105,14 @@ class Member:
             for job_id, report in reports.items()
         }
         while True:
-            held = run_script(self._connection, "step", worker=self.info.name, reports=packed, hand_over=hand_over)
+            held = run_script(
+                self._connection,
+                "step",
+                worker=self.info.name,
+                reports=packed,
+                hand_over=hand_over,
+                prompt_token_s=self.prompt_token_s,
+            )
             if held is not False:
                 return [Holding(*job) for job in held]
             self.register()

@@ -17,7 +17,8 @@ from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.keys import OWN_PREFIX, RQ_PREFIX
 
-_LIBRARY = ("lib/base", "lib/shares", "lib/jobs")
+_LIBRARY = ("lib/base", "lib/shares", "lib/jobs", "lib/affinity")
+_IN_PARTS = {"step": ("step/1-emit", "step/2-choose", "step/3-slots")}
 _RETRY_PAUSES_S = (0, 0.05, 0.2, 0.5, 1.0)
 _MAX_CONNECTIONS = 16
 
@@ -25,12 +26,13 @@ _MAX_CONNECTIONS = 16
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
     """The source and its SHA-1."""
-    *library, body = ((files(__package__) / f"lua/{part}.lua").read_text() for part in (*_LIBRARY, name))
+    parts = (*_LIBRARY, *_IN_PARTS.get(name, [name]))
     source = "\n".join(
         [
             f"local RQ_PREFIX, OWN_PREFIX, FORMAT_VERSION = '{RQ_PREFIX}', '{OWN_PREFIX}', {FORMAT_VERSION}",
-            *library,
-            f"return cmsgpack.pack((function()\n{body}\nend)())",
+            "return cmsgpack.pack((function()",
+            *((files(__package__) / f"lua/{part}.lua").read_text() for part in parts),
+            "end)())",
         ]
     )
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

@@ -35,7 +35,7 @@ class Fleet(contextlib.ExitStack):
         return self._own(Process("api", "--redis-url", self.redis.url, "--port", port))
 
     def start_worker(self, *options, step_s=0.01, **keywords):
-        options = ("--name", "sapling", "--ctx-size", 1024, "--lease", LEASE_S, *options)
+        options = ("--name", "sapling", "--ctx-size", 1024, "--draft", 0, "--lease", LEASE_S, *options)
         keywords |= {"command": faulty_worker.COMMAND, "environment": {"STEP_S": str(step_s)}}
         return self._own(Worker(self.redis.url, *options, **keywords))
 

@@ -49,6 +49,13 @@ for _, job in ipairs(args.jobs) do
     'created_at', date, 'enqueued_at', date, 'timeout', -1, 'result_ttl', args.result_ttl_s,
     'failure_ttl', args.result_ttl_s, 'created', now, 'queued_at', now, 'need', job.need,
     'prompt_tokens', job.prompt_tokens, 'note', args.note)
+  if job.prefixes ~= '' then
+    local warmest, blocks = warmest_worker(args.model, job.prefixes, job.need)
+    call('HSET', key, 'prefixes', job.prefixes, 'warmest', warmest or '', 'warmest_blocks', blocks)
+    if warmest then
+      wake(warmest)
+    end
+  end
   if args.idempotency then
     call('HSET', key, 'idempotency', args.idempotency)
   end
@@ -66,6 +73,9 @@ end
 if idempotency_key then
   call('SET', idempotency_key, cmsgpack.pack({ digest = args.digest, ids = ids }),
     'EX', math.ceil(args.deadline_s) + args.result_ttl_s)
+end
+if call('ZSCORE', own('waiting', queue.pool), policy.name) then
+  ring(args.model) -- its earlier jobs may be waiting for a particular worker
 end
 review(queue)
 return { ids = ids, created = true }

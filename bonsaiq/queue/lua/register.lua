@@ -28,6 +28,7 @@ call('HSET', key, 'last_heartbeat', rq_date(), 'state',
 call('EXPIRE', key, math.ceil(worker.lease_s) + 60)
 
 call('ZADD', own('leases'), now + worker.lease_s, worker.name)
+call('ZREMRANGEBYSCORE', own('warm', worker.name), '-inf', now)
 model.seen = now
 call('HSET', own('models'), worker.model, cmsgpack.pack(model))
 if not worker.draining then

@@ -82,11 +82,16 @@ local function ready_context(model)
   return largest
 end
 
+-- False if the worker is not listening.
+local function wake(name)
+  return call('PUBLISH', rq('pubsub', name), '{"command":"claim"}') > 0
+end
+
 -- Wakes the worker with the most free slots. That one rings for the next if it leaves work behind.
 local function ring(model)
   local free = own('free', model)
   for _, name in ipairs(call('ZREVRANGE', free, 0, 7)) do
-    if call('PUBLISH', rq('pubsub', name), '{"command":"claim"}') > 0 then
+    if wake(name) then
       return
     end
     call('ZREM', free, name) -- it is dead or cut off, and lists itself again if it comes back

@@ -63,7 +63,7 @@ end
 local function requeue(job)
   disown(job)
   call('HSET', job.key, 'status', 'queued', 'last_reach', job.reach, 'queued_at', now)
-  call('HDEL', job.key, 'worker_name', 'progress')
+  call('HDEL', job.key, 'worker_name', 'progress', 'left_at')
   push(job, 'LPUSH')
   if job.tokens > 0 then
     call('SADD', own('begun', job.queue.model), job.id)
@@ -85,6 +85,7 @@ local function finish(job, status, packed)
   append(job, packed, 0)
   call('HSET', job.key, 'status', status, 'ended', status, 'ended_at', rq_date(), 'data', '', 'final', packed,
     'tokens', job.tokens, 'event', job.event)
+  call('HDEL', job.key, 'prefixes')
   job.status, job.ended = status, status
   call('EXPIRE', job.key, ttl_s)
   call('EXPIRE', own('log', job.id), ttl_s)
@@ -162,5 +163,5 @@ local function dismiss(name, died)
   call('HDEL', own('workers'), name)
   call('ZREM', own('leases'), name)
   call('SREM', rq('workers'), rq('worker', name))
-  call('DEL', rq('worker', name))
+  call('DEL', rq('worker', name), own('warm', name))
 end

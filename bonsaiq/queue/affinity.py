@@ -1,0 +1,24 @@
+"""Hashes of a prompt's prefixes, by which a job finds the worker that has read most of it."""
+
+import hashlib
+import struct
+
+from bonsaiq.protocol.generation import Generation
+
+# lua/lib/affinity.lua has the same two numbers.
+BLOCK_TOKENS = 16
+HASH_BYTES = 8
+
+
+def prefix_hashes(tenant: str, generation: Generation) -> bytes:
+    """One hash for each whole block, covering the tenant and all tokens up to the block's end."""
+    if not generation.cache_prompt:
+        return b""
+    tokens = struct.pack(f"<{len(generation.prompt)}Q", *generation.prompt)
+    running = hashlib.blake2b(f"{tenant}\0".encode(), digest_size=HASH_BYTES)
+    block_bytes = 8 * BLOCK_TOKENS
+    hashes = []
+    for end in range(block_bytes, len(tokens) + 1, block_bytes):
+        running.update(tokens[end - block_bytes : end])
+        hashes.append(running.digest())
+    return b"".join(hashes)

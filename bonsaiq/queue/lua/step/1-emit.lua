@@ -1,0 +1,82 @@
+-- A worker's one call per step; the files of this folder make one script. It logs what the step produced, decides who
+-- gets the slots, and returns the jobs that the worker now holds, which the worker adopts as they are. So a lost reply
+-- needs no repair: the call is repeated.
+
+local worker = load_record('workers', args.worker)
+if not worker then
+  return false
+end
+
+local function emit(job, report)
+  local before, last = job.tokens, nil
+  for _, event in ipairs(report.events) do
+    local kind, packed, tokens = event[1], event[2], event[3]
+    if kind == 'done' or kind == 'failed' then
+      last = event
+      break
+    end
+    append(job, packed, tokens)
+    if kind == 'progress' then
+      call('HSET', job.key, 'progress', packed)
+    end
+  end
+  local drawn = job.tokens - before
+  -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once.
+  local prompt_read = math.max(math.min(job.reach + report.prefilled, job.prompt_tokens), job.prompt_charged)
+  record_usage(load_tenant(job.queue.tenant), prompt_read - job.prompt_charged, drawn)
+  add_to_total(worker.model, 'prompt_tokens', prompt_read - job.prompt_charged)
+  add_to_total(worker.model, 'completion_tokens', drawn)
+  charge(job.queue, PROMPT_COST * report.prefilled + REPLY_COST * drawn)
+
+  job.step, job.turn, job.reach = report.step, job.turn + report.prefilled + drawn, job.reach + report.prefilled + drawn
+  job.deaths = drawn > 0 and 0 or job.deaths
+  call('HSET', job.key, 'step', job.step, 'turn', job.turn, 'reach', job.reach, 'tokens', job.tokens,
+    'event', job.event, 'deaths', job.deaths, 'prompt_charged', prompt_read)
+  if last and last[1] == 'done' then
+    finish(job, 'finished', last[2])
+    call('HINCRBY', rq('worker', worker.name), 'successful_job_count', 1)
+  elseif last then
+    finish(job, 'failed', last[2])
+    call('HINCRBY', rq('worker', worker.name), 'failed_job_count', 1)
+  end
+end
+
+local function can_hand_over(job)
+  return args.hand_over == 'all'
+    or args.hand_over == 'resumable'
+    and (job.tokens == 0 or (ready_context(worker.model) or -1) >= count(call('HGET', job.key, 'need')))
+end
+
+local running, parked, served = {}, {}, {}
+for _, job in ipairs(held_jobs(worker.name)) do
+  local report = args.reports[job.id]
+  if report and report.execution == job.execution then
+    if report.step == job.step + 1 then
+      emit(job, report)
+      served[#served + 1] = job.queue
+    elseif report.step > job.step then
+      requeue(job) -- Redis lost writes in a failover, so the job goes on from the log that is left
+    end
+  end
+  if job.execution and can_hand_over(job) then
+    requeue(job)
+  end
+  if job.execution then
+    table.insert(job.parked and parked or running, job)
+  end
+end
+
+-- The floor follows the lowest tenant that wants a slot. While none does, service is free: it follows the highest.
+local floors = {}
+for _, queue in ipairs(served) do
+  floors[queue.pool] = math.max(floors[queue.pool] or -math.huge, counter_of(queue))
+end
+for pool, highest in pairs(floors) do
+  local lowest = tonumber(call('ZRANGE', own('waiting', pool), 0, 0, 'WITHSCORES')[2])
+  for _, job in ipairs(parked) do
+    if job.queue.pool == pool then
+      lowest = math.min(lowest or math.huge, counter_of(job.queue))
+    end
+  end
+  raise_floor(pool, lowest or highest)
+end

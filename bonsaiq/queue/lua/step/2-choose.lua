@@ -1,0 +1,170 @@
+-- Which job should get a slot here.
+
+local TENANTS_SCANNED, JOBS_SCANNED = 16, 32
+-- A job whose prefix is cached here may pass the first JOBS_COMPARED of its queue, and tenants whose counters are up
+-- to QUANTUM lower. No job is passed more than MAX_PASSES times.
+local JOBS_COMPARED, QUANTUM, MAX_PASSES = 8, 256, 8
+-- A cached prefix of this many blocks is worth waiting for a busier worker, for PATIENCE times what reading it takes.
+local WORTHWHILE_BLOCKS, PATIENCE = 4, 4
+-- How long a job is left for a worker that has a slot for it, and should therefore take it at once.
+local DEFER_S = 0.1
+
+local free_key = own('free', worker.model)
+
+local function runs_alone(job)
+  return job.deaths >= DEATHS_TO_RUN_ALONE
+end
+
+local function takes_jobs(name)
+  local other = name and name ~= worker.name and load_record('workers', name)
+  return other and not other.draining and other.model == worker.model
+end
+
+-- An idle machine serves a job faster than a shared one, and nobody should yield while a slot is free elsewhere.
+local function another_has_more_room()
+  local roomiest = call('ZREVRANGE', free_key, 0, 1, 'WITHSCORES')
+  local room = tonumber(roomiest[1] == worker.name and roomiest[4] or roomiest[2]) or 0
+  return #running > 0 and room > worker.slots - #running
+end
+
+local function waits_for_its_cache(job, warmest, lost_blocks)
+  local has_room = (tonumber(call('ZSCORE', free_key, warmest)) or 0) >= math.max(worker.slots - #running, 1)
+  if lost_blocks < WORTHWHILE_BLOCKS and not has_room then
+    return false
+  end
+  call('HSETNX', job.key, 'left_at', now)
+  local waited_s = now - (tonumber(call('HGET', job.key, 'left_at')) or 0)
+  return waited_s < DEFER_S + PATIENCE * lost_blocks * BLOCK_TOKENS * args.prompt_token_s
+end
+
+-- Nil if this worker cannot take the job, false if another should, else the blocks saved by running it here.
+local function appraise(job)
+  local f = call('HMGET', job.key, 'need', 'queued_at', 'host', 'prefixes', 'warmest', 'warmest_blocks', 'passes')
+  -- One worker empties itself for a job that must run alone. The others go on.
+  if count(f[1]) > worker.context_limit or runs_alone(job) and takes_jobs(f[3]) and #running + #parked > 0 then
+    return nil
+  end
+  local here = warm_blocks(worker.name, f[4] or '', 0)
+  local saved = takes_jobs(f[5]) and here - count(f[6]) or here
+  if saved < 0 and waits_for_its_cache(job, f[5], -saved) then
+    return false
+  end
+  if saved < WORTHWHILE_BLOCKS and now - (tonumber(f[2]) or 0) < DEFER_S and another_has_more_room() then
+    return false
+  end
+  return (count(f[7]) >= MAX_PASSES or runs_alone(job)) and math.huge or saved
+end
+
+-- A choice is {job, saved, passed}: the best job so far, and the jobs before it that it would pass.
+local function consider(choice, job, saved)
+  if not choice.job or saved > choice.saved then
+    choice.job, choice.saved, choice.passed = job, saved, { unpack(choice) }
+  end
+  choice[#choice + 1] = job
+end
+
+-- Considers the first jobs of a tenant's queue. True if any of them fits this worker.
+local function consider_queue(choice, queue)
+  if call('EXISTS', rq('suspended')) == 1 or not review(queue) then
+    return false
+  end
+  local compared = 0
+  for _, id in ipairs(call('LRANGE', queue.key, 0, JOBS_SCANNED - 1)) do
+    local job = load_job(id, queue)
+    if not job or job.ended or job.execution or settle(job).ended then
+      call('LREM', queue.key, 1, id)
+      if job and job.ended then -- `rq requeue` cannot revive it: its prompt is gone
+        call('HSET', job.key, 'status', job.ended)
+      end
+    else
+      local saved = appraise(job)
+      if saved then
+        consider(choice, job, saved)
+      end
+      compared = compared + (saved == nil and 0 or 1)
+      if compared == JOBS_COMPARED then
+        break
+      end
+    end
+  end
+  return compared > 0
+end
+
+local function take(choice)
+  for _, job in ipairs(choice.passed) do
+    call('HSET', job.key, 'passes', count(call('HGET', job.key, 'passes')) + 1)
+  end
+  return choice.job
+end
+
+-- Who wants a slot in one class, with a counter of at most `ceiling`; lowest first, and parked before queued.
+local function contenders(background, ceiling, with_queued)
+  local list = {}
+  for _, job in ipairs(parked) do
+    local counter = counter_of(job.queue)
+    if job.queue.background == background and counter <= ceiling then
+      list[#list + 1] = { counter = counter, order = '0' .. job.execution, queue = job.queue, job = job }
+    end
+  end
+  if with_queued then
+    local waiting = call('ZRANGEBYSCORE', own('waiting', queue_of(worker.model, '', background).pool), '-inf',
+      ceiling == math.huge and '+inf' or ceiling, 'LIMIT', 0, TENANTS_SCANNED)
+    for i, tenant in ipairs(waiting) do
+      local queue = queue_of(worker.model, tenant, background)
+      list[#list + 1] = { counter = counter_of(queue), order = string.format('1%02d', i), queue = queue }
+    end
+  end
+  table.sort(list, function(a, b)
+    if a.counter ~= b.counter then
+      return a.counter < b.counter
+    end
+    return a.order < b.order
+  end)
+  return list
+end
+
+local function may_resume(job)
+  return not at_slot_cap(load_tenant(job.queue.tenant))
+end
+
+local taking = not worker.draining and not args.hand_over
+
+local function next_of_class(background)
+  local choice, ceiling = {}, nil
+  -- With nothing cached here, looking past the first tenant that has a job for us finds no better one.
+  local is_cold = call('EXISTS', own('warm', worker.name)) == 0
+  for _, contender in ipairs(contenders(background, math.huge, taking)) do
+    if choice.job and (is_cold or contender.job or contender.counter > ceiling) then
+      break
+    elseif contender.job then
+      if may_resume(contender.job) then
+        return contender.job
+      end
+    elseif (not ceiling or contender.counter <= ceiling) and consider_queue(choice, contender.queue) and not ceiling then
+      ceiling = contender.counter + QUANTUM / weight_of(contender.queue)
+      raise_floor(contender.queue.pool, contender.counter) -- past any tenant whose jobs fit no worker
+    end
+  end
+  if choice.job and runs_alone(choice.job) and #running + #parked > 0 then
+    call('HSET', choice.job.key, 'host', worker.name)
+    taking = false
+    return next_of_class(background)
+  end
+  return choice.job and take(choice)
+end
+
+-- A reply that has begun can end on no other version of the model, so the last worker of a version sees it through.
+local function next_orphan()
+  for _, id in ipairs(call('SRANDMEMBER', own('begun', worker.model), JOBS_SCANNED)) do
+    local job = load_job(id)
+    local need = job and count(call('HGET', job.key, 'need'))
+    if job and not settle(job).ended and need <= worker.context_limit and need > (ready_context(worker.model) or -1)
+      and (not runs_alone(job) or #running + #parked == 0) then
+      return job
+    end
+  end
+end
+
+local function next_job()
+  return next_of_class(false) or next_of_class(true) or worker.draining and args.hand_over ~= 'all' and next_orphan()
+end
