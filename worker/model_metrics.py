@@ -22,6 +22,7 @@ class ModelMetrics(Collector):
             **self._engine.stage_seconds(),
             "sampling": times.sample_s,
             "mask": times.mask_s,
+            "draft": times.draft_s,
         }.items():
             stages.add_metric([stage], seconds)
         yield stages
