@@ -17,7 +17,7 @@ from tests.support.redis_server import RedisServer
 
 pytestmark = pytest.mark.anyio
 
-LEAD, TURN = 64, 8
+LEAD, TURN, QUANTUM = 64, 8, 256
 
 
 def step_and_count(worker, served):
@@ -30,14 +30,14 @@ def step_and_count(worker, served):
     worker.exchange()
 
 
-async def widest_gap(url, weights, sizes, fleet, steps, seed=0):
+async def widest_gap(url, weights, sizes, fleet, steps, seed=0, cached=False):
     """The most by which two backlogged tenants' weighted service differs over any stretch of the run."""
     draw = random.Random(seed)
     workers = [LockstepWorker(url, **fleet["worker"]) for _ in range(fleet["workers"])]
     served, differences = Counter(), [0.0]
     async with QueueClient(url) as queue:
         for name, weight, (prompt, reply, count) in zip("ab", weights, sizes, strict=True):
-            jobs = [generation(reply, prompt) for _ in range(count)]
+            jobs = [generation(reply, prompt).model_copy(update={"cache_prompt": cached})] * count
             await queue.enqueue(workers[0].fingerprint, Tenant(name=name, weight=weight, max_queued=count), jobs)
         for _ in range(steps):
             step_and_count(draw.choice(workers), served)
@@ -60,31 +60,33 @@ def shared_server():
     workers=st.integers(1, 3),
     slots=st.integers(1, 3),
     places=st.sampled_from([0, 1, 3, 4]),
+    cached=st.booleans(),
     seed=st.integers(0, 99),
 )
-def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes, workers, slots, places, seed):
+def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes, workers, slots, places, cached, seed):
     shared_server.client.flushall()
     chunk, steps = 16, 500
     fleet = {"workers": workers, "worker": {"slots": slots, "parking_places": places, "chunk": chunk}}
     counted = [(prompt, reply, slots * (steps // reply + 3 * workers) + 20) for prompt, reply in sizes]
-    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, steps, seed))
+    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, steps, seed, cached))
 
     stretch = max(prompt + 2 * reply for prompt, reply in sizes)
     if places > slots:
         stretch = min(stretch, 2 * TURN + chunk)
-    assert gap <= 2 * (LEAD + workers * slots * stretch) / min(weights)
+    assert gap <= 2 * (LEAD + QUANTUM * cached + workers * slots * stretch) / min(weights)
 
 
-async def test_ten_times_the_requests_ten_times_as_long_get_no_more(server):
+async def test_ten_times_the_requests_ten_times_as_long_get_no_more(redis_server):
     fleet = {"workers": 1, "worker": {"chunk": 16}}
-    gap, served = await widest_gap(server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=1500)
+    gap, served = await widest_gap(redis_server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=1500)
     assert gap <= 2 * (LEAD + 2 * (2 * TURN + 16))
     assert served["b"] > 2500
 
 
-async def test_weights_three_to_one(server):
+@pytest.mark.parametrize("cached", [False, True])
+async def test_weights_three_to_one(redis_server, cached):
     fleet = {"workers": 2, "worker": {"chunk": 16}}
-    _, served = await widest_gap(server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000)
+    _, served = await widest_gap(redis_server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000, cached=cached)
     assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
 
 
