@@ -107,6 +107,9 @@ class TokenSequence(Entry):
         self.turns = max((entry.turns + 1 for entry in continued), default=0)
         if best and hit:
             self._adopt(best.entry, hit)
+        for entry in continued:
+            if entry in self._store.cached and not self._reuses_suffix:  # a donor needs its checkpoints
+                self._store.states.hand_over(entry, self)
         self._stops = {stop for stop in self._stops if stop > hit}
         # Where one prompt has left a cached one, the next is likely to.
         nearest = max((stop for stop in self._stops if stop <= parting), default=hit)

@@ -59,6 +59,11 @@ class StatePool:
             if entry.checkpoints.setdefault(checkpoint.position, checkpoint) is checkpoint:
                 checkpoint.holders.add(entry)
 
+    def hand_over(self, earlier_turn: Entry, entry: Entry) -> None:
+        """Two turns of one conversation count as one holder."""
+        for checkpoint in [held for held in earlier_turn.checkpoints.values() if entry in held.holders]:
+            self._release(earlier_turn, checkpoint)
+
     def release_after(self, entry: Entry, position: int) -> None:
         for checkpoint in [held for held in entry.checkpoints.values() if held.position > position]:
             self._release(entry, checkpoint)
@@ -99,11 +104,14 @@ class StatePool:
 
 
 def _worth(checkpoint: Checkpoint) -> float:
-    return checkpoint.used_at + sum(_cost_of_losing(checkpoint.position, entry) for entry in checkpoint.holders)
+    return checkpoint.used_at + sum(_cost_of_losing(checkpoint, entry) * entry.weight for entry in checkpoint.holders)
 
 
-def _cost_of_losing(position: int, entry: Entry) -> float:
-    """The tokens since the checkpoint before it, so that close ones thin out first."""
+def _cost_of_losing(checkpoint: Checkpoint, entry: Entry) -> float:
+    position, prompts_last = checkpoint.position, entry.checkpoint_before(entry.prompt_length)
+    if position == prompts_last:
+        # It stands for the whole conversation: the ones before it will go first, unless other entries need them.
+        kept = (other.position for other in entry.checkpoints.values() if len(other.holders) > 1)
+        return position - max((other for other in kept if other < position), default=0)
     tokens = position - entry.checkpoint_before(position - 1)
-    only_for_edits = position < entry.checkpoint_before(entry.prompt_length)
-    return tokens * entry.weight * (CHANCE_OF_AN_EDIT if only_for_edits else 1)
+    return tokens * CHANCE_OF_AN_EDIT if position < prompts_last and len(checkpoint.holders) == 1 else tokens

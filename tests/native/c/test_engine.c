@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "core/numbers.h"
 #include "engine/model.h"
 
 enum { WIDTH = 128, FFN = 256, VOCAB = 100, HEAD = 32, TOKENS = 290, PAGES = 5, DRAFTS = 3 };
@@ -120,7 +121,7 @@ static void run(bq_kv_type kv_type) {
 
     bq_engine *engine = new_engine(kv_type, 1);
     weights_are_read_only(engine);
-    const size_t scratch_at_rest = engine->scratch.used;
+    const size_t scratch_at_rest = bq_round_up(engine->scratch.used, BQ_CACHE_LINE);
     CHECK(bq_engine_step(engine, &(bq_span){tokens, TOKENS, 0, pages[0], PAGES, 0, 1, 0}, 1, &logits));
     memcpy(expected, logits.values, sizeof expected);
     CHECK(isfinite(expected[0]) && expected[0] != expected[1] && engine->scratch.used == scratch_at_rest);
