@@ -10,7 +10,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bonsaiq.cli import worker
+from bonsaiq.cli.worker import KvType, Model, Threads
 from bonsaiq.models.load import load_model
 from bonsaiq.worker.benchmark import Rate, Report, run_benchmark
 
@@ -21,9 +21,9 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def bench(
-    model: worker.Model,
-    threads: worker.Threads = None,
-    kv_type: worker.KvType = "q8",
+    model: Model,
+    threads: Threads = None,
+    kv_type: KvType = "q8",
     streams: Annotated[
         int, typer.Option(envvar="BONSAIQ_STREAMS", min=1, max=256, help="Sequences in a batched step.")
     ] = 4,
