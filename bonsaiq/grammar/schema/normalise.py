@@ -45,10 +45,13 @@ _MAX_LISTED = 256  # keys or integers that are spelled out one by one, so that n
 _MAX_WITNESS_CHOICES = 16
 
 
-def normalise(schema: object) -> Form:
-    """Raises InvalidRequest if `schema` is invalid, unsatisfiable, past a limit or not enforceable."""
+def normalise(schema: object, budget: Budget | None = None) -> Form:
+    """Raises InvalidRequest if `schema` is invalid, unsatisfiable, past a limit or not enforceable.
+
+    Schemas that share a `budget` have one work limit between them.
+    """
     check_json(schema)
-    budget = Budget()
+    budget = budget or Budget()
     try:
         document = Document(schema, budget)
     except TooComplex as error:

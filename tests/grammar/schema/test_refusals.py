@@ -8,7 +8,7 @@ import pytest
 
 from bonsaiq.grammar.schema.compile import lark_source, schema_gbnf, schema_source
 from bonsaiq.protocol.errors import InvalidRequest
-from tests.grammar.schema.test_random_schemas import random_schema, random_value
+from tests.support.random_schemas import random_schema, random_value
 
 
 def refusal(schema, compile_schema=schema_source):
