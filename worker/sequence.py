@@ -9,7 +9,7 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache.entry import Checkpoint, Entry, TokenArray, pages_for
 from bonsaiq.worker.cache.stops import END_SLACK_TOKENS, checkpoint_positions
 from bonsaiq.worker.cache.store import CacheStore, Match
-from bonsaiq.worker.cache.suffix import Move, choose_donor, plan_moves
+from bonsaiq.worker.cache.suffix import Move, best_reuse
 
 # A job waits for another to compute their common prefix, if that saves at least this many tokens.
 WORTH_WAITING_TOKENS = 32
@@ -160,12 +160,10 @@ class TokenSequence(Entry):
     def _move_suffixes(self, matches: Sequence[Match], prompt: TokenArray, start: int) -> None:
         """Copies the cells now, while the donor is there. They lie past `computed`, where nothing reads them yet."""
         store = self._store
-        if (donor := choose_donor(matches, prompt)) is None:
+        if (reuse := best_reuse(matches, prompt, start, recurrent=store.recurrent)) is None:
             return
-        # Moved tokens never pass through a recurrent state, so they need one that has already seen them.
-        known = donor.checkpoint_before(donor.computed) if store.recurrent else donor.computed
-        moves = plan_moves(np.asarray(donor.tokens[:known], np.int32), prompt, start)
-        if not moves or not store.make_room(pages_for(moves[-1].end) - len(self.pages), sparing=donor):
+        donor, moves = reuse
+        if not store.make_room(pages_for(moves[-1].end) - len(self.pages), sparing=donor):
             return
         store.touch(donor)
         self.turns = max(self.turns, donor.turns + 1)

@@ -7,7 +7,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from bonsaiq.cli.worker import DEFAULT_PARKING_PLACES, DEFAULT_SLOTS, CtxSize, KvType, ParkingPlaces, Slots, Threads
+from bonsaiq.cli import worker as options
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
@@ -24,16 +24,26 @@ def inspect(
             envvar="BONSAIQ_MODEL", help="A .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT."
         ),
     ],
-    slots: Slots = DEFAULT_SLOTS,
-    parking_places: ParkingPlaces = DEFAULT_PARKING_PLACES,
-    ctx_size: CtxSize = None,
-    threads: Threads = None,
-    kv_type: KvType = "q8",
+    mtp: options.Mtp = None,
+    slots: options.Slots = options.DEFAULT_SLOTS,
+    parking_places: options.ParkingPlaces = options.DEFAULT_PARKING_PLACES,
+    ctx_size: options.CtxSize = None,
+    threads: options.Threads = None,
+    kv_type: options.KvType = "q8",
+    checkpoints: options.Checkpoints = None,
+    draft: options.Draft = "auto",
 ) -> None:
     """Show a model, and the memory that a worker with these flags would plan. No weights are loaded."""
-    described = load_model(model)
+    described = load_model(model, mtp=mtp)
     plan = plan_memory(
-        described, slots=slots, parking_places=parking_places, ctx_size=ctx_size, threads=threads, kv_type=kv_type
+        described,
+        slots=slots,
+        parking_places=parking_places,
+        ctx_size=ctx_size,
+        threads=threads,
+        kv_type=kv_type,
+        checkpoints=checkpoints,
+        max_draft_rows=options.draft_rows(draft),
     )
     # Names come from the model's file, so they are never read as markup.
     console = Console(markup=False, highlight=False, emoji=False)

@@ -86,7 +86,9 @@ async def test_ten_times_the_requests_ten_times_as_long_get_no_more(redis_server
 @pytest.mark.parametrize("cached", [False, True])
 async def test_weights_three_to_one(redis_server, cached):
     fleet = {"workers": 2, "worker": {"chunk": 16}}
-    _, served = await widest_gap(redis_server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000, cached=cached)
+    _, served = await widest_gap(
+        redis_server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000, cached=cached
+    )
     assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
 
 

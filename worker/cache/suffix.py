@@ -32,12 +32,22 @@ class Move(NamedTuple):
         return self.to + self.length
 
 
-def choose_donor(matches: Sequence[Match], prompt: TokenArray) -> Entry | None:
+class Reuse(NamedTuple):
+    donor: Entry
+    moves: list[Move]
+
+
+def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recurrent: bool) -> Reuse | None:
+    """Conversations that share a system message all look alike up to the edit, so several donors are tried."""
     likely = sorted((match for match in matches if match.common >= MIN_COMMON_START), key=lambda match: -match.common)
-    for entry, _ in likely[:MOST_DONORS_TRIED]:
-        if _overlap(np.asarray(entry.tokens[: entry.computed], np.int32), prompt) >= MIN_OVERLAP:
-            return entry
-    return None
+    offers = []
+    for donor, _ in likely[:MOST_DONORS_TRIED]:
+        # Moved tokens never pass through a recurrent state, so they need one that has already seen them.
+        known = donor.checkpoint_before(donor.computed) if recurrent else donor.computed
+        old = np.asarray(donor.tokens[:known], np.int32)
+        if _overlap(old, prompt) >= MIN_OVERLAP and (moves := plan_moves(old, prompt, start)):
+            offers.append(Reuse(donor, moves))
+    return max(offers, key=lambda offer: _tokens_in(offer.moves), default=None)
 
 
 def plan_moves(old: TokenArray, new: TokenArray, start: int) -> list[Move]:

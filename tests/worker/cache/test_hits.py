@@ -110,7 +110,9 @@ def test_suffix_reuse_keeps_the_text_after_an_edit_and_taints_no_exact_request(d
     def chat(middle):
         parts = [("system", 1200, 0), middle, ("assistant", 400, 2), ("user", 400 - len(header(tokenizer)), 3)]
         frames = [(role, length - len(message(tokenizer, role, [])), seed) for role, length, seed in parts]
-        return [t for role, *text in frames for t in message(tokenizer, role, prose(tokenizer, *text))] + header(tokenizer)
+        return [t for role, *text in frames for t in message(tokenizer, role, prose(tokenizer, *text))] + header(
+            tokenizer
+        )
 
     old, new = chat(("user", 200, 1)), chat(("user", 90, 9))
     assert (len(old), len(new)) == (2200, 2090)

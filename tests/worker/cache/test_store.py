@@ -144,6 +144,14 @@ def test_another_conversation_is_no_donor(recurrent):
     assert simulator.run(text(100, 5), text(1200, 7), document[:200], suffix_reuse=True).moved == 0
 
 
+@both_kinds
+def test_the_donor_is_the_conversation_that_gives_most_not_the_latest(recurrent):
+    simulator, system = Simulator(recurrent=recurrent), text(1200, 1)
+    for seed in (2, 3):
+        simulator.run(system, text(100, seed), text(500, -seed - 10), HEADER)
+    assert simulator.run(system, text(70, 4), text(500, -12), HEADER, suffix_reuse=True).moved > 480
+
+
 def test_moves_are_the_longest_stretches_in_order():
     a, b, c, short = text(100, 1), text(300, 2), text(200, 3), text(70, 4)
     old = np.array(a + [1] * 50 + b + [2] * 10 + short + [3] + c, np.int32)

@@ -1,0 +1,234 @@
+"""How far suffix reuse moves a reply from a cold run's.
+
+usage: python -m bench.suffix_error {smollm,sapling} [--kv-type q8|f16] [--samples N]
+
+A chat of about 2,200 tokens is edited after its first 1,200. The cold run's next 64 greedy tokens are then forced
+through both paths. Edits change the length by whole pages, so that the control can skip the keys' turn by relabelling.
+"""
+
+import argparse
+import json
+import random
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+from bench.model_files import smollm
+from bonsaiq.models.load import load_model
+from bonsaiq.native.engine import PAGE_TOKENS, Cells, Engine
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.cache.stops import message_boundaries
+from bonsaiq.worker.cache.store import CacheStore
+from bonsaiq.worker.loading import build_engine
+from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.sequence import TokenSequence
+from tests.support.paths import DATA, SAPLING
+from tests.support.reference_model import log_softmax
+
+FORCED_TOKENS, CHAINED_EDITS = 64, 20
+Tokens = list[int]
+
+
+class Unturned:
+    """The control: an engine that moves keys by whole pages without turning them."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._engine, name)
+
+    def move_cells(self, to: Cells, source: Cells, count: int) -> None:
+        to, source = (
+            Cells(pages[position // PAGE_TOKENS :], position % PAGE_TOKENS) for pages, position in (to, source)
+        )
+        self._engine.move_cells(to, source, count)
+
+
+@dataclass
+class Run:
+    tokens: Tokens
+    logprobs: np.ndarray
+    moved: int
+    drafts_right: list[bool]
+
+
+class Lab:
+    def __init__(self, name: str, kv_type: str) -> None:
+        self.model = load_model(str(SAPLING if name == "sapling" else smollm()))
+        options = {"ctx_size": 3072, "threads": 2, "kv_type": kv_type, "checkpoints": 64, "max_draft_rows": 1}
+        self.plan = plan_memory(self.model, slots=1, parking_places=11, **options)
+        self.engine = build_engine(self.model, replace(self.plan.capacity, max_logit_rows=FORCED_TOKENS))
+        sizes = {"pages": self.plan.pages, "job_states": self.plan.states, "extra_states": self.plan.checkpoints}
+        self.store = CacheStore(self.engine, recurrent=self.plan.recurrent, **sizes)
+        if name == "sapling":  # It knows no other text than its own chats.
+            cases = json.loads((DATA / "sapling/reference.json").read_text())[:6]
+            sentences = [case["message"]["content"] for case in cases] * 60
+            random.Random(0).shuffle(sentences)
+            texts = [" ".join(sentences)]
+            self.questions = [case["request"]["messages"][-1]["content"] for case in cases[:5]]
+        else:
+            texts = [(Path(__file__).parent / "data/opticks.txt").read_text(), topics["types"], topics["execmodel"]]
+            self.questions = [
+                "Summarise my last passage.",
+                "What is the main topic above?",
+                "Go on with the last passage.",
+            ]
+        self.corpora = [self.model.tokenizer.encode(" ".join(text.split()), parse_special=False) for text in texts]
+
+    def encode(self, text: str) -> Tokens:
+        return self.model.tokenizer.encode(text, parse_special=True)
+
+    def message(self, role: str, length: int, rng: random.Random, opening: str = "") -> Tokens:
+        start, end = self.encode(f"<|im_start|>{role}\n{opening}"), self.encode("<|im_end|>\n")
+        corpus = rng.choice(self.corpora)
+        first = rng.randrange(len(corpus) - length)
+        return start + corpus[first : first + length - len(start) - len(end)] + end
+
+    def question(self, text: str) -> Tokens:
+        thought = "<think>\n\n</think>\n\n" * self.plan.recurrent
+        return self.encode(f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n{thought}")
+
+    def run(self, prompt: Tokens, forced: Tokens | None = None, **fields: bool) -> Run:
+        """Greedy, unless tokens are forced. Without `suffix_reuse`, a hit is a cold run bit for bit."""
+        ends, control = set(self.model.card.end_tokens), self.model.tokenizer.control_tokens
+        generation = Generation(prompt=tuple(prompt), max_tokens=FORCED_TOKENS, **fields)
+        sequence = TokenSequence(self.store, "lab", generation, prompt, message_boundaries(prompt, ends, control))
+        rows, drafts_right = [], []
+        while True:
+            (readable,) = TokenSequence.readable_tokens([sequence])
+            drafting = self.plan.draft_head and rows
+            guess = self.engine.draft([sequence.head_span([])], chained=False).argmax() if drafting else None
+            span = sequence.next_span(min(readable, 252), wants_logits=True)
+            if rows:
+                span = span._replace(logit_rows=len(span.tokens))
+            rows += list(log_softmax(self.engine.step([span]).astype(np.float64)))
+            sequence.computed += len(span.tokens)
+            drafts_right += [guess == rows[-1].argmax()] if drafting else []
+            done = len(sequence.tokens) - len(prompt)
+            if not sequence.pending:
+                if done >= (FORCED_TOKENS - 1 if forced is None else len(forced)):
+                    break
+                ahead = 1 if self.plan.draft_head else FORCED_TOKENS
+                sequence.tokens += [int(rows[-1].argmax())] if forced is None else forced[done : done + ahead]
+        reply = sequence.tokens[len(prompt) :]
+        sequence.close()
+        return Run(reply, np.array(rows), sequence.moved, drafts_right)
+
+    def forget_moves(self) -> None:
+        """Or the next run would take its cells from the last one."""
+        for entry in self.store.cached:
+            if entry.first_moved is not None:
+                entry.tokens = np.full(entry.computed, -1, np.int32)
+
+
+def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tuple[Tokens, Tokens]]:
+    def text(length: int, role: str = "user") -> Tokens:
+        return lab.message(role, length, rng)
+
+    def pair(*parts: tuple[Tokens, Tokens]) -> tuple[Tokens, Tokens]:
+        question = lab.question(rng.choice(lab.questions))
+        old, new = (system + [token for part in parts for token in part[side]] + question for side in (0, 1))
+        return old, new
+
+    def kept(length: int) -> tuple[Tokens, Tokens]:
+        return (tokens := text(length, "assistant")), tokens
+
+    return {
+        "replace": pair((text(200), text(72)), kept(400), kept(380)),
+        "delete": pair((text(192), []), kept(400), kept(380)),
+        "insert": pair(([], text(128)), kept(400), kept(380)),
+        "three edits": pair(
+            (text(100), text(36)), kept(250), (text(128), []), kept(250), (text(36), text(100)), kept(250)
+        ),
+    }
+
+
+def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run, Run]]]:
+    results = defaultdict(list)
+    for sample in range(samples):
+        for kind, (old, new) in edited_chats(lab, system, random.Random(sample)).items():
+            lab.run(old, [])
+            cold = lab.run(new, cache_prompt=False)
+            if not results:
+                results["control: cold again"].append((cold, lab.run(new, cold.tokens, cache_prompt=False)))
+            for label, memory in ((kind, lab.engine), ("control: keys not turned", Unturned(lab.engine))):
+                lab.store.memory = memory
+                reused = lab.run(new, cold.tokens, suffix_reuse=True)
+                assert reused.moved > 500, "nothing was moved, so nothing is measured"
+                results[label].append((cold, reused))
+                lab.forget_moves()
+            lab.store.memory = lab.engine
+    return results
+
+
+def chain(lab: Lab, system: Tokens, seed: int) -> tuple[Run, Run]:
+    rng = random.Random(f"chain {seed}")
+    rest = lab.message("assistant", 780, rng) + lab.question(rng.choice(lab.questions))
+    prompts = [system + lab.message("user", rng.randrange(40, 120), rng) + rest for _ in range(CHAINED_EDITS + 1)]
+    lab.run(prompts[0], [])
+    for prompt in prompts[1:-1]:
+        assert lab.run(prompt, [], suffix_reuse=True).moved > 500
+    cold = lab.run(prompts[-1], cache_prompt=False)
+    return cold, lab.run(prompts[-1], cold.tokens, suffix_reuse=True)
+
+
+def ask_for_facts(lab: Lab, system: Tokens) -> None:
+    rng = random.Random("facts")
+    before = lab.message("user", 200, rng, "Remember: my cat is called Biscuit, and my car is green. ")
+    after = lab.message("user", 90, rng, "Remember: my car is purple. ")
+    rest = lab.message("assistant", 500, rng) + lab.message("user", 250, rng, "Remember: my sister lives in Lisbon. ")
+    lab.run(system + before + rest + lab.question("Hello."), [])
+    print("\n| Fact | Answer | Probability, cold | With reuse |\n|---|---|---:|---:|")
+    for where, question, opening, answer in (
+        ("in the moved text", "Where does my sister live?", "Your sister lives in", " Lisbon"),
+        ("changed by the edit", "What colour is my car?", "Your car is", " purple"),
+        ("its old value", "What colour is my car?", "Your car is", " green"),
+        ("deleted by the edit", "What is my cat called?", "Your cat is called", " Biscuit"),
+    ):
+        prompt, tokens = system + after + rest + lab.question(question) + lab.encode(opening), lab.encode(answer)
+        runs = lab.run(prompt, tokens, cache_prompt=False), lab.run(prompt, tokens, suffix_reuse=True)
+        assert runs[1].moved > 500
+        lab.forget_moves()
+        cold, reused = (np.exp(run.logprobs[range(len(tokens)), tokens].sum()) for run in runs)
+        print(f"| {where} | {answer.strip()} | {cold:.2g} | {reused:.2g} |")
+
+
+def report(label: str, pairs: list[tuple[Run, Run]]) -> None:
+    cold, reused = (np.array([pair[side].logprobs for pair in pairs]) for side in (0, 1))
+    divergence = (np.exp(cold) * (cold - reused)).sum(-1)
+    first_change = np.abs(np.take_along_axis(cold - reused, cold.argmax(-1)[..., None], -1))[:, 0].mean()
+    agreement = (cold.argmax(-1) == reused.argmax(-1)).mean()
+    rights = ([right for pair in pairs for right in pair[side].drafts_right] for side in (0, 1))
+    drafts = " to ".join(f"{np.mean(right):.0%}" for right in rights if right)
+    figures = f"{first_change:.3f} | {divergence.mean():.4f} | {np.quantile(divergence, 0.99):.3f} | {agreement:.1%}"
+    print(f"| {label} | {len(pairs)} | {figures} | {drafts} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", choices=["smollm", "sapling"])
+    parser.add_argument("--kv-type", choices=["q8", "f16"], default="q8")
+    parser.add_argument("--samples", type=int, default=3)
+    args = parser.parse_args()
+    lab = Lab(args.model, args.kv_type)
+    system = lab.message("system", 1200, random.Random("system"))
+    results = compare(lab, system, args.samples)
+    edits = [pair for label, pairs in results.items() if not label.startswith("control") for pair in pairs]
+    results |= {"all edits": edits, f"{CHAINED_EDITS} chained edits": [chain(lab, system, 0)]}
+    print(
+        "| Edit | Runs | First-token change | Mean KL | p99 KL | Top-1 agrees | MTP accepted |\n|---"
+        + "|---:" * 6
+        + "|"
+    )
+    for label in sorted(results, key=lambda label: label.startswith("control")):
+        report(label, results[label])
+    if args.model == "smollm":
+        ask_for_facts(lab, system)
+
+
+if __name__ == "__main__":
+    main()
