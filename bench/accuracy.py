@@ -1,6 +1,6 @@
-"""How far SmolLM2's predictions on real prose are from the float model's: ours beside llama.cpp's.
+"""How far a model's predictions on real prose are from its float form's: ours beside llama.cpp's.
 
-Both engines read the same Q8_0 file and the same tokens. Exits with 1 if a ratio is over the target.
+Both engines read the same file, made by llama-quantize, and the same tokens. Exits with 1 if a target is missed.
 The default text is from Query 28 of Isaac Newton's Opticks (1730, public domain), as transcribed for Project Gutenberg
 by Suzanne Lybarger, steve harris, Josephine Paolucci and the Online Distributed Proofreading Team.
 """
@@ -14,16 +14,52 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.peers import Peers, add_peer_options
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import KvType, Span
 from bonsaiq.worker.loading import build_engine
 from bonsaiq.worker.memory_plan import plan_memory
+from tests.support import random_models
+from tests.support.gguf_writer import plain_tensor, write_gguf
 from tests.support.reference_model import ReferenceModel, log_softmax
-from tests.support.smollm_gguf import write_smollm_gguf
+from tests.support.smollm_gguf import smollm_parts
 
 HERE = Path(__file__).parent
-TARGET_RATIO = 1.5
+Q8_0_TARGET, OTHER_TARGET = 1.5, 1.2
+MODELS = {
+    "135M": "SmolLM2-135M-Instruct",
+    "360M": "SmolLM2-360M-Instruct",
+    "generated": "random weights, with widths that K-quants divide",
+    "outliers": "SmolLM2-135M-Instruct as a Qwen2 model, with a few very large key biases",
+}
+OUTLIER_LAYERS, OUTLIER_SIZE = (0, 1, 2), 150.0
+
+
+def write_float_model(name: str, path: Path) -> Path:
+    if name == "generated":
+        shape = random_models.llama(4, width=512, ffn_width=1024, heads=8, head_size=64)
+        return random_models.write_random_gguf(path, shape, "BF16")
+    model = load_model(f"HuggingFaceTB/SmolLM2-{'135M' if name == 'outliers' else name}-Instruct")
+    if name != "outliers":
+        return write_gguf(path, *smollm_parts(model, "BF16"))
+
+    a = replace(model.architecture, name="qwen2")
+    metadata, tensors = smollm_parts(replace(model, architecture=a), "BF16")
+    for layer in range(len(a.recurrent_layers)):
+        biases = {part: np.zeros((a.heads if part == "q" else a.kv_heads, a.head_size)) for part in "qkv"}
+        if layer in OUTLIER_LAYERS:  # On the pair that RoPE turns least, where the model still works with them.
+            biases["k"][:, [a.head_size // 2 - 1, -1]] = OUTLIER_SIZE, -OUTLIER_SIZE
+        tensors |= {f"blk.{layer}.attn_{part}.bias": plain_tensor(b.ravel(), "F32") for part, b in biases.items()}
+    return write_gguf(path, metadata, tensors)
+
+
+def quantise(peers: Peers, source: Path, kind: str) -> Path:
+    path = source.with_name("quantised.gguf")
+    command = [peers.program("llama-quantize"), source, path, kind]
+    if (done := subprocess.run(command, capture_output=True, text=True, errors="replace")).returncode:
+        sys.exit(f"llama-quantize failed:\n{done.stderr[-2000:]}")
+    return path
 
 
 def our_logits(model: Model, tokens: list[int], kv_type: KvType, threads: int) -> np.ndarray:
@@ -46,46 +82,40 @@ def peer_logits(python: Path, gguf: Path, tokens: list[int], kv_type: KvType, th
     return np.load(out_path)
 
 
-def divergences(reference: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    """KL(reference || logits) in nats, at each position. `reference` holds log-probabilities."""
-    return np.array([np.exp(p) @ (p - log_softmax(row)) for p, row in zip(reference, logits, strict=True)])
+def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
+    """KL(reference || logits) in nats per token. `reference` holds log-probabilities."""
+    return float(np.mean([np.exp(p) @ (p - log_softmax(row)) for p, row in zip(reference, logits, strict=True)]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--model", choices=MODELS, default="135M", help="; ".join(map(": ".join, MODELS.items())))
+    parser.add_argument("--types", nargs="+", default=["Q8_0"], help="as llama-quantize names them")
+    parser.add_argument("--kv", nargs="+", choices=["f16", "q8"], default=["f16", "q8"])
     parser.add_argument("--text", type=Path, default=HERE / "data/opticks.txt")
-    parser.add_argument("--tokens", type=int, default=1024, help="how many of the text's first tokens to use")
+    parser.add_argument("--tokens", type=int, default=512, help="how many of the text's first tokens to use")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--peer-python", type=Path, default=Path("build/peers/venv/bin/python"))
+    add_peer_options(parser)
     args = parser.parse_args()
-    if not args.peer_python.exists():
-        sys.exit(f"{args.peer_python} is missing: run `make bench-peers`, or give --peer-python")
+    peers, missed = Peers.of(args), []
 
-    checkpoint = load_model(args.model)
-    tokens = checkpoint.tokenizer.encode(args.text.read_text("utf-8-sig"), parse_special=False)[: args.tokens]
-    reference = log_softmax(ReferenceModel(checkpoint).logits(tokens))
-    print(f"{args.model}, {len(tokens)} tokens of {args.text.name}\n")
-    print("| KV | engine and weights | mean KL | 99th percentile | same top token | ratio |\n|---|---|---|---|---|---|")
-
-    def report(kv_type: KvType, name: str, logits: np.ndarray, peer_mean: float | None = None) -> float:
-        kl, same_top = divergences(reference, logits), np.mean(logits.argmax(1) == reference.argmax(1))
-        ratio = f"{kl.mean() / peer_mean:.2f}" if peer_mean else ""
-        print(f"| {kv_type} | {name} | {kl.mean():.5f} | {np.quantile(kl, 0.99):.4f} | {same_top:.1%} | {ratio} |")
-        return float(kl.mean())
-
-    ratios = []
     with tempfile.TemporaryDirectory() as folder:
-        gguf = write_smollm_gguf(args.model, Path(folder) / "q8_0.gguf", "Q8_0")
-        ours = {"bonsaiq, the same file": load_model(str(gguf)), "bonsaiq, safetensors converted at load": checkpoint}
-        for kv_type in ("f16", "q8"):
-            peer = report(
-                kv_type, "llama.cpp, Q8_0", peer_logits(args.peer_python, gguf, tokens, kv_type, args.threads)
-            )
-            for name, model in ours.items():
-                ratios.append(report(kv_type, name, our_logits(model, tokens, kv_type, args.threads), peer) / peer)
-    if not all(ratio <= TARGET_RATIO for ratio in ratios):
-        sys.exit(f"a ratio is over the target of {TARGET_RATIO}")
+        source = write_float_model(args.model, Path(folder) / "float.gguf")
+        model = load_model(str(source))
+        tokens = model.tokenizer.encode(args.text.read_text("utf-8-sig"), parse_special=False)[: args.tokens]
+        reference = log_softmax(ReferenceModel(model).logits(tokens))
+        print(f"{MODELS[args.model]}; {len(tokens)} tokens of {args.text.name}; {peers.library_version()}\n")
+        print("| Weights | KV | KL, bonsaiq | KL, llama.cpp | Ratio |\n|---|---|---|---|---|")
+        for kind in args.types:
+            gguf = quantise(peers, source, kind)
+            for kv_type in args.kv:
+                ours = mean_kl(reference, our_logits(load_model(str(gguf)), tokens, kv_type, args.threads))
+                theirs = mean_kl(reference, peer_logits(peers.python(), gguf, tokens, kv_type, args.threads))
+                print(f"| {kind} | {kv_type} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
+                if not ours / theirs <= (Q8_0_TARGET if kind == "Q8_0" else OTHER_TARGET):
+                    missed.append(f"{kind} with {kv_type} KV")
+    if missed:
+        sys.exit(f"over the target: {', '.join(missed)}")
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 
 from bench.accuracy import our_logits
 from bonsaiq.models.load import load_model
+from tests.support import random_models
 from tests.support.paths import DATA
 from tests.support.reference_model import ReferenceModel
 
@@ -69,3 +70,11 @@ def test_an_mtp_head_is_the_same_in_a_checkpoint_a_grafted_file_and_a_side_file(
     drafts = [ReferenceModel(model).draft_logits(list(range(20)), chained=2) for model in models]
     assert drafts[0].std() > 0.5
     np.testing.assert_allclose(drafts[1:], [drafts[0]] * 2, atol=1e-3)
+
+
+def test_a_folder_is_converted_to_exactly_the_q8_0_of_a_gguf_file(tmp_path):
+    paths = (
+        random_models.write_random_gguf(tmp_path / "m.gguf", random_models.llama(), "Q8_0"),
+        random_models.write_random_folder(tmp_path / "m", random_models.llama(), "F32"),
+    )
+    assert np.array_equal(*(engine_logits(load_model(str(path)), list(range(20))) for path in paths))

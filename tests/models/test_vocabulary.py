@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -64,3 +66,38 @@ def test_added_tokens_keep_their_ids_after_padding_and_an_end_token_is_always_co
     assert tokenizer.encode("a late é", parse_special=False) == [765]
     assert tokenizer.pieces[764:767] == (b"", "a late é".encode(), b"")
     assert 750 not in tokenizer.encode("<|im_end|>", parse_special=False)
+
+
+@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "starcoder", "refact"])
+def test_published_vocabularies_give_hugging_faces_ids(name):
+    """llama.cpp's source has these vocabularies, and the ids that transformers gave for some mixed texts."""
+    if not (source := os.environ.get("BONSAIQ_TEST_LLAMA_CPP")):
+        pytest.skip("BONSAIQ_TEST_LLAMA_CPP does not name llama.cpp's source")
+    path = Path(source) / f"models/ggml-vocab-{name}.gguf"
+    metadata = read_gguf(path).metadata
+    tokenizer = Tokenizer(read_vocabulary(metadata).tokenizer_json, len(metadata.texts("tokenizer.ggml.tokens")))
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    assert [tokenizer.encode(text, parse_special=False) for text in texts] == expected
+
+
+def test_a_sentencepiece_tokenizer_json_as_transformers_writes_it():
+    vocab = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    source = {
+        "version": "1.0",
+        "added_tokens": [{"id": token, "content": vocab[token], "special": True, **flags} for token in (0, 1)],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}]},
+        "model": {
+            "type": "BPE",
+            "unk_token": "<unk>",
+            "byte_fallback": True,
+            "vocab": {text: token for token, text in enumerate(vocab)},
+            "merges": ["▁ a"],
+        },
+    }
+    tokenizer = Tokenizer(json.dumps(source), len(vocab))
+    assert tokenizer.encode("a é<s>a", parse_special=True) == [260, 258, 2 + 0xC3, 2 + 0xA9, 1, 259]
+    assert tokenizer.decode(tokenizer.encode("a é<s>a", parse_special=False)) == " a é<s>a"
+    assert tokenizer.token_id("a") == 259

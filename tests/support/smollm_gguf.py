@@ -4,6 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
+from bonsaiq.models.families import FAMILIES
 from bonsaiq.models.load import load_model
 from tests.support import gguf_writer as writer
 from tests.support.reference_model import dequantise
@@ -14,16 +15,20 @@ TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "BF16": 32}
 
 def write_smollm_gguf(spec, path, kind="F16"):
     """`spec` is a repository or a folder. `kind` is the type of every matrix."""
-    model = load_model(spec)
+    return writer.write_gguf(path, *smollm_parts(load_model(spec), kind))
+
+
+def smollm_parts(model, kind):
+    """Metadata and tensors for `write_gguf`."""
     a, card, tensors = model.architecture, model.card, {}
     for name, tensor in model.tensors.items():
         values = dequantise(tensor)
-        if name.endswith(("attn_q.weight", "attn_k.weight")):  # GGUF turns adjacent pairs, Hugging Face halves.
+        if FAMILIES[a.name].gguf_rope_adjacent and name.endswith(("attn_q.weight", "attn_k.weight")):
             values = values.reshape(-1, 2, a.head_size // 2, a.width).swapaxes(1, 2).reshape(values.shape)
         tensors[name] = writer.plain_tensor(values, kind) if tensor.rows > 1 else writer.plain_tensor(values[0], "F32")
     metadata = {
         **writer.architecture_metadata(a, card.trained_context),
-        "general.name": Path(spec).name,
+        "general.name": Path(card.name).name,
         "general.file_type": TYPES[kind],
         **writer.vocabulary_metadata(json.loads(card.tokenizer_json), card.vocab_size, "smollm"),
         "tokenizer.ggml.bos_token_id": card.bos_token,
@@ -31,7 +36,7 @@ def write_smollm_gguf(spec, path, kind="F16"):
         "tokenizer.ggml.add_bos_token": card.add_bos,
         "tokenizer.chat_template": card.chat_template,
     }
-    return writer.write_gguf(path, metadata, tensors)
+    return metadata, tensors
 
 
 def main():
