@@ -158,7 +158,7 @@ def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run,
             for label, memory in ((kind, lab.engine), ("control: keys not turned", Unturned(lab.engine))):
                 lab.store.memory = memory
                 reused = lab.run(new, cold.tokens, suffix_reuse=True)
-                assert reused.moved > 500, "nothing was moved, so nothing is measured"
+                assert reused.moved > 500, f"{label}: only {reused.moved} tokens were moved, so little is measured"
                 results[label].append((cold, reused))
                 lab.forget_moves()
             lab.store.memory = lab.engine

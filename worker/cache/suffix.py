@@ -12,14 +12,18 @@ from bonsaiq.worker.cache.store import Match
 # A donor must look like the same conversation: the same start, and mostly the same tokens.
 MIN_COMMON_START = 64
 MIN_OVERLAP = 0.55
-MOST_DONORS_TRIED = 16
+# This many with the longest common start are tried, and as many of the newest.
+DONORS_TRIED = 8
 # The end of each stretch is computed afresh, so that what follows it has exact neighbours.
 FRESH_TAIL = 16
 MIN_MOVE = 64
 MOST_MOVES = 6
 # Any common run of two windows' length holds one whole window of the old tokens.
 WINDOW = 32
-MOST_PLACES_TRIED = 8
+# Text that repeats matches in many places. These bound the search; past them it may miss a run, but never errs.
+MOST_PLACES_TRIED = 64
+MOST_RUNS = 4096
+SKIP_RUNS_FROM = 512
 
 
 class Move(NamedTuple):
@@ -39,9 +43,10 @@ class Reuse(NamedTuple):
 
 def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recurrent: bool) -> Reuse | None:
     """Conversations that share a system message all look alike up to the edit, so several donors are tried."""
-    likely = sorted((match for match in matches if match.common >= MIN_COMMON_START), key=lambda match: -match.common)
+    newest = [match for match in matches if match.common >= MIN_COMMON_START]
+    closest = sorted(newest, key=lambda match: -match.common)
     offers = []
-    for donor, _ in likely[:MOST_DONORS_TRIED]:
+    for donor, _ in dict.fromkeys(closest[:DONORS_TRIED] + newest[:DONORS_TRIED]):
         # Moved tokens never pass through a recurrent state, so they need one that has already seen them.
         known = donor.checkpoint_before(donor.computed) if recurrent else donor.computed
         old = np.asarray(donor.tokens[:known], np.int32)
@@ -52,8 +57,12 @@ def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recu
 
 def plan_moves(old: TokenArray, new: TokenArray, start: int) -> list[Move]:
     """The longest stretches of old[start:] that stand, in the same order, in new[start:]."""
-    runs = [run._replace(length=run.length - FRESH_TAIL) for run in _equal_runs(old, new, start)]
-    return _longest(_heaviest_in_order(_longest([run for run in runs if run.length >= MIN_MOVE], 64)), MOST_MOVES)
+    runs, chosen = _equal_runs(old[start:], new[start:]), []
+    while runs and len(chosen) < MOST_MOVES:
+        longest = max(runs, key=lambda run: run.length)
+        chosen.append(longest)
+        runs = [rest for run in runs if (rest := _beside(run, longest)).length >= MIN_MOVE + FRESH_TAIL]
+    return [Move(start + to, start + source, length - FRESH_TAIL) for to, source, length in sorted(chosen)]
 
 
 def _overlap(a: TokenArray, b: TokenArray) -> float:
@@ -62,25 +71,23 @@ def _overlap(a: TokenArray, b: TokenArray) -> float:
     return float(2 * shared / (len(a) + len(b)))
 
 
-def _equal_runs(old: TokenArray, new: TokenArray, start: int) -> list[Move]:
+def _equal_runs(old: TokenArray, new: TokenArray) -> list[Move]:
     places = defaultdict(list)
-    for source in range(start, len(old) - WINDOW + 1, WINDOW):
+    for source in range(0, len(old) - WINDOW + 1, WINDOW):
         places[old[source : source + WINDOW].tobytes()].append(source)
     runs: list[Move] = []
-    floor = position = start
-    while position + WINDOW <= len(new):
-        sources = places.get(new[position : position + WINDOW].tobytes())
-        if not sources:
-            position += 1
-            continue
-        # Where text repeats, prefer the copies that follow the last run.
-        after = runs[-1].source + runs[-1].length if runs else start
-        tried = [source for source in sources if source >= after][:MOST_PLACES_TRIED] or sources[:MOST_PLACES_TRIED]
-        widened = (_widen(old[start:], new[floor:], source - start, position - floor) for source in tried)
-        run = max(widened, key=lambda run: run.length)
-        runs.append(Move(floor + run.to, start + run.source, run.length))
-        floor = position = runs[-1].end
-    return runs
+    # For each distance between old and new, how far the runs found so far reach.
+    reached: dict[int, int] = {}
+    position = 0
+    while position + WINDOW <= len(new) and len(runs) < MOST_RUNS:
+        following = position + 1
+        for source in places.get(new[position : position + WINDOW].tobytes(), ())[:MOST_PLACES_TRIED]:
+            if reached.get(source - position, 0) <= position:
+                runs.append(run := _widen(old, new, source, position))
+                reached[source - position] = run.end
+                following = max(following, run.end - WINDOW if run.length >= SKIP_RUNS_FROM else 0)
+        position = following
+    return [run for run in runs if run.length >= MIN_MOVE + FRESH_TAIL]
 
 
 def _widen(old: TokenArray, new: TokenArray, source: int, to: int) -> Move:
@@ -88,16 +95,13 @@ def _widen(old: TokenArray, new: TokenArray, source: int, to: int) -> Move:
     return Move(to - before, source - before, before + common_prefix(old[source:], new[to:]))
 
 
-def _longest(moves: Sequence[Move], count: int) -> list[Move]:
-    return sorted(sorted(moves, key=lambda move: -move.length)[:count])
-
-
-def _heaviest_in_order(moves: Sequence[Move]) -> list[Move]:
-    chains: list[list[Move]] = []
-    for move in moves:
-        earlier = [chain for chain in chains if chain[-1].source + chain[-1].length <= move.source]
-        chains.append([*max(earlier, key=_tokens_in, default=[]), move])
-    return max(chains, key=_tokens_in, default=[])
+def _beside(run: Move, other: Move) -> Move:
+    """The longer of the parts of `run` that lie before `other`, and after it, in both sequences."""
+    before = min(run.length, other.to - run.to, other.source - run.source)
+    skipped = max(0, other.end - run.to, other.source + other.length - run.source)
+    if before >= run.length - skipped:
+        return run._replace(length=before)
+    return Move(run.to + skipped, run.source + skipped, run.length - skipped)
 
 
 def _tokens_in(moves: Sequence[Move]) -> int:

@@ -164,6 +164,20 @@ def test_moves_are_the_longest_stretches_in_order():
     assert plan_moves(same, np.concatenate([np.ones(9, np.int32), same]), 0) == [Move(9, 0, 32_000 - FRESH_TAIL)]
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_text_that_repeats_does_not_hide_the_true_stretch(seed):
+    rng, lines = random.Random(seed), [text(length, length) for length in (9, 14, 21, 37, 55)]
+
+    def log(length):
+        return [token for _ in range(length) for token in rng.choice(lines)][:length]
+
+    kept = log(400)
+    old, new = np.array(log(700) + kept, np.int32), np.array(log(90) + kept, np.int32)
+    moves = plan_moves(old, new, 0)
+    assert moves[-1].end == len(new) - FRESH_TAIL and moves[-1].length >= 400 - FRESH_TAIL
+    assert all((old[source : source + n] == new[to : to + n]).all() for to, source, n in moves)
+
+
 def test_checkpoints_lie_at_messages_and_at_intervals_inside_long_ones():
     start, end, newline = 1, 2, 3
     prompt = [start, 9, 9, end, newline, start, 9, end, newline, start, 9]
