@@ -13,6 +13,7 @@ COMMANDS = {
     "serve": "Run Redis, a worker and the API on this machine.",
     "worker": "Serve a model from the queue.",
     "api": "Run the HTTP API.",
+    "chat": "Chat with a running API.",
     "status": "Show workers, slots, queues and tenants' shares.",
     "batch": "Run a JSONL file of requests in the background class.",
     "key": "Make an API key.",

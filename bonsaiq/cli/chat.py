@@ -1,0 +1,162 @@
+"""`bonsaiq chat`."""
+
+import contextlib
+import importlib
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import httpx
+import typer
+from rich.console import Console
+
+from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
+from bonsaiq.protocol.errors import BonsaiqError
+
+Json = dict[str, Any]
+
+CONNECT_TIMEOUT_S = 10
+INTERRUPTED = 130
+# A model must not be able to steer the terminal.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+app = typer.Typer(add_completion=False)
+
+
+def _option(name: str, description: str, **rules: Any) -> Any:
+    return typer.Option(envvar=f"BONSAIQ_{name}", help=description, **rules)
+
+
+@app.command()
+def chat(
+    prompt: Annotated[str | None, typer.Argument(help="Ask this and end. Piped text follows it.")] = None,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
+    tenant: Tenant = None,
+    name: Annotated[str | None, _option("NAME", "The model, if the API serves several.")] = None,
+    system: Annotated[str | None, _option("SYSTEM", "A system message.")] = None,
+    grammar: Annotated[Path | None, _option("GRAMMAR", "A GBNF file that every answer obeys.")] = None,
+    schema: Annotated[Path | None, _option("SCHEMA", "A JSON Schema file that every answer obeys.")] = None,
+    temperature: Annotated[float | None, _option("TEMPERATURE", "0 is greedy.")] = None,
+    seed: Annotated[int | None, _option("SEED", "Makes replies repeatable.")] = None,
+    max_tokens: Annotated[int | None, _option("MAX_TOKENS", "Per reply.", min=1)] = None,
+    reasoning_budget: Annotated[int | None, _option("REASONING_BUDGET", "Tokens of thought per reply.", min=0)] = None,
+) -> None:
+    """Chat with a running API. Ctrl-C cancels a reply, /new forgets the conversation, and Ctrl-D ends it."""
+    if grammar and schema:
+        raise BonsaiqError("give --grammar or --schema, not both")
+    settings = {
+        "model": name,
+        "grammar": grammar and read_text(grammar),
+        "json_schema": schema and read_schema(schema),
+        "temperature": temperature,
+        "seed": seed,
+        "max_tokens": max_tokens,
+        "reasoning_budget": reasoning_budget,
+    }
+    opening = [{"role": "system", "content": system}] if system else []
+    timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT_S)
+    with httpx.Client(**client_options(url, api_key, tenant), timeout=timeout) as client:
+        if prompt is None and sys.stdin.isatty():
+            _converse(client, settings, opening)
+        else:
+            _answer_once(client, settings, [*opening, {"role": "user", "content": _question(prompt)}])
+
+
+def _question(argument: str | None) -> str:
+    try:
+        piped = "" if sys.stdin.isatty() else sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BonsaiqError(f"standard input is not UTF-8 text: {error}") from None
+    parts = (argument or "", piped.replace("\r\n", "\n").strip("\n"))
+    if not (question := "\n\n".join(part for part in parts if part.strip())):
+        raise BonsaiqError("the prompt is empty")
+    return question
+
+
+def _answer_once(client: httpx.Client, settings: Json, messages: list[Json]) -> None:
+    """Standard output gets the answer and nothing else."""
+    finish_reason = None
+    try:
+        for choice, _ in _stream(client, settings, messages):
+            text = choice["delta"].get("content") or ""
+            print(_printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+            finish_reason = choice["finish_reason"]
+    except KeyboardInterrupt:
+        raise typer.Exit(INTERRUPTED) from None
+    print()
+    if finish_reason == "length":
+        print("bonsaiq: the reply was cut off at the token limit", file=sys.stderr)
+
+
+def _converse(client: httpx.Client, settings: Json, opening: list[Json]) -> None:
+    with contextlib.suppress(ImportError):
+        importlib.import_module("readline")  # gives input() line editing and history
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print("Ctrl-C cancels a reply, /new starts over, Ctrl-D ends.", style="dim")
+    history = opening
+    while True:
+        try:
+            line = input("\n> ")
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            print()
+            return
+        if line.strip() == "/new":
+            history = opening
+        elif line.strip():
+            asked = [*history, {"role": "user", "content": line}]
+            try:
+                history = [*asked, _show_reply(console, _stream(client, settings, asked))]
+            except KeyboardInterrupt:
+                console.print("\nCancelled, and left out of the conversation.", style="dim")
+            except BonsaiqError as error:
+                console.print(_printable(str(error)), style="red")
+
+
+def _show_reply(console: Console, chunks: Iterator[tuple[Json, Json | None]]) -> Json:
+    reply = {"role": "assistant", "reasoning_content": "", "content": ""}
+    for choice, timings in chunks:
+        for part, style in (("reasoning_content", "dim italic"), ("content", None)):
+            if text := choice["delta"].get(part):
+                gap = "\n\n" if part == "content" and reply["reasoning_content"] and not reply["content"] else ""
+                console.print(gap + _printable(text), style=style, end="")
+                reply[part] += text
+        if timings:
+            ending = ", cut off at the limit" if choice["finish_reason"] == "length" else ""
+            speed = f"{timings['predicted_n']} tokens, {timings['predicted_per_second'] or 0:.1f} a second{ending}"
+            console.print(f"\n{speed}; {timings['cache_n']} prompt tokens were cached", style="dim")
+    return reply
+
+
+def _stream(client: httpx.Client, settings: Json, messages: list[Json]) -> Iterator[tuple[Json, Json | None]]:
+    """Each chunk's choice and timings. Closing the connection is what cancels the job."""
+    body = json.dumps({**settings, "messages": messages, "stream": True})
+    try:
+        with client.stream("POST", "/v1/chat/completions", content=body) as response:
+            if not response.is_success:
+                response.read()
+                raise BonsaiqError(error_message(response))
+            # Not iter_lines(), which also splits at separators that JSON strings may hold.
+            held = b""
+            for received in response.iter_bytes():
+                *lines, held = (held + received).split(b"\n")
+                for line in lines:
+                    if line == b"data: [DONE]":
+                        return
+                    if line.startswith(b"data: "):
+                        chunk = json.loads(line.removeprefix(b"data: "))
+                        if "error" in chunk:
+                            raise BonsaiqError(chunk["error"]["message"])
+                        yield from ((choice, chunk.get("timings")) for choice in chunk["choices"])
+    except httpx.RequestError as error:
+        raise unreachable(client.base_url, error) from None
+    raise BonsaiqError("the connection ended before the reply did")
+
+
+def _printable(text: str) -> str:
+    return _CONTROLS.sub("", text)
