@@ -14,6 +14,9 @@ import typer
 from rich.console import Console
 
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
+from bonsaiq.cli.constraint_files import read_grammar, read_schema, reporting
+from bonsaiq.grammar.gbnf.parser import parse
+from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.protocol.errors import BonsaiqError
 
 Json = dict[str, Any]
@@ -48,15 +51,21 @@ def chat(
     """Chat with a running API. Ctrl-C cancels a reply, /new forgets the conversation, and Ctrl-D ends it."""
     if grammar and schema:
         raise BonsaiqError("give --grammar or --schema, not both")
-    settings = {
+    settings: Json = {
         "model": name,
-        "grammar": grammar and read_text(grammar),
-        "json_schema": schema and read_schema(schema),
         "temperature": temperature,
         "seed": seed,
         "max_tokens": max_tokens,
         "reasoning_budget": reasoning_budget,
     }
+    if grammar:
+        with reporting(grammar):
+            settings["grammar"] = text = read_grammar(grammar)
+            parse(text)  # for an error with the file's name and a caret
+    if schema:
+        with reporting(schema):
+            settings["json_schema"] = read_schema(schema)
+            schema_source(settings["json_schema"])
     opening = [{"role": "system", "content": system}] if system else []
     timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT_S)
     with httpx.Client(**client_options(url, api_key, tenant), timeout=timeout) as client:
