@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bonsaiq.grammar.gbnf.characters import ANY_CHARACTER, escape_hint, read_literal, read_set
 from bonsaiq.grammar.gbnf.errors import GrammarError, quoted
 from bonsaiq.grammar.gbnf.rules import check_rules
-from bonsaiq.grammar.gbnf.tree import Choice, Grammar, Item, Repeat, RuleRef, TokenRef
+from bonsaiq.grammar.gbnf.tree import CharSet, Choice, Grammar, Item, Repeat, RuleRef, TokenRef
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_BYTES = 1 << 20
@@ -28,6 +28,7 @@ _PART = re.compile(
       | (?P<end>[\r\n]|\Z)""",
     re.VERBOSE | re.DOTALL | re.ASCII,
 )
+_RULE_END = "a rule ends with its line, unless that ends in `|` or inside parentheses"
 _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -78,6 +79,7 @@ class _Parser:
         self.text = text
         self.at = 0
         self.parts = 0
+        self.sets: dict[str, CharSet] = {}  # by spelling, since grammars repeat a few and they are slow to read
         self.unrolled = 0  # rules that llama.cpp would have made so far, which its repeat limit counts
 
     def rules(self) -> dict[str, Choice]:
@@ -89,9 +91,10 @@ class _Parser:
             if not self.text.startswith("::=", self.skip(_BLANKS)):
                 if self.text.startswith("_", self.at):
                     raise self.unexpected("`::=`")
-                hint = "a rule is `name ::= ...` and ends with its line, unless that ends in `|` or inside ( )"
+                hint = f"a rule is `name ::= ...`; {_RULE_END}"
                 raise self.error(f"expected `::=` after {quoted(name[0])}", hint)
             self.at += len("::=")
+            self.count(2)
             rules[name[0]] = self.body()
         return rules
 
@@ -131,7 +134,9 @@ class _Parser:
             self.count(spelling.count("\\"))
             return read_literal(self.text, start + 1, end - 1)
         self.count(len(spelling) // 2)
-        return read_set(self.text, start + 1, end - 1)
+        if spelling not in self.sets:
+            self.sets[spelling] = read_set(self.text, start + 1, end - 1)
+        return self.sets[spelling]
 
     def mark(self, mark: str, groups: list[_Group]) -> None:
         if mark == ".":
@@ -192,11 +197,15 @@ class _Parser:
         if rest[0] == "_":
             return self.error("`_` cannot be part of a rule name", "use `-` in its place")
         if rest[0] == "|":
-            return self.error("a line cannot begin with `|`", "end the line before with it, or put the rule in ( )")
+            return self.error(
+                "a line cannot begin with `|`", "end the line before with it, or put the rule in parentheses"
+            )
+        if rest[0].isspace() or rest[0] in "\u200b\ufeff":
+            return self.error(cause, "only spaces and tabs separate items; this one may have come with pasted text")
         if rest.startswith(("//", "/*", ";")):
             return self.error(cause, "a rule ends with its line, and a comment starts with #")
         if wanted != "an item":
-            return self.error(cause, "a rule ends with its line, unless that ends in `|` or inside ( )")
+            return self.error(cause, _RULE_END)
         if rest == "::=":
             if open_group:
                 return GrammarError(self.text, open_group.offset, "this `(` is not closed before the next rule")

@@ -113,6 +113,7 @@ FAULTS = [
     (r'root ::= "▸\u00e"', "exactly 4 hex digits"),
     ("root ::= ▸'a'", "double quotes"),
     ("root ::= ▸“a”", "double quotes"),
+    ('root ::= "a"▸\xa0"b"', "only spaces and tabs"),
     ('root ::= "a"▸;', "comment starts with #"),
     ('root ::= ▸"a', "never closed"),
     ('root ::= ▸"a\\', "never closed"),

@@ -54,7 +54,7 @@ static void emit_expression(Program *program, int depth) {
                           lasts[] = {'z', 0xe8, 0xdfff, 0x10ffff, 0x10ffff};
     static const uint32_t spans[] = {0, 1, 1, 2, 5, 30, 1000000, BQ_UNBOUNDED, BQ_UNBOUNDED};
     uint64_t *random = &program->random;
-    uint32_t kind = below(random, depth < 4 ? 16 : 8);
+    uint32_t kind = depth < 2 && below(random, 4) ? 8 + below(random, 8) : below(random, depth < 4 ? 16 : 8);
     if (kind < 2) {
         EMIT(program, BQ_OP_LITERAL, 1, (uint32_t)"aab (\""[below(random, 6)]);
     } else if (kind < 5) {
@@ -65,7 +65,7 @@ static void emit_expression(Program *program, int depth) {
         uint32_t operation = terminal ? BQ_OP_TOKEN + below(random, 2) : BQ_OP_CALL;
         EMIT(program, operation, below(random, terminal ? 8 : RULES));
     } else if (kind < 13) {
-        uint32_t count = below(random, 4);
+        uint32_t count = below(random, 8) ? 2 + below(random, 2) : below(random, 2);
         for (uint32_t i = 0; i < count; i++) emit_expression(program, depth + 1);
         EMIT(program, count && kind > 10 ? BQ_OP_CHOICE : BQ_OP_SEQUENCE, count);
     } else {

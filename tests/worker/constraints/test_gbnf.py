@@ -85,6 +85,22 @@ def test_a_loop_that_excludes_one_character_excludes_it_in_every_slice(excluded)
     assert allowed(matcher) == set(range(len(texts))) - {texts.index(f"a{excluded}")}
 
 
+@pytest.mark.parametrize(
+    ("body", "inside", "outside"),
+    [
+        ('"a" [a-z]* | [b-z] [a-z]{2}', {b"a" * 25, b"cat"}, {b"cats"}),
+        ('[a-z] [a-z]? "a"*', {b"a" * 25, b"ba"}, {b"cat"}),
+        ('([a-z] "b")*', {b"ab", b"ab" * 20}, {b"aa"}),
+        ('pair*\npair ::= [a-z] "b"', {b"ab", b"ab" * 20}, {b"aa"}),
+        ("[a-z]{24}", {b"a" * 24}, {b"a" * 25}),
+        ("[a-z]{25}", {b"a" * 25}, {b"ab" * 20}),
+        ("[a-zA-Z]*", {b"Ab"}, {b" ab", b"_ab"}),
+    ],
+)
+def test_a_slice_is_taken_whole_only_as_far_as_it_fits(body, inside, outside):
+    assert allowed_texts(toy_constraint(f"root ::= {body}")) & (inside | outside) == inside
+
+
 def test_a_dead_end_fails_with_a_reason():
     with pytest.raises(ConstraintError, match="allows no token"):
         toy_constraint('root ::= "a" <|end|>', "a").mask()
