@@ -27,6 +27,8 @@ _MARKS = {
 }
 _PIECE = re.compile(r""""[^"\\]*(?:\\.[^"\\]*)*"|/[^/]*/|(\w+|[()])""")
 _PARAMETER_BITS = 64
+# Under & and ~, llguidance can take uncounted time on shared parts that would be huge if written out.
+_MAX_COMBINED_WEIGHT = 200_000
 _MAX_COUNTED = 255
 _MAX_STRAYS = 16  # in a row
 
@@ -111,6 +113,8 @@ class _LarkPrinter(Printer):
         return self.define(*_MARKS[sign], token=True)
 
     def combination(self, node: Regex, spell: Callable[[Regex], str], *, quoted: bool) -> str:
+        if node.weight > _MAX_COMBINED_WEIGHT:
+            raise TooComplex("its pattern has too many anchors or lookaheads")
         parts = list(node.parts) if node.kind is Kind.AND else [node]
         if all(part.kind is Kind.NOT for part in parts):
             parts.insert(0, self.regexes.anything)  # a bare ~ would match any bytes

@@ -107,6 +107,15 @@ def numerals(regexes: Regexes, numbers: NumberSet) -> Regex:
     return regexes.alt([positive, regexes.seq(minus, negative)])
 
 
+def _made_plain(regexes: Regexes, node: Regex, known: dict[Regex, Regex]) -> Regex:
+    """A finite language without AND and NOT. llguidance spends uncounted, exponential time on "no multiple of 3"."""
+    if not node.plain and node not in known:
+        moves = regexes.moves(node).items()
+        options = [regexes.seq(regexes.chars(chars), _made_plain(regexes, rest, known)) for rest, chars in moves]
+        known[node] = regexes.repeat(regexes.alt(options), 0 if node.nullable else 1, 1)
+    return known.get(node, node)
+
+
 def _negated(bound: Bound | None) -> Bound | None:
     return bound and Bound(-bound.value, bound.exclusive)
 
@@ -139,7 +148,7 @@ def _magnitudes(regexes: Regexes, numbers: NumberSet) -> Regex:
     def spell(digits: int, places: int) -> Regex:
         speller = _Speller(regexes, places, low, min(high, 10**digits - Fraction(1, 10**places)))
         avoided = (regexes.negate(speller.multiples(avoided)) for avoided in numbers.avoided_steps)
-        return regexes.both(speller.multiples(step), *avoided)
+        return _made_plain(regexes, regexes.both(speller.multiples(step), *avoided), {})
 
     digits = max(INTEGER_DIGITS if step in (None, 1) else _DOUBLE_DIGITS, len(str(int(low))) + 1)
     if numbers.integer:

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bonsaiq.grammar.schema.compile import schema_source
 from tests.support.schemas import PRINTERS, dumps, matcher
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -116,6 +117,7 @@ CASES = {
         ["0", "0.0", "1", "0.99999999999999999", "-0.5"],
     ),
     "exponents stay in range": ({"minimum": 0, "maximum": 500}, ["1e-05", "2.5E1"], ["6e2", "1e3"]),
+    "avoided steps": ({"type": "number", "not": {"multipleOf": 3}}, ["-7", "3.5", "10"], ["0", "-6", "3.0", "111"]),
     "decimal steps": ({"multipleOf": 0.05, "maximum": 2}, ["0.15", "2", "-1.5"], ["0.12", "2.05"]),
     "digits end": ({"type": "number"}, ["9" * 20, "0." + "3" * 20], ["9" * 21, "0." + "3" * 21, "1e999", "01"]),
     "white space is bounded": (
@@ -191,3 +193,8 @@ def test_decimal_ranges_are_exact(low, high):
     matches = matcher({"minimum": low, "exclusiveMaximum": high})
     span = [n / 200 for n in range(int(low * 200) - 9, int(high * 200) + 9)]
     assert [x for x in span if matches(str(x))] == [x for x in span if low <= x < high]
+
+
+def test_an_avoided_step_never_reaches_llguidance_as_a_negation():
+    """One mask of that took over a minute."""
+    assert "~" not in schema_source({**INTEGER, "maximum": -1, "not": {"multipleOf": 3}}).text

@@ -105,6 +105,7 @@ PAST_A_LIMIT = {
     "512 alternatives": lambda: {"dependentRequired": {f"a{index}": [f"b{index}"] for index in range(40)}},
     "steps": lambda: {"type": "string", "allOf": [{"pattern": f"^[ab]*{char}[ab]{{24}}$"} for char in "ab"]},
     "steps to compile": lambda: chain(14, lambda link: {"allOf": [link] * 9}) | {"unevaluatedProperties": False},
+    "too many anchors": lambda: {"pattern": "^(?=a)" + r"(a|b\b|(?=c)c)" * 14},
     "20,000 characters": lambda: {"pattern": "a" * 30_000},
 }
 
