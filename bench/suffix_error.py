@@ -62,8 +62,6 @@ class Lab:
         options = {"ctx_size": 3072, "threads": 2, "kv_type": kv_type, "checkpoints": 64, "max_draft_rows": 1}
         self.plan = plan_memory(self.model, slots=1, parking_places=11, **options)
         self.engine = build_engine(self.model, replace(self.plan.capacity, max_logit_rows=FORCED_TOKENS))
-        sizes = {"pages": self.plan.pages, "job_states": self.plan.states, "extra_states": self.plan.checkpoints}
-        self.store = CacheStore(self.engine, recurrent=self.plan.recurrent, **sizes)
         if name == "sapling":  # It knows no other text than its own chats.
             cases = json.loads((DATA / "sapling/reference.json").read_text())[:6]
             sentences = [case["message"]["content"] for case in cases] * 60
@@ -78,6 +76,10 @@ class Lab:
                 "Go on with the last passage.",
             ]
         self.corpora = [self.model.tokenizer.encode(" ".join(text.split()), parse_special=False) for text in texts]
+
+    def empty_cache(self) -> None:
+        sizes = {"pages": self.plan.pages, "job_states": self.plan.states, "extra_states": self.plan.checkpoints}
+        self.store = CacheStore(self.engine, recurrent=self.plan.recurrent, **sizes)
 
     def encode(self, text: str) -> Tokens:
         return self.model.tokenizer.encode(text, parse_special=True)
@@ -150,6 +152,7 @@ def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tupl
 def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run, Run]]]:
     results = defaultdict(list)
     for sample in range(samples):
+        lab.empty_cache()
         for kind, (old, new) in edited_chats(lab, system, random.Random(sample)).items():
             lab.run(old, [])
             cold = lab.run(new, cache_prompt=False)
@@ -169,6 +172,7 @@ def chain(lab: Lab, system: Tokens, seed: int) -> tuple[Run, Run]:
     rng = random.Random(f"chain {seed}")
     rest = lab.message("assistant", 780, rng) + lab.question(rng.choice(lab.questions))
     prompts = [system + lab.message("user", rng.randrange(40, 120), rng) + rest for _ in range(CHAINED_EDITS + 1)]
+    lab.empty_cache()
     lab.run(prompts[0], [])
     for prompt in prompts[1:-1]:
         assert lab.run(prompt, [], suffix_reuse=True).moved > 500
@@ -181,6 +185,7 @@ def ask_for_facts(lab: Lab, system: Tokens) -> None:
     before = lab.message("user", 200, rng, "Remember: my cat is called Biscuit, and my car is green. ")
     after = lab.message("user", 90, rng, "Remember: my car is purple. ")
     rest = lab.message("assistant", 500, rng) + lab.message("user", 250, rng, "Remember: my sister lives in Lisbon. ")
+    lab.empty_cache()
     lab.run(system + before + rest + lab.question("Hello."), [])
     print("\n| Fact | Answer | Probability, cold | With reuse |\n|---|---|---:|---:|")
     for where, question, opening, answer in (

@@ -104,7 +104,7 @@ class TokenSequence(Entry):
         self._store.stats.queried_tokens += self.prompt_length
         parting = max((min(common, entry.exact) for entry, common in matches), default=0)
         continued = [entry for entry, common in matches if common >= entry.prompt_length - END_SLACK_TOKENS > 0]
-        self.turns = max((entry.turns + 1 for entry in continued), default=0)
+        self.continues = bool(continued)
         if best and hit:
             self._adopt(best.entry, hit)
         for entry in continued:
@@ -166,7 +166,7 @@ class TokenSequence(Entry):
         if not store.make_room(pages_for(moves[-1].end) - len(self.pages), sparing=donor):
             return
         store.touch(donor)
-        self.turns = max(self.turns, donor.turns + 1)
+        self.continues = True
         self._cover(moves[-1].end)
         for move in moves:
             store.memory.move_cells(Cells(self.pages, move.to), Cells(donor.pages, move.source), move.length)

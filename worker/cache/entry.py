@@ -11,9 +11,9 @@ from bonsaiq.native.engine import PAGE_TOKENS, Cells
 
 TokenArray = NDArray[np.int32]
 
-# Each time a conversation goes on, it becomes likelier to go on again. One-off requests never gain this weight.
-WEIGHT_PER_TURN = 4
-MOST_TURNS_COUNTED = 4
+# A conversation that has gone on is likelier to go on again than a one-off request. A much larger weight would let
+# finished conversations push out new ones before their second turn.
+CONTINUED_WEIGHT = 2
 
 
 class Memory(Protocol):
@@ -51,8 +51,8 @@ class Entry:
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     # Where the first moved cell lies. From there on, nothing equals a cold run.
     first_moved: int | None = None
-    # How many earlier requests this one continues.
-    turns: int = 0
+    # Whether it goes on from an earlier request.
+    continues: bool = False
     # The pages' clock at its last use.
     used_at: float = 0
 
@@ -63,7 +63,7 @@ class Entry:
 
     @property
     def weight(self) -> int:
-        return 1 + WEIGHT_PER_TURN * min(self.turns, MOST_TURNS_COUNTED)
+        return CONTINUED_WEIGHT if self.continues else 1
 
     def checkpoint_before(self, limit: int) -> int:
         """The position of its last checkpoint at or before `limit`, or 0."""

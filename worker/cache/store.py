@@ -119,7 +119,7 @@ class CacheStore:
             shorter, longer = (other, entry) if other.computed <= entry.computed else (entry, other)
             if other in self.cached and shorter.computed == min(common, shorter.exact, longer.exact):
                 self.states.share(longer, shorter.checkpoints.values())
-                longer.turns = max(longer.turns, shorter.turns)
+                longer.continues |= shorter.continues
                 self.touch(longer)
                 self._truncate(shorter, 0)
                 if shorter is entry:
