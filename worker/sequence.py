@@ -32,7 +32,8 @@ class TokenSequence(Entry):
         wants_checkpoints = store.recurrent and generation.cache_prompt
         self._stops = set(checkpoint_positions(self.prompt_length, boundaries) if wants_checkpoints else ())
         self._moves: list[Move] = []
-        self._donor_checkpoint: Checkpoint | None = None
+        # For each move, the donor's first checkpoint that has seen it.
+        self._states_after: dict[Move, Checkpoint] = {}
         store.open(self, shared=generation.cache_prompt)
 
     @property
@@ -171,18 +172,16 @@ class TokenSequence(Entry):
         for move in moves:
             store.memory.move_cells(Cells(self.pages, move.to), Cells(donor.pages, move.source), move.length)
         self._moves = moves
-        if store.recurrent:
-            seen = moves[-1].source + moves[-1].length
-            self._donor_checkpoint = donor.checkpoints[
-                min(position for position in donor.checkpoints if position >= seen)
-            ]
-            store.states.touch(self._donor_checkpoint)
+        for move in moves if store.recurrent else ():
+            position = min(position for position in donor.checkpoints if position >= move.source + move.length)
+            self._states_after[move] = donor.checkpoints[position]
+            store.states.touch(donor.checkpoints[position])
 
     def _splice(self) -> None:
+        """The state is loaded anew at each splice. Kept from the first, it would end on the last edit, not on this text."""
         store, move = self._store, self._moves.pop(0)
-        if self.first_moved is None and (checkpoint := self._donor_checkpoint):
-            if not checkpoint.holders:  # evicted meanwhile, so everything is computed after all
-                self._moves.clear()
+        if checkpoint := self._states_after.pop(move, None):
+            if not checkpoint.holders:  # evicted meanwhile, so these tokens are computed after all
                 return
             store.memory.copy_state(self._state, checkpoint.state, checkpoint.position)
         store.memory.move_state(self._state, move.end)
