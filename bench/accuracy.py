@@ -31,9 +31,9 @@ MODELS = {
     "135M": "SmolLM2-135M-Instruct",
     "360M": "SmolLM2-360M-Instruct",
     "generated": "random weights, with widths that K-quants divide",
-    "outliers": "SmolLM2-135M-Instruct as a Qwen2 model, with a few very large key biases",
+    "outliers": "SmolLM2-135M-Instruct as a Qwen2 model, with two very large key biases in every head",
 }
-OUTLIER_LAYERS, OUTLIER_SIZE = (0, 1, 2), 150.0
+OUTLIER_SIZE = 150.0
 
 
 def write_float_model(name: str, path: Path) -> Path:
@@ -48,8 +48,8 @@ def write_float_model(name: str, path: Path) -> Path:
     metadata, tensors = smollm_parts(replace(model, architecture=a), "BF16")
     for layer in range(len(a.recurrent_layers)):
         biases = {part: np.zeros((a.heads if part == "q" else a.kv_heads, a.head_size)) for part in "qkv"}
-        if layer in OUTLIER_LAYERS:  # On the pair that RoPE turns least, where the model still works with them.
-            biases["k"][:, [a.head_size // 2 - 1, -1]] = OUTLIER_SIZE, -OUTLIER_SIZE
+        # On the pair that RoPE turns least, where the model still works with them.
+        biases["k"][:, [a.head_size // 2 - 1, -1]] = OUTLIER_SIZE, -OUTLIER_SIZE
         tensors |= {f"blk.{layer}.attn_{part}.bias": plain_tensor(b.ravel(), "F32") for part, b in biases.items()}
     return write_gguf(path, metadata, tensors)
 

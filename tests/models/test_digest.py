@@ -1,15 +1,16 @@
-import hashlib
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 
-from bonsaiq.models.digest import weights_digest
+from bonsaiq.models.digest import PIECE_BYTES, weights_digest
 from bonsaiq.models.load import load_model
 from tests.support import random_models
 from tests.support.paths import SAPLING
 
-SHA256 = hashlib.sha256(SAPLING.read_bytes()).hexdigest()
+# Pinned, since workers of different versions must agree on it.
+DIGEST = "1c9223c186ac059ab25fbf8fce1d995f5751cb8de66d74e50275024a7fa515dc"
 
 
 @pytest.fixture(autouse=True)
@@ -26,26 +27,38 @@ def change_last_byte(path):
 def test_a_file_is_read_again_only_when_its_size_or_time_changes(tmp_path):
     path = shutil.copyfile(SAPLING, tmp_path / "m.gguf")
     model, written_ns = load_model(str(path)), path.stat().st_mtime_ns
-    assert weights_digest(model) == SHA256
+    assert weights_digest(model) == DIGEST
     change_last_byte(path)
     os.utime(path, ns=(0, written_ns))
-    assert weights_digest(model) == SHA256
+    assert weights_digest(model) == DIGEST
     os.utime(path, ns=(0, written_ns + 10**9))
-    assert weights_digest(model) == hashlib.sha256(path.read_bytes()).hexdigest() != SHA256
+    assert weights_digest(model) != DIGEST
 
 
 def test_a_cache_that_cannot_be_written(cache):
     cache.write_text("a file, where a folder is wanted")
-    assert weights_digest(load_model(str(SAPLING))) == SHA256
+    assert weights_digest(load_model(str(SAPLING))) == DIGEST
 
 
 def test_a_damaged_entry_is_replaced(cache):
     model = load_model(str(SAPLING))
     weights_digest(model)
     [entry] = (cache / "bonsaiq/digests").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9] + b"\xff")
-    assert weights_digest(model) == SHA256
-    assert entry.read_text().endswith(SHA256)
+    sound = entry.read_bytes()
+    entry.write_bytes(sound[:-9] + b"\xff")
+    assert weights_digest(model) == DIGEST
+    assert entry.read_bytes() == sound
+
+
+def test_every_piece_of_a_large_file_counts(tmp_path):
+    model, digests = load_model(str(SAPLING)), set()
+    for offset in (0, PIECE_BYTES - 1, PIECE_BYTES, 2 * PIECE_BYTES):
+        path = tmp_path / str(offset)
+        with path.open("wb") as file:
+            file.truncate(2 * PIECE_BYTES + 1)
+            os.pwrite(file.fileno(), b"x", offset)
+        digests.add(weights_digest(replace(model, files=(path,))))
+    assert len(digests) == 4
 
 
 def test_every_shard_counts_and_the_place_does_not(tmp_path):
