@@ -110,6 +110,9 @@ class Sampler(Handle):
     def accept(self, tokens: Sequence[int]) -> None:
         check(lib.bq_sampler_accept(self.pointer, tokens, len(tokens)))
 
+    def pause_dry(self, paused: bool) -> None:
+        lib.bq_sampler_pause_dry(self.pointer, paused)
+
     def reset(self) -> None:
         lib.bq_sampler_reset(self.pointer)
 

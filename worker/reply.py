@@ -15,6 +15,7 @@ from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.answer_gate import AnswerGate, GateTokens
 from bonsaiq.worker.constraints.factory import ConstraintFactory
 from bonsaiq.worker.samplers import SamplerFactory
+from bonsaiq.worker.thought_budget import ThoughtBudget
 
 
 @dataclass
@@ -59,6 +60,9 @@ class Reply:
         self._stops = StopStrings(generation.stop)
         reasoning = generation.reasoning
         self._thought_marks = () if reasoning is None else (reasoning.start_token, reasoning.end_token)
+        self._budget = None
+        if reasoning is not None and reasoning.budget is not None:
+            self._budget = ThoughtBudget(reasoning, reasoning.budget)
         with ExitStack() as owned:
             capacity = len(generation.prompt) + generation.max_tokens
             self.sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
@@ -96,28 +100,38 @@ class Reply:
         began = time.perf_counter()
         mask = None if self._gate is None else self._gate.mask()
         masked = time.perf_counter()
-        token = self.sampler.draw(logits, mask)
+        due = None if self._budget is None else self._budget.due_token()
+        token = self.sampler.draw(logits, mask) if due is None else due
         count = self._generation.top_logprobs
-        logprobs = None if count is None else (self._logprobs(logits, token, count),)
+        logprobs = None if count is None else (self._logprobs(logits, token, count, is_drawn=due is None),)
         self._tools.times.mask_s += masked - began
         self._tools.times.sample_s += time.perf_counter() - masked
         mu = self.sampler.mu if self._generation.sampling.mirostat else None
         return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu)
 
+    def score(self, logits: Logits, token: int) -> Logprobs:
+        """The model's own log-probabilities at a token that it did not choose."""
+        self.sampler.candidates.load(logits)
+        chosen, top = self.sampler.candidates.logprobs(token, self._generation.top_logprobs or 0)
+        return Logprobs(chosen=chosen, top=top)
+
     def close(self) -> None:
         self._owned.close()
 
-    def _logprobs(self, logits: Logits, token: int, count: int) -> Logprobs:
-        candidates = self.sampler.candidates
+    def _logprobs(self, logits: Logits, token: int, count: int, *, is_drawn: bool) -> Logprobs:
         if not self._generation.post_sampling_probs:
-            candidates.load(logits)
-        chosen, top = candidates.logprobs(token, count)
+            return self.score(logits, token)
+        chosen, top = self.sampler.candidates.logprobs(token, count) if is_drawn else (0.0, ((token, 0.0),)[:count])
         return Logprobs(chosen=chosen, top=top)
 
     def _accept(self, token: int) -> str:
         """The text that `token` makes certain. The last token brings all that was still held back."""
         self.sampler.accept((token,))
         self.length += 1
+        if self._budget is not None:
+            self._budget.accept(token)
+        if (verbatim := self._generation.verbatim) and token in verbatim:
+            self.sampler.pause_dry(token == verbatim[0])
         if token in self._tools.end_tokens:
             return self._finish("eos")
         text = self._spell(token)

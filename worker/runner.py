@@ -113,6 +113,11 @@ class Runner:
         jobs = [job for job in self._jobs.values() if job.begun and not job.parked]
         readable = TokenSequence.readable_tokens([job.sequence for job in jobs])
         draft_rows = self._speculator.propose(jobs, self._max_logit_rows - len(jobs))
+        if scorers := [index for index, job in enumerate(jobs) if job.scores_prompt]:
+            # Every job has one row of logits, and these share what the drafts leave.
+            share = 1 + (self._max_logit_rows - len(jobs) - draft_rows) // len(scorers)
+            for index in scorers:
+                readable[index] = min(readable[index], share)
         rows = self._scheduler.plan(readable, draft_rows)
         return [(job, job.next_span(count)) for job, count in zip(jobs, rows, strict=True) if count]
 
@@ -163,9 +168,11 @@ class Runner:
             raise InvalidRequest(f"prompt and reply need {needed} tokens, but the context holds {self._ctx_size}")
         if len(tokens) > needed:
             raise InvalidRequest(f"the job's log holds more than its limit of {generation.max_tokens} tokens")
+        if generation.prompt_logprobs and generation.cache_prompt:
+            raise InvalidRequest("the cache holds no logits, so a prompt's log-probabilities need `cache_prompt` off")
         named = [*tokens, *(token for token, _ in generation.sampling.logit_bias)]
         if reasoning := generation.reasoning:
-            named += [reasoning.end_token, reasoning.start_token or 0]
+            named += [reasoning.end_token, reasoning.start_token or 0, *reasoning.closing]
         for token in (min(named), max(named)):
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(f"token {token} is not among the model's {self._vocab_size} tokens")

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.sampler import Logits
-from bonsaiq.protocol.events import Done, Event, Progress, Tokens
+from bonsaiq.protocol.events import Done, Event, Logprobs, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.drafts.drafter import Drafter
 from bonsaiq.worker.reply import Reply
@@ -55,19 +55,31 @@ class RunningJob:
         self.parked = False
         self._lap_began = time.perf_counter()
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether each row that it reads needs logits. After a resume with tokens, the log has them all."""
+        return self._generation.prompt_logprobs and not self.reply.length
+
     def next_span(self, rows: int) -> Span:
-        return self.sequence.next_span(rows, wants_logits=self.reply.end is None, drafts=self.drafts)
+        span = self.sequence.next_span(rows, wants_logits=self.reply.end is None, drafts=self.drafts)
+        return span._replace(logit_rows=len(span.tokens)) if self.scores_prompt else span
 
     def record(self, span: Span, logits: Logits) -> Iterator[Event]:
         """The engine has read `span`. If this raises, the events before that still belong to the reply."""
         self.sequence.computed += len(span.tokens) - span.draft_rows
         self._lap()
+        scores: tuple[Logprobs, ...] = ()
+        if self.scores_prompt:
+            predicted = self._generation.prompt[span.position + 1 : self.sequence.computed + 1]
+            scores = tuple(map(self.reply.score, logits, predicted))
+            logits = logits[len(predicted) :] if self.reply.end is None else logits[:0]
         if not self.decoding and not self.reply.length:
             yield Progress(
                 processed=self.sequence.computed,
                 total=len(self._generation.prompt),
                 cached=self.sequence.cached,
                 elapsed_ms=self._prompt_ms,
+                logprobs=scores,
             )
         if not self.sequence.pending:
             self.decoding = True

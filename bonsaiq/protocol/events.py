@@ -7,6 +7,12 @@ from pydantic import Field, TypeAdapter
 from bonsaiq.protocol.record import Record, unpack_fields
 
 
+class Logprobs(Record):
+    chosen: float
+    # (token, log-probability), likeliest first.
+    top: tuple[tuple[int, float], ...] = ()
+
+
 class Progress(Record):
     """How far the prompt has been read."""
 
@@ -16,12 +22,8 @@ class Progress(Record):
     # Of `processed`, those that came from the cache.
     cached: int = 0
     elapsed_ms: float
-
-
-class Logprobs(Record):
-    chosen: float
-    # (token, log-probability), likeliest first.
-    top: tuple[tuple[int, float], ...] = ()
+    # If asked for: those of the prompt's tokens that this step predicted, the last at min(processed, total - 1).
+    logprobs: tuple[Logprobs, ...] = ()
 
 
 class Tokens(Record):

@@ -22,6 +22,9 @@ class Reasoning(Record):
     end_token: Token
     # None when the prompt already opened the thought; otherwise the reply may open one with this as its first token.
     start_token: Token | None = None
+    # After this many tokens of thought, the reply is given `closing` and then `end_token`, without a draw.
+    budget: NonNegativeInt | None = None
+    closing: tuple[Token, ...] = ()
 
 
 class Generation(Record):
@@ -38,6 +41,10 @@ class Generation(Record):
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     # Report probabilities after the sampler chain instead of the model's own.
     post_sampling_probs: bool = False
+    # Progress events also report the prompt's log-probabilities, which needs `cache_prompt` off.
+    prompt_logprobs: bool = False
+    # DRY is off from the first of these tokens to the second: a tool's arguments must often copy the prompt.
+    verbatim: tuple[Token, Token] | None = None
     # False neither reads the worker's cache nor adds to it.
     cache_prompt: bool = True
     # Allow cached text that follows an edit to be moved, which is approximate.

@@ -82,6 +82,9 @@ void bq_sampler_rewind(bq_sampler *sampler);
 double bq_sampler_mu(const bq_sampler *sampler);
 void bq_sampler_set_mu(bq_sampler *sampler, double mu);
 
+// While DRY is paused it penalises nothing. The history still grows.
+void bq_sampler_pause_dry(bq_sampler *sampler, bool paused);
+
 // Makes every token a candidate, with its entry of logits[vocab_size]. Fails if one is not finite.
 bool bq_candidates_load(bq_candidates *candidates, const float *logits);
 

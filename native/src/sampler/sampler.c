@@ -11,6 +11,7 @@ struct bq_sampler {
     bq_sampler_settings settings;
     bq_history history, marked_history;
     double mu, marked_mu;
+    bool dry_is_paused;
 };
 
 static bool check_token(const bq_sampler_settings *settings, int32_t token) {
@@ -64,6 +65,7 @@ bool bq_sampler_accept(bq_sampler *sampler, const int32_t *tokens, int32_t count
 void bq_sampler_reset(bq_sampler *sampler) {
     sampler->history.length = sampler->history.breaker_start = sampler->history.breaker_end = 0;
     sampler->mu = 2 * sampler->settings.mirostat_tau;
+    sampler->dry_is_paused = false;
     bq_sampler_mark(sampler);
 }
 
@@ -80,6 +82,8 @@ void bq_sampler_rewind(bq_sampler *sampler) {
 double bq_sampler_mu(const bq_sampler *sampler) { return sampler->mu; }
 
 void bq_sampler_set_mu(bq_sampler *sampler, double mu) { sampler->mu = mu; }
+
+void bq_sampler_pause_dry(bq_sampler *sampler, bool paused) { sampler->dry_is_paused = paused; }
 
 static uint64_t noise_key(const bq_sampler *sampler, bq_noise_purpose purpose) {
     return bq_noise_key(sampler->settings.seed, sampler->settings.choice, purpose, (uint64_t)sampler->history.length);
@@ -121,7 +125,9 @@ static void run_stage(bq_sampler *sampler, bq_candidates *c, bq_sampler_stage st
     const bq_sampler_settings *s = &sampler->settings;
     switch (stage) {
     case BQ_SAMPLE_PENALTIES: bq_penalties(c, &sampler->history, s); break;
-    case BQ_SAMPLE_DRY: bq_dry(c, &sampler->history, s); break;
+    case BQ_SAMPLE_DRY:
+        if (!sampler->dry_is_paused) bq_dry(c, &sampler->history, s);
+        break;
     case BQ_SAMPLE_TOP_N_SIGMA: bq_top_n_sigma(c, s->top_n_sigma); break;
     case BQ_SAMPLE_TOP_K: bq_keep_likeliest(c, s->top_k > 0 ? s->top_k : c->count); break;
     case BQ_SAMPLE_TYP_P: bq_typical(c, s->typical_p); break;
