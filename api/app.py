@@ -1,6 +1,7 @@
 """The ASGI application."""
 
 from collections.abc import Awaitable
+from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -8,9 +9,12 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from bonsaiq.api.dialects.anthropic import Messages
+from bonsaiq.api.dialects.base import Dialect
 from bonsaiq.api.errors import api_error
 from bonsaiq.api.metrics import Metrics
-from bonsaiq.api.routes import jobs, models, operations, replies
+from bonsaiq.api.openapi import describe_api
+from bonsaiq.api.routes import jobs, models, operations, replies, text
 from bonsaiq.api.service import Service, json_response
 
 # nginx's number for a request whose client left first. It is only counted, never sent.
@@ -18,9 +22,10 @@ _CLIENT_LEFT = 499
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="bonsaiq", openapi_url=None)
+    app = FastAPI(title="bonsaiq", version=version("bonsaiq"), redoc_url=None)
+    app.openapi = lambda: describe_api(app)  # type: ignore[method-assign]
     app.state.service = service
-    for module in (replies, jobs, models, operations):
+    for module in (replies, jobs, models, text, operations):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_middleware(_Outcomes, metrics=service.metrics)
@@ -35,13 +40,14 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-def _error_response(error: Exception) -> Response:
+def _error_response(error: Exception, path: str) -> Response:
     refusal = api_error(error)
-    return json_response({"error": refusal.fields}, refusal.status, refusal.headers)
+    dialect = Messages if path.startswith("/v1/messages") else Dialect
+    return json_response(dialect.error_body(refusal), refusal.status, refusal.headers)
 
 
-async def _answer_routing_error(_: Request, error: Exception) -> Response:
-    return _error_response(error)
+async def _answer_routing_error(request: Request, error: Exception) -> Response:
+    return _error_response(error, request.scope["path"])
 
 
 class _Outcomes:
@@ -66,4 +72,4 @@ class _Outcomes:
         except ClientDisconnect:
             count(_CLIENT_LEFT)
         except Exception as error:
-            await _error_response(error)(scope, receive, counting_send)
+            await _error_response(error, scope["path"])(scope, receive, counting_send)

@@ -1,4 +1,4 @@
-"""The --config file: keys and tenants."""
+"""The --config file: keys, tenants and presets."""
 
 import hashlib
 import re
@@ -10,9 +10,9 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from bonsaiq.api.body import describe
+from bonsaiq.api.presets import Preset
+from bonsaiq.api.request import MAX_DEADLINE_S
 from bonsaiq.protocol.errors import BonsaiqError
-
-MAX_DEADLINE_S = 30 * 24 * 3600
 
 
 class ConfigError(BonsaiqError):
@@ -63,6 +63,7 @@ class Key(_Table):
 class Config(_Table):
     defaults: Limits = Limits()
     tenants: dict[TenantName, Limits] = {}
+    presets: dict[Annotated[str, Field(min_length=1, max_length=200)], Preset] = {}
     keys: list[Key] = []
 
     @model_validator(mode="after")

@@ -73,14 +73,20 @@ class ConstraintFields(Fields):
     response_format: ResponseFormat = ResponseFormat()
     regex: str = ""
 
-    def constraint(self, model: ServedModel) -> ConstraintSource | None:
+    def answer_schema(self) -> JsonObject | None:
+        return self.json_schema or self.response_format.answer_schema()
+
+    def given_constraints(self) -> list[str]:
         offered = {
             "grammar": self.grammar,
             "json_schema": self.json_schema,
             "response_format": self.response_format.answer_schema(),
             "regex": self.regex,
         }
-        given = [name for name, value in offered.items() if value]
+        return [name for name, value in offered.items() if value]
+
+    def constraint(self, model: ServedModel) -> ConstraintSource | None:
+        given = self.given_constraints()
         if len(given) > 1:
             raise InvalidRequest(f"{' and '.join(given)}: a reply can have only one constraint")
         if "\0" in self.grammar_root:
@@ -96,7 +102,7 @@ class ConstraintFields(Fields):
                 source = GbnfSource(text=self.grammar, root=self.grammar_root or "root", triggers=triggers)
                 check_source(source, model.tokenizer)
                 return source
-            return regex_source(self.regex) if self.regex else schema_source(offered[given[0]])
+            return regex_source(self.regex) if self.regex else schema_source(self.answer_schema())
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 from bonsaiq.api.errors import prompt_too_long
 from bonsaiq.api.shield import ControlShield
 from bonsaiq.api.template import ChatTemplate
+from bonsaiq.api.tools.offer import CALL_END, CALL_START
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.routing import Route
@@ -35,22 +36,32 @@ class ModelText:
         self.tokenizer = _RequestTokenizer(card.tokenizer_json, card.vocab_size)
         self.shield = ControlShield(self.tokenizer)
         marks = {"bos_token": card.bos_token, "eos_token": card.eos_token}
-        constants = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}
-        self.template = ChatTemplate(card.chat_template, constants) if card.chat_template else None
+        self.marks = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}
+        self.template = ChatTemplate(card.chat_template, self.marks) if card.chat_template else None
 
-        start, end = self.tokenizer.token_id("<think>"), self.tokenizer.token_id("</think>")
-        # The tokens that open and close a thought, if the model thinks.
-        self.think_tokens = None if start is None or end is None else (start, end)
+        # The tokens that open and close a thought, and a tool call, if the model has them.
+        self.think_tokens = self._pair("<think>", "</think>")
+        self.call_tokens = self._pair(CALL_START, CALL_END)
+
+    def _pair(self, opening: str, closing: str) -> tuple[int, int] | None:
+        start, end = self.tokenizer.token_id(opening), self.tokenizer.token_id(closing)
+        return None if start is None or end is None else (start, end)
 
 
 class ServedModel:
     """A model for the length of one request. Its route, and not its card, has today's context limit."""
 
-    def __init__(self, text: ModelText, route: Route) -> None:
+    def __init__(self, text: ModelText, route: Route, preset: str | None = None) -> None:
+        self.name = preset or route.name
         self.card = text.card
         self.text = text
         self.tokenizer = text.tokenizer
         self.route = route
+
+    def template(self) -> ChatTemplate:
+        if self.text.template is None:
+            raise InvalidRequest(f"the model {self.card.name} has no chat template; send a `prompt`, not messages")
+        return self.text.template
 
     def check_tokens(self, tokens: Sequence[Any], place: str) -> None:
         for token in tokens:
@@ -71,6 +82,16 @@ class ServedModel:
             count -= _TOKENS_PER_CUT
             if count > self.route.context_limit:
                 raise prompt_too_long(count, self.route.context_limit, exact=False)
+
+    def prompt_pieces(self, prompt: Sequence[int]) -> list[bytes]:
+        """As a client would write the prompt: control tokens spelled, but not a BOS that is added anyway."""
+        pieces = [self.tokenizer.pieces[token] for token in prompt]
+        if prompt and self.card.add_bos and prompt[0] == self.card.bos_token:
+            pieces[0] = b""
+        return pieces
+
+    def prompt_text(self, prompt: Sequence[int]) -> str:
+        return b"".join(self.prompt_pieces(prompt)).decode(errors="replace")
 
     def reply_piece(self, token: int) -> bytes:
         """What the token adds to a reply. Control tokens and end tokens add nothing."""

@@ -24,6 +24,7 @@ class ReasoningSplitter:
         self._answer_start: int | None = None
         # Newlines that may still stand between thought and answer.
         self._gap_left = MAX_GAP_NEWLINES
+        self.thought_tokens = 0
         self._has_thought = False
         self._held_space = ""
 
@@ -49,6 +50,7 @@ class ReasoningSplitter:
             else:
                 self._thought_start = self._thought_end = self._answer_start = 0
         elif self._thought_end is None:
+            self.thought_tokens += 1
             if token == self._reasoning.end_token:
                 self._thought_end = self._chars_drawn + len(self._detokenizer.flush())
                 self._chars_drawn = self._thought_end + len(piece.decode())

@@ -100,8 +100,13 @@ class SamplingFields(Fields):
         None
     )
 
+    def plain_settings(self) -> dict[str, Any]:
+        """Those that were given and that `Sampling` takes as they are."""
+        names = SamplingFields.model_fields.keys() - {"seed", "logit_bias", "samplers"}
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
     def sampling(self, model: ServedModel) -> Sampling:
-        given = {name: value for name in SamplingFields.model_fields if (value := getattr(self, name)) is not None}
+        given = self.plain_settings()
         # Under 2^31, a drawn seed survives the trip through any client that wants to send it again.
         given["seed"] = secrets.randbelow(2**31) if self.seed in _RANDOM_SEEDS else self.seed % 2**64
         given["logit_bias"] = _biases(self.logit_bias, model)

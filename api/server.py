@@ -41,7 +41,8 @@ class Settings:
     no_auth: bool
     result_ttl_s: int
     drain_s: float
-    suffix_reuse: bool = False
+    suffix_reuse: bool
+    keep_alive_s: int
 
 
 def run(settings: Settings) -> None:
@@ -79,7 +80,7 @@ def _allow_many_connections() -> None:
 
 async def _serve(settings: Settings, config: Config, listener: socket.socket) -> None:
     async with QueueClient(settings.redis_url) as queue:
-        service = Service(queue, config, settings.result_ttl_s, settings.suffix_reuse)
+        service = Service(queue, config, settings.result_ttl_s, settings.suffix_reuse, settings.keep_alive_s)
         server = _Server(service, settings)
         host, port = listener.getsockname()[:2]
         log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)

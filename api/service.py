@@ -12,12 +12,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bonsaiq.api.auth import Caller, authenticate
-from bonsaiq.api.body import JsonObject
 from bonsaiq.api.catalog import Catalog
 from bonsaiq.api.config import Config
 from bonsaiq.api.connections import Connections
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.model import ServedModel
+from bonsaiq.api.presets import Preset
 from bonsaiq.api.request import GenerationRequest
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
@@ -33,7 +33,9 @@ RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 class Service:
-    def __init__(self, queue: QueueClient, config: Config, result_ttl_s: int, suffix_reuse: bool) -> None:
+    def __init__(
+        self, queue: QueueClient, config: Config, result_ttl_s: int, suffix_reuse: bool, keep_alive_s: float
+    ) -> None:
         self.queue = queue
         # Replaced as a whole on a reload.
         self.config = config
@@ -43,7 +45,8 @@ class Service:
         self.waiters = Connections()
         self.followers = Connections()
         self._result_ttl_s = result_ttl_s
-        self._defaults = {"suffix_reuse": suffix_reuse}
+        self._defaults = Preset(suffix_reuse=suffix_reuse)
+        self.keep_alive_s = keep_alive_s
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._cancellations: set[asyncio.Task[None]] = set()
@@ -54,9 +57,18 @@ class Service:
         async with turn:
             return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
 
-    def parse(self, request_type: type[RequestT], fields: JsonObject) -> RequestT:
-        """With this server's defaults for what the request leaves out."""
-        return request_type.parse(self._defaults | {name: value for name, value in fields.items() if value is not None})
+    async def find_model(self, name: str | None) -> ServedModel:
+        """By its own name or a preset's."""
+        if name is None or name not in self.config.presets:
+            return await self.catalog.find(name)
+        model = await self.catalog.find(self.config.presets[name].model)
+        return ServedModel(model.text, model.route, name)
+
+    async def resolve(self, request: RequestT) -> tuple[RequestT, ServedModel]:
+        """Fill in what the request leaves out, from its preset and then from this server's defaults."""
+        if preset := self.config.presets.get(request.model or ""):
+            request = preset.apply(request)
+        return self._defaults.apply(request), await self.find_model(request.model)
 
     async def enqueue(
         self,
@@ -117,4 +129,4 @@ def admit(request: Request) -> tuple[Service, Caller]:
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(pydantic_core.to_json(content), status, headers, "application/json")
+    return Response(pydantic_core.to_json(content, inf_nan_mode="null"), status, headers, "application/json")

@@ -12,6 +12,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from bonsaiq.api.tools.offer import CALL_START, CallSyntax
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_RENDERED_CHARS = 16 << 20
@@ -49,15 +50,22 @@ _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftim
 
 class ChatTemplate:
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
-        self.source = source
+        self._source = source
         self._constants = constants
+        self._probed: dict[tuple[str, ...], bool] = {}
+        self.has_tools = CALL_START in source
+        self.call_syntax = CallSyntax.XML if self.has_tools and "<function=" in source else CallSyntax.JSON
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
         try:
-            return _ENVIRONMENT.from_string(self.source)
+            return _ENVIRONMENT.from_string(self._source)
         except jinja2.TemplateSyntaxError as error:
             raise InvalidRequest(f"the model's chat template is broken at line {error.lineno}: {error}") from None
+
+    def check(self) -> None:
+        """Raises InvalidRequest for a syntax error."""
+        _ = self._compiled
 
     def render(self, variables: Mapping[str, Any]) -> str:
         template = self._compiled
@@ -71,6 +79,17 @@ class ChatTemplate:
         except Exception as error:  # A template is a program: it can raise anything.
             raise InvalidRequest(f"the model's chat template refused the request: {error}") from None
         return "".join(parts)
+
+    def takes(self, *roles: str) -> bool:
+        """Whether it renders messages of these roles, in this order, and drops none of them."""
+        if roles not in self._probed:
+            messages = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
+            try:
+                prompt = self.render({"messages": messages, "add_generation_prompt": True})
+            except InvalidRequest:
+                prompt = ""
+            self._probed[roles] = all(message["content"] in prompt for message in messages)
+        return self._probed[roles]
 
     @cached_property
     def _efforts(self) -> list[str]:

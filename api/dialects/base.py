@@ -12,6 +12,7 @@ from bonsaiq.api.body import JsonObject
 from bonsaiq.api.errors import ApiError
 from bonsaiq.api.model import ServedModel
 from bonsaiq.api.request import GenerationRequest
+from bonsaiq.api.tools.parser import CallDelta
 from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
@@ -26,6 +27,7 @@ class Delta:
     tokens: Sequence[int] = ()
     # One for each token, if the request asked for them.
     logprobs: Sequence[Logprobs] = ()
+    calls: Sequence[CallDelta] = ()
 
     @staticmethod
     def join(deltas: Sequence["Delta"]) -> "Delta":
@@ -34,6 +36,7 @@ class Delta:
             "".join(delta.reasoning for delta in deltas),
             list(chain.from_iterable(delta.tokens for delta in deltas)),
             list(chain.from_iterable(delta.logprobs for delta in deltas)),
+            list(chain.from_iterable(delta.calls for delta in deltas)),
         )
 
 
@@ -46,11 +49,26 @@ class Dialect(ABC, Generic[RequestT]):
         """Does the slow work of templating, tokenising and checking, so it runs off the event loop."""
         self.request = request
         self.model = model
-        self.generations = request.generations(model)
+        self.plan = request.plan(model)
+        self.generations = self.plan.generations
         self.created = int(time.time())
 
     def read(self, index: int, event: Tokens) -> Delta:
         return Delta(event.text, tokens=event.tokens, logprobs=event.logprobs or ())
+
+    def read_progress(self, index: int, progress: Progress) -> None:
+        return None
+
+    def flush(self, index: int) -> Delta | None:
+        """At the end of a choice: what `read` was still holding back."""
+        return None
+
+    def opening_frames(self) -> Iterable[bytes]:
+        return ()
+
+    def keep_alive_frame(self) -> bytes:
+        """Blank lines. Some clients fail on a comment, and others would take an empty chunk for the first token."""
+        return b"\n\n"
 
     def progress_frames(self, index: int, progress: Progress) -> Iterable[bytes]:
         return ()
@@ -64,8 +82,12 @@ class Dialect(ABC, Generic[RequestT]):
     def closing_frames(self, endings: Sequence[Done]) -> Iterable[bytes]:
         return ()
 
+    @staticmethod
+    def error_body(error: ApiError) -> JsonObject:
+        return {"error": error.fields}
+
     def error_frame(self, error: ApiError) -> bytes:
-        return sse.frame({"error": error.fields})
+        return sse.frame(self.error_body(error))
 
     @abstractmethod
     def whole(self, replies: Sequence[Delta], endings: Sequence[Done]) -> Any: ...

@@ -1,53 +1,29 @@
 """POST /v1/chat/completions"""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
-import pydantic_core
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from bonsaiq.api.body import Fields, Integer, JsonObject
-from bonsaiq.api.conversation import Conversation, chat_prompt
+from bonsaiq.api.body import Fields, JsonObject
+from bonsaiq.api.conversation import past_call
 from bonsaiq.api.dialects.base import Delta
+from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, join_parts
 from bonsaiq.api.dialects.openai import OpenAiDialect, OpenAiRequest
 from bonsaiq.api.model import ServedModel
-from bonsaiq.api.prompt import Prompt
-from bonsaiq.api.reasoning import ReasoningSplitter
 from bonsaiq.api.request import TopLogprobs
-from bonsaiq.protocol.events import Done, Tokens
-
-MAX_MESSAGES = 16384
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if kind != "text":
-                raise ValueError(f"part {index} has the type {kind!r:.40}, and only text is supported")
-            case _:
-                raise ValueError(f'part {index} should be {{"type": "text", "text": "..."}}')
-    return "\n".join(texts)
-
-
-def _decode_arguments(arguments: Any) -> Any:
-    """They travel as JSON text, and templates walk them as an object."""
-    try:
-        return pydantic_core.from_json(arguments or "{}") if isinstance(arguments, str) else arguments
-    except ValueError:
-        raise ValueError("should hold a JSON object") from None
+from bonsaiq.api.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
+from bonsaiq.api.tools.parser import CallDelta
+from bonsaiq.protocol.events import Done
 
 
 class CalledFunction(Fields):
     name: str
-    arguments: Annotated[JsonObject, BeforeValidator(_decode_arguments)] = Field({})
+    arguments: Any = None
 
 
-class ToolCall(Fields):
+class PastCall(Fields):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -55,56 +31,78 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str, BeforeValidator(_join_parts)] = ""
+    content: str = ""
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     name: str | None = None
-    tool_calls: list[ToolCall] | None = Field(None, fail_fast=True)
+    tool_calls: list[PastCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
 
+    @field_validator("content", mode="before", json_schema_input_type=str | list[JsonObject])
+    @classmethod
+    def _join_parts(cls, content: Any, info: ValidationInfo) -> Any:
+        return join_parts(content, is_tool_result=info.data.get("role") == "tool")
+
     def for_template(self) -> JsonObject:
-        fields = {name: value for name, value in self.model_dump(exclude_none=True).items() if value != []}
-        return fields | {"role": "system"} if self.role == "developer" else fields
+        fields = self.model_dump(exclude={"tool_calls"}, exclude_none=True)
+        if self.role == "developer":
+            fields["role"] = "system"
+        if self.tool_calls:
+            fields["tool_calls"] = [
+                past_call(call.id, call.function.name, read_arguments(call.function.arguments))
+                for call in self.tool_calls
+            ]
+        return fields
 
 
-class ChatRequest(OpenAiRequest):
+class ChatTool(Fields):
+    type: Literal["function"] = "function"
+    function: Tool
+
+
+class NamedFunction(Fields):
+    name: str
+
+
+class ToolChoice(Fields):
+    type: Literal["auto", "none", "required", "function"]
+    function: NamedFunction | None = None
+
+
+def as_typed(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
+
+
+class ChatRequest(OpenAiRequest, ConversationRequest):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[JsonObject] = Field([], fail_fast=True)
-    tool_choice: Any = "auto"
+    tools: list[ChatTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed, str | ToolChoice)] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
     modalities: list[Literal["text"]] = Field([], fail_fast=True)
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
-    chat_template_kwargs: JsonObject = Field({})
-    enable_thinking: bool | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
-    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
-    reasoning_budget: Integer = -1
-
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise ValueError('tools: tool calls are not supported; leave `tools` out, or set `tool_choice` to "none"')
-        if self.reasoning_budget != -1:
-            raise ValueError('reasoning_budget: is not supported; `reasoning_effort` "none" turns thinking off')
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs: needs `logprobs` to be true")
-        if not isinstance(self.chat_template_kwargs.get("enable_thinking"), bool | None):
-            raise ValueError("chat_template_kwargs.enable_thinking: should be true or false")
+        if self.tool_choice.type == "function" and not self.tool_choice.function:
+            raise ValueError("tool_choice.function: is required")
         return self
 
-    def prompts(self, model: ServedModel) -> list[Prompt]:
-        settings = [("enable_thinking", self.enable_thinking), ("reasoning_effort", self.reasoning_effort)]
-        variables = {
-            name: value for name, value in [*settings, *self.chat_template_kwargs.items()] if value is not None
-        }
-        messages = [message.for_template() for message in self.messages]
-        return [chat_prompt(model, Conversation(messages, self.tools or None, variables))]
+    def history(self) -> list[JsonObject]:
+        return [message.for_template() for message in self.messages]
+
+    def offer(self) -> ToolOffer:
+        tools, choice = [tool.function for tool in self.tools], self.tool_choice
+        if choice.type == "function":
+            return ToolOffer(tools, "required", choice.function.name if choice.function else None)
+        return ToolOffer(tools, choice.type, parallel=self.parallel_tool_calls)
 
     def logprobs_wanted(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
 
-class Chat(OpenAiDialect[ChatRequest]):
+class Chat(OpenAiDialect[ChatRequest], ConversationDialect[ChatRequest]):
     request_type = ChatRequest
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
@@ -112,26 +110,17 @@ class Chat(OpenAiDialect[ChatRequest]):
 
     def __init__(self, request: ChatRequest, model: ServedModel) -> None:
         super().__init__(request, model)
-        self._splitters = {
-            index: ReasoningSplitter(job.reasoning, model.tokenizer)
-            for index, job in enumerate(self.generations)
-            if job.reasoning and request.reasoning_format != "none"
-        }
         self._opened: set[int] = set()
-
-    def read(self, index: int, event: Tokens) -> Delta:
-        delta = super().read(index, event)
-        if splitter := self._splitters.get(index):
-            delta.reasoning, delta.content = splitter.feed(event.tokens, event.text)
-        return delta
 
     def delta_frames(self, index: int, delta: Delta) -> Iterable[bytes]:
         yield from self._opening(index)
-        texts = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
-        if delta.content or (delta.logprobs and not texts):
-            texts["content"] = delta.content
-        if texts:
-            yield self.chunk(index, {"delta": texts, "logprobs": self._logprobs(delta)})
+        fields: JsonObject = {"reasoning_content": delta.reasoning} if delta.reasoning else {}
+        if delta.calls:
+            fields["tool_calls"] = [{"index": part.call.index, **_call([part])} for part in delta.calls]
+        if delta.content or (delta.logprobs and not fields):
+            fields["content"] = delta.content
+        if fields:
+            yield self.chunk(index, {"delta": fields, "logprobs": self._logprobs(delta)})
 
     def done_frames(self, index: int, done: Done) -> Iterable[bytes]:
         yield from self._opening(index)
@@ -141,10 +130,15 @@ class Chat(OpenAiDialect[ChatRequest]):
         return {"delta": {}}
 
     def whole_choice(self, index: int, reply: Delta) -> JsonObject:
-        message = {"role": "assistant", "content": reply.content}
+        message: JsonObject = {"role": "assistant", "content": reply.content}
         if reply.reasoning:
             message["reasoning_content"] = reply.reasoning
+        if reply.calls:
+            message["tool_calls"] = [_call(list(parts)) for _, parts in groupby(reply.calls, lambda part: part.call)]
         return {"message": message, "logprobs": self._logprobs(reply)}
+
+    def finish_reason(self, index: int, done: Done) -> str:
+        return "tool_calls" if self.ends_with_calls(index, done) else super().finish_reason(index, done)
 
     def _opening(self, index: int) -> Iterable[bytes]:
         """The role waits for the first token, since benchmarks time the first chunk."""
@@ -163,3 +157,11 @@ class Chat(OpenAiDialect[ChatRequest]):
 
     def _entry(self, token: int, logprob: float) -> JsonObject:
         return self.describe_token(token) | {"logprob": logprob}
+
+
+def _call(parts: Sequence[CallDelta]) -> JsonObject:
+    """Successive parts of one call. Only its start has the id and the name, which clients would join otherwise."""
+    call, arguments = parts[0].call, "".join(part.arguments for part in parts)
+    if not parts[0].is_first:
+        return {"function": {"arguments": arguments}}
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}

@@ -2,28 +2,22 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from bonsaiq.api import sse
 from bonsaiq.api.body import JsonObject
 from bonsaiq.api.dialects.base import Delta, Dialect
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.prompt import Prompt, is_prompt_list, raw_prompts
-from bonsaiq.api.request import GenerationRequest, TopLogprobs
+from bonsaiq.api.prompt import is_prompt_list
+from bonsaiq.api.request import PromptRequest, TopLogprobs
 from bonsaiq.api.usage import timings
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Progress
 from bonsaiq.protocol.generation import Generation
 
 
-class LlamaRequest(GenerationRequest):
-    prompt: Any
+class LlamaRequest(PromptRequest):
     n_probs: TopLogprobs = 0
     return_tokens: bool = False
     return_progress: bool = False
-
-    def prompts(self, model: ServedModel) -> list[Prompt]:
-        return raw_prompts(model, self.prompt)
 
     def logprobs_wanted(self) -> int | None:
         return self.n_probs or None
@@ -60,7 +54,7 @@ class Llama(Dialect[LlamaRequest]):
             # The queue picks a slot, and a reply may have run in several.
             "id_slot": -1,
             "stop": True,
-            "model": self.model.card.name,
+            "model": self.model.name,
             "prompt": self.model.tokenizer.decode(generation.prompt),
             "tokens_predicted": done.completion_tokens,
             "tokens_evaluated": done.prompt_tokens,

@@ -37,7 +37,7 @@ class OpenAiDialect(Dialect[RequestT]):
             "id": self.id_prefix + secrets.token_hex(16),
             "object": self.chunk_object if request.stream else self.whole_object,
             "created": self.created,
-            "model": model.card.name,
+            "model": model.name,
             "system_fingerprint": model.route.fingerprint,
         }
         self._prompt_tokens = sum(len(generation.prompt) for generation in self.generations[:: request.n])
@@ -49,6 +49,9 @@ class OpenAiDialect(Dialect[RequestT]):
     @abstractmethod
     def last_choice(self, index: int) -> JsonObject:
         """The empty chunk that carries a choice's finish reason."""
+
+    def finish_reason(self, index: int, done: Done) -> str:
+        return finish_reason(done)
 
     def read(self, index: int, event: Tokens) -> Delta:
         self._tokens_read += len(event.tokens)
@@ -62,7 +65,7 @@ class OpenAiDialect(Dialect[RequestT]):
 
     def done_frames(self, index: int, done: Done) -> Iterable[bytes]:
         extra = {} if self.request.stream_options.include_usage else {"timings": timings(done)}
-        yield self.chunk(index, self.last_choice(index) | {"finish_reason": finish_reason(done)}, **extra)
+        yield self.chunk(index, self.last_choice(index) | {"finish_reason": self.finish_reason(index, done)}, **extra)
 
     def closing_frames(self, endings: Sequence[Done]) -> Iterable[bytes]:
         if self.request.stream_options.include_usage:
@@ -71,7 +74,7 @@ class OpenAiDialect(Dialect[RequestT]):
 
     def whole(self, replies: Sequence[Delta], endings: Sequence[Done]) -> JsonObject:
         choices = [
-            {"index": index, **self.whole_choice(index, reply), "finish_reason": finish_reason(done)}
+            {"index": index, **self.whole_choice(index, reply), "finish_reason": self.finish_reason(index, done)}
             for index, (reply, done) in enumerate(zip(replies, endings, strict=True))
         ]
         return {**self._envelope, "choices": choices, **self._costs(endings)}

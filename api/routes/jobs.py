@@ -12,6 +12,7 @@ from bonsaiq.api.body import JsonObject, parse_json, read_body
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.completions import CompletionsRequest
 from bonsaiq.api.errors import job_error
+from bonsaiq.api.openapi import parameters, request_body
 from bonsaiq.api.request import GenerationRequest
 from bonsaiq.api.service import Service, admit, json_response
 from bonsaiq.api.usage import finish_reason, timings, token_usage, usage
@@ -26,34 +27,36 @@ MAX_IDEMPOTENCY_KEY_CHARS = 255
 router = APIRouter(prefix="/v1/jobs")
 
 
-@router.post("")
+@router.post("", status_code=202, openapi_extra=request_body(ChatRequest, CompletionsRequest))
 async def create_job(request: Request) -> Response:
     service, caller = admit(request)
     key = request.headers.get("idempotency-key")
-    fields, idempotency = await service.compute(caller, _read_job, service, await read_body(request), key)
+    fields, idempotency = await service.compute(caller, _read_job, await read_body(request), key)
     caller = caller.for_user(fields.user)
-    model = await service.catalog.find(fields.model)
-    generations = await service.compute(caller, fields.generations, model)
-    job_ids, is_new = await service.enqueue(caller, fields, model, generations, idempotency=idempotency)
+    fields, model = await service.resolve(fields)
+    plan = await service.compute(caller, fields.plan, model)
+    job_ids, is_new = await service.enqueue(caller, fields, model, plan.generations, idempotency=idempotency)
 
     status = "queued" if is_new else (await service.queue.status(caller.tenant, job_ids[0])).status
     answer = {"id": job_ids[0], "status": status} | ({"ids": job_ids} if len(job_ids) > 1 else {})
     return json_response(answer, 202, {"Location": f"/v1/jobs/{job_ids[0]}"})
 
 
-def _read_job(service: Service, body: bytes, key: str | None) -> tuple[GenerationRequest, Idempotency | None]:
+def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempotency | None]:
     fields = parse_json(body)
     is_chat = fields.get("messages") is not None
     if is_chat == (fields.get("prompt") is not None):
         raise InvalidRequest("a job needs either `messages` or `prompt`")
+    if fields.get("echo"):
+        raise InvalidRequest("echo: only /v1/completions echoes the prompt")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_CHARS:
         raise InvalidRequest(f"Idempotency-Key: should have 1 to {MAX_IDEMPOTENCY_KEY_CHARS} characters")
     request_type: type[GenerationRequest] = ChatRequest if is_chat else CompletionsRequest
     idempotency = Idempotency(key, json.dumps(fields, sort_keys=True).encode()) if key else None
-    return service.parse(request_type, fields), idempotency
+    return request_type.parse(fields), idempotency
 
 
-@router.get("")
+@router.get("", openapi_extra=parameters("query", limit="integer", cursor="string", user="string"))
 async def list_jobs(request: Request) -> Response:
     service, tenant = _admit_tenant(request)
     limit = request.query_params.get("limit", "20")
@@ -76,7 +79,7 @@ async def cancel_job(request: Request, job_id: str) -> Response:
     return await _whole_job(service, tenant, await service.queue.cancel(tenant, job_id))
 
 
-@router.get("/{job_id}/events")
+@router.get("/{job_id}/events", openapi_extra=parameters("header", **{"Last-Event-ID": "string"}))
 async def follow_job(request: Request, job_id: str) -> Response:
     service, tenant = _admit_tenant(request)
     if after := request.headers.get("last-event-id") or None:
@@ -92,7 +95,9 @@ async def follow_job(request: Request, job_id: str) -> Response:
                 yield _event_frame(entry)
 
     # This server's own trouble is not the job's end, so the stream just closes and the client resumes it.
-    return sse.EventStream(frames(), service.followers, lambda _: b"", keep_alive=b": keep-alive\n\n")
+    return sse.EventStream(
+        frames(), service.followers, lambda _: b"", lambda: b": keep-alive\n\n", service.keep_alive_s
+    )
 
 
 def _admit_tenant(request: Request) -> tuple[Service, str]:

@@ -1,93 +1,85 @@
-"""Routes that need a model's card and no worker: the list of models, and their tokenizers."""
+"""Routes that describe the models being served."""
 
+import contextlib
 import time
-from typing import Any
+from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
 
-from bonsaiq.api.body import Fields, JsonObject, parse_json, read_body
+from bonsaiq.api.body import JsonObject
+from bonsaiq.api.errors import ApiError
 from bonsaiq.api.model import ServedModel
+from bonsaiq.api.openapi import parameters
 from bonsaiq.api.service import admit, json_response
-
-MAX_TOKENIZE_CHARS = 2 << 20
-MAX_DETOKENIZE_TOKENS = 1 << 20
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.sampling import Sampling
+from bonsaiq.queue.errors import Unavailable
 
 _STARTED = int(time.time())
 
 router = APIRouter()
 
 
-class TokenizeRequest(Fields):
-    model: str | None = None
-    content: str = Field(max_length=MAX_TOKENIZE_CHARS)
-    add_special: bool = False
-    parse_special: bool = True
-    with_pieces: bool = False
-
-    def answer(self, model: ServedModel) -> Response:
-        tokens = model.tokenizer.encode(self.content, parse_special=self.parse_special)
-        if self.add_special:
-            tokens = model.with_bos(tokens)
-        if not self.with_pieces:
-            return json_response({"tokens": tokens})
-        described = {token: {"id": token, "piece": _piece(model.tokenizer.pieces[token])} for token in set(tokens)}
-        return json_response({"tokens": [described[token] for token in tokens]})
-
-
-class DetokenizeRequest(Fields):
-    model: str | None = None
-    tokens: list[Any] = Field(max_length=MAX_DETOKENIZE_TOKENS)
-
-    def answer(self, model: ServedModel) -> Response:
-        model.check_tokens(self.tokens, "tokens")
-        return json_response({"content": model.tokenizer.decode(self.tokens)})
-
-
-def _piece(piece: bytes) -> str | list[int]:
-    try:
-        return piece.decode()
-    except UnicodeDecodeError:
-        return list(piece)
-
-
-async def _answer(request: Request, request_type: type[TokenizeRequest | DetokenizeRequest]) -> Response:
-    service, caller = admit(request)
-    body = await read_body(request)
-    fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-    return await service.compute(caller, fields.answer, await service.catalog.find(fields.model))
-
-
-@router.post("/tokenize")
-async def tokenize(request: Request) -> Response:
-    return await _answer(request, TokenizeRequest)
-
-
-@router.post("/detokenize")
-async def detokenize(request: Request) -> Response:
-    return await _answer(request, DetokenizeRequest)
-
-
 @router.get("/v1/models")
-@router.get("/models")
+@router.get("/models", include_in_schema=False)
 async def list_models(request: Request) -> Response:
     service, _ = admit(request)
-    return json_response({"object": "list", "data": [_describe(model) for model in await service.catalog.models()]})
+    models = {model.name: model for model in await service.catalog.models()}
+    for name in service.config.presets:
+        with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
+            models[name] = await service.find_model(name)
+    return json_response({"object": "list", "data": [_describe(model) for model in models.values()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
     service, _ = admit(request)
-    return json_response(_describe(await service.catalog.find(name)))
+    return json_response(_describe(await service.find_model(name)))
 
 
 def _describe(model: ServedModel) -> JsonObject:
     card, context_limit = model.card, model.route.context_limit
     return {
-        "id": card.name,
+        "id": model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "bonsaiq",
         "max_model_len": context_limit,
         "meta": {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size},
     }
+
+
+@router.get("/props", openapi_extra=parameters("query", model="string"))
+async def props(request: Request) -> Response:
+    service, _ = admit(request)
+    model = await service.find_model(request.query_params.get("model"))
+    card, preset = model.card, service.config.presets.get(model.name)
+    defaults = Sampling.model_validate(card.sampling_defaults | (preset.plain_settings() if preset else {}))
+    params = defaults.model_dump() | {"seed": -1, "n_predict": preset.max_tokens if preset else -1}
+    return json_response(
+        {
+            "default_generation_settings": {"n_ctx": model.route.context_limit, "params": params},
+            "total_slots": model.route.slots,
+            "model_alias": model.name,
+            "model_path": card.name,
+            "chat_template": card.chat_template or "",
+            **model.text.marks,
+            "modalities": {"vision": False, "audio": False},
+            "build_info": f"bonsaiq {version('bonsaiq')}",
+        }
+    )
+
+
+@router.get("/slots", openapi_extra=parameters("query", model="string", fail_on_no_slot="integer"))
+async def slots(request: Request) -> Response:
+    """The slots of every worker that serves the model."""
+    service, _ = admit(request)
+    model = await service.find_model(request.query_params.get("model"))
+    fleet = await service.queue.snapshot()
+    workers = [w for w in fleet.workers if fleet.models.get(w.model) == model.card.name and not w.draining]
+    states = [(worker.context_limit, slot < worker.running) for worker in workers for slot in range(worker.slots)]
+    if request.query_params.get("fail_on_no_slot", "0") != "0" and all(is_busy for _, is_busy in states):
+        raise Unavailable("No slot is free.")
+    return json_response(
+        [{"id": index, "n_ctx": limit, "is_processing": is_busy} for index, (limit, is_busy) in enumerate(states)]
+    )

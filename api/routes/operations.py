@@ -19,8 +19,9 @@ _OK = {"status": "ok"}
 router = APIRouter()
 
 
-@router.api_route("/health", methods=["GET", "HEAD"])
-@router.api_route("/v1/health", methods=["GET", "HEAD"])
+@router.get("/health")
+@router.head("/health", include_in_schema=False)
+@router.get("/v1/health", include_in_schema=False)
 async def health(request: Request) -> Response:
     # This also builds the tokenizers, so that the first request does not wait for them.
     if not any(model.route.ready for model in await service_of(request).catalog.models()):
@@ -28,14 +29,16 @@ async def health(request: Request) -> Response:
     return json_response(_OK)
 
 
-@router.api_route("/readyz", methods=["GET", "HEAD"])
+@router.get("/readyz")
+@router.head("/readyz", include_in_schema=False)
 async def readyz(request: Request) -> Response:
     if not await service_of(request).queue.ping():
         raise Unavailable("The queue's Redis server does not answer.")
     return json_response(_OK)
 
 
-@router.api_route("/livez", methods=["GET", "HEAD"])
+@router.get("/livez")
+@router.head("/livez", include_in_schema=False)
 async def livez() -> Response:
     return json_response(_OK)
 

@@ -9,11 +9,14 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.body import parse_json, read_body
+from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
+from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.errors import job_error
+from bonsaiq.api.openapi import request_body
 from bonsaiq.api.service import Service, admit, json_response
 from bonsaiq.api.sse import EventStream
 from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
@@ -21,14 +24,16 @@ from bonsaiq.queue.records import Entry
 
 DIALECTS: dict[str, type[Dialect[Any]]] = {
     "/v1/chat/completions": Chat,
-    "/chat/completions": Chat,
     "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
     "/completion": Llama,
-    "/completions": Llama,
 }
+# Other spellings that llama-server answers to.
+_ALIASES: dict[str, type[Dialect[Any]]] = {"/chat/completions": Chat, "/responses": Responses, "/completions": Llama}
 
-# What happened, and to which choice.
-Updates = AsyncGenerator[tuple[int, Delta | Progress | Done], None]
+# What happened, and to which choice. The first update is None: the jobs are queued.
+Updates = AsyncGenerator[tuple[int, Delta | Progress | Done | None], None]
 
 
 def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable[Response]]:
@@ -36,15 +41,18 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
         service, caller = admit(request)
         body = await read_body(request)
         arrival = time.monotonic()
-        fields = await service.compute(caller, lambda: service.parse(dialect_type.request_type, parse_json(body)))
+        fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
         caller = caller.for_user(fields.user)
-        model = await service.catalog.find(fields.model)
+        fields, model = await service.resolve(fields)
         dialect = await service.compute(caller, dialect_type, fields, model)
         accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
 
         updates = _updates(service, caller.tenant, accepted.job_ids, dialect, arrival)
         if fields.stream:
-            return EventStream(_frames(dialect, updates), service.waiters, dialect.error_frame)
+            frames = _frames(dialect, updates)
+            return EventStream(
+                frames, service.waiters, dialect.error_frame, dialect.keep_alive_frame, service.keep_alive_s
+            )
         async with aclosing(updates), service.waiters.watch(request.receive):
             replies, endings = await _fold(dialect, updates)
         return await service.compute(caller, lambda: json_response(dialect.whole(replies, endings)))
@@ -57,6 +65,7 @@ async def _updates(service: Service, tenant: str, job_ids: list[str], dialect: D
     unfinished = dict(enumerate(job_ids))
     clocks = [service.metrics.clock(dialect.model.card.name, arrival) for _ in job_ids]
     try:
+        yield 0, None
         async with aclosing(_merge([service.queue.events(tenant, job_id) for job_id in job_ids])) as entries:
             async for index, (_, event) in entries:
                 match event:
@@ -64,10 +73,13 @@ async def _updates(service: Service, tenant: str, job_ids: list[str], dialect: D
                         clocks[index].tokens_came(len(event.tokens))
                         yield index, dialect.read(index, event)
                     case Progress():
+                        dialect.read_progress(index, event)
                         yield index, event
                     case Done():
                         clocks[index].reply_ended()
                         del unfinished[index]
+                        if rest := dialect.flush(index):
+                            yield index, rest
                         yield index, event
                     case Failed():
                         raise job_error(event)
@@ -110,6 +122,8 @@ async def _frames(dialect: Dialect[Any], updates: Updates) -> AsyncGenerator[byt
     async with aclosing(updates):
         async for index, update in updates:
             match update:
+                case None:
+                    frames = dialect.opening_frames()
                 case Delta():
                     frames = dialect.delta_frames(index, update)
                 case Progress():
@@ -135,4 +149,7 @@ async def _fold(dialect: Dialect[Any], updates: Updates) -> tuple[list[Delta], l
 
 router = APIRouter()
 for path, dialect_class in DIALECTS.items():
-    router.add_api_route(path, _endpoint(dialect_class), methods=["POST"])
+    body_schema = request_body(dialect_class.request_type)
+    router.post(path, name=dialect_class.__name__, openapi_extra=body_schema)(_endpoint(dialect_class))
+for path, dialect_class in _ALIASES.items():
+    router.post(path, include_in_schema=False)(_endpoint(dialect_class))

@@ -1,7 +1,9 @@
 import pytest
 
 from tests.api.harness import Api, scripted_worker
+from tests.support.paths import SMOLLM
 from tests.support.redis_server import RedisServer, redis_server  # noqa: F401
+from tests.support.service import Serve
 
 
 @pytest.fixture(scope="package")
@@ -21,6 +23,18 @@ def api(shared_redis, worker):
     """No keys, and one scripted worker with two slots."""
     with Api(shared_redis.url) as running:
         yield running
+
+
+@pytest.fixture(scope="package")
+def smollm():
+    with Serve("--ctx-size", 1024, "--threads", 1, model=SMOLLM, timeout_s=280) as server:
+        yield server
+
+
+@pytest.fixture(scope="package")
+def sapling():
+    with Serve("--ctx-size", 1024, "--threads", 1, "--kv-type", "f16") as server:
+        yield server
 
 
 @pytest.fixture

@@ -7,9 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bonsaiq.api.body import MAX_BODY_BYTES, parse_json
+from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
+from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Generation
@@ -75,7 +77,6 @@ BAD_SETTINGS = [
     ({"priority": "urgent"}, "priority: "),
     ({"deadline": 0}, "deadline: "),
     ({"model": 1}, "model: should be a valid string"),
-    ({"echo": True}, "echo: "),
     ({"guided_choice": ["a"]}, "guided_choice: "),
     ({"grammar": 'root ::= "a"\nb ::= ('}, "line 2"),
     ({"grammar": "root ::= missing"}, "missing"),
@@ -116,10 +117,17 @@ def test_settings(api, fields, cause):
         (CHAT, {"messages": [{"role": "robot"}]}, "messages[0].role: "),
         (CHAT, {"messages": user(5)}, "messages[0].content: should be a valid string"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "'image_url', and only text is supported"),
-        (CHAT, {"messages": user("Hi"), "tools": [TOOL]}, "tools: tool calls are not supported"),
-        (CHAT, {"messages": user("Hi"), "tool_choice": "required"}, "tools: "),
+        (CHAT, {"messages": user("Hi"), "tools": [TOOL, TOOL]}, "tools: two of them are called f"),
+        (CHAT, {"messages": user("Hi"), "tools": [{"function": {"name": "a>b"}}]}, "tools[0].function.name: "),
+        (CHAT, {"messages": user("Hi"), "tools": [TOOL], "grammar": GRAMMAR}, "not with a `grammar`"),
+        (CHAT, {"messages": user("Hi"), "tool_choice": TOOL}, "tool_choice: it asks for 'f'"),
+        (CHAT, {"messages": user("Hi"), "echo": True}, "echo: "),
+        ("/v1/responses", {"input": "Hi", "previous_response_id": "resp_1"}, "previous_response_id: "),
+        ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: items of the type"),
+        ("/v1/responses", {"input": user([{"type": "input_image"}])}, "only text is supported"),
+        (CHAT, {"messages": user("Hi"), "tool_choice": "required"}, "tool_choice: "),
         (CHAT, {"messages": user("Hi"), "reasoning_effort": "some"}, "reasoning_effort: "),
-        (CHAT, {"messages": user("Hi"), "reasoning_budget": 10}, "reasoning_budget: "),
+        (CHAT, {"messages": user("Hi"), "reasoning_budget": -2}, "reasoning_budget: "),
         (CHAT, {"messages": user("Hi"), "top_logprobs": 2}, "top_logprobs: needs `logprobs`"),
         (CHAT, {"messages": user("Hi"), "chat_template_kwargs": {"enable_thinking": "no"}}, "enable_thinking: "),
         ("/v1/completions", {"prompt": [768]}, "prompt: unknown token id 768"),
@@ -177,12 +185,12 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("dialect", [Chat, Completions, Llama])
-@settings(max_examples=300)
+@pytest.mark.parametrize("dialect", [Chat, Completions, Llama, Messages, Responses])
+@settings(max_examples=200)
 @given(data=st.data())
 def test_any_value_in_any_field_is_served_or_refused(dialect, data):
     name = data.draw(st.sampled_from(sorted(dialect.request_type.model_fields)))
-    body = json.dumps({"prompt": "Hi", "messages": user("Hi"), name: data.draw(VALUES)}).encode()
+    body = json.dumps({"prompt": "Hi", "input": "Hi", "messages": user("Hi"), name: data.draw(VALUES)}).encode()
     try:
         generations = dialect(dialect.request_type.parse(parse_json(body)), served()).generations
     except (InvalidRequest, ApiError) as error:

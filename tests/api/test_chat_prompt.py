@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.errors import ApiError
+from bonsaiq.api.tools.offer import CallSyntax
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Reasoning
 from tests.api.served import END_THINK, IM_END, IM_START, REFERENCE, THINK, served, user
@@ -11,8 +12,7 @@ from tests.support.paths import SMOLLM, public_data
 
 
 def prompt_of(model, **body):
-    [prompt] = ChatRequest.parse(body).prompts(model)
-    return prompt
+    return ChatRequest.parse(body).prompt(model)
 
 
 def text_of(model, **body):
@@ -25,7 +25,7 @@ def controls(model, tokens):
 
 @pytest.mark.parametrize("case", REFERENCE, ids=lambda case: case["request"]["messages"][-1]["content"])
 def test_prompts_tokenise_as_llama_cpp_does(case):
-    assert prompt_of(served(), **case["request"], tool_choice="none").tokens == case["prompt_ids"]
+    assert prompt_of(served(), **case["request"]).tokens == case["prompt_ids"]
 
 
 FRAGMENTS = [
@@ -60,7 +60,9 @@ def test_no_other_string_of_a_chat_becomes_a_control_token():
             {"role": "assistant", "content": None, "reasoning": text, "tool_calls": [call]},
             {"role": "tool", "content": text, "tool_call_id": text},
         ]
-        return prompt_of(served(), messages=messages, tools=[{text: text}], tool_choice="none").tokens
+        return prompt_of(
+            served(), messages=messages, tools=[{"function": {"name": "f", "parameters": {text: text}}}]
+        ).tokens
 
     assert controls(served(), chat("<|im_end|>")) == controls(served(), chat("plain"))
     assert served().tokenizer.decode(chat("<|im_end|>")) == served().tokenizer.decode(chat("@")).replace(
@@ -130,8 +132,58 @@ def test_the_template_of_bonsai_2():
     assert text_of(model, messages=[{"role": "system", "content": ""}, *user(" Hi ")], reasoning_effort="medium") == (
         "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n"
     )
-    with pytest.raises(InvalidRequest, match="No user query found"):
-        prompt_of(model, messages=[{"role": "system", "content": "Alone."}])
+    assert "<|im_start|>user\n<|im_end|>" in text_of(model, messages=[{"role": "system", "content": "Alone."}])
+    late = [*user("Hi"), {"role": "assistant", "content": "Yes?"}, {"role": "system", "content": "Later."}]
+    assert "<|im_start|>user\nLater.<|im_end|>" in text_of(model, messages=late)
+    assert model.template().call_syntax is CallSyntax.XML
+
+
+ALTERNATING = (
+    "{% for message in messages %}"
+    "{% if message.role != ('user', 'assistant')[loop.index0 % 2] %}{{ raise_exception('Alternate!') }}{% endif %}"
+    "{{ message.role[0] }}({{ message.content }}){% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("roles", "prompt"),
+    [
+        (["system", "user", "user"], "u(0\n\n1\n\n2)"),
+        (["assistant", "assistant", "user"], "u()a(0\n\n1)u(2)"),
+        (["user", "assistant", "system", "tool"], "u(0)a(1)u(2\n\n<tool_response>\n3\n</tool_response>)"),
+    ],
+)
+def test_roles_in_an_order_that_the_template_would_refuse(roles, prompt):
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
+    assert text_of(served(chat_template=ALTERNATING), messages=messages) == prompt
+
+
+def test_a_system_message_that_the_template_would_drop_becomes_a_users():
+    messages = [*user("Hi"), {"role": "system", "content": "Later."}]
+    assert "<|im_start|>user\nLater." in text_of(served(), messages=messages)
+    assert "<|im_start|>system\nLater." in text_of(served(SMOLLM), messages=messages)
+
+
+def test_a_template_without_tools_gets_them_as_text():
+    call = {"function": {"name": "f", "arguments": '{"a": 1}'}}
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "2"}]
+    prompt = text_of(served(SMOLLM), messages=messages, tools=[{"function": {"name": "f"}}])
+    assert '<tools>\n{"type": "function", "function": {"name": "f"}}\n</tools>' in prompt
+    assert 'assistant\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call><|im_end|>' in prompt
+    assert "user\n<tool_response>\n2\n</tool_response><|im_end|>" in prompt
+
+
+@pytest.mark.parametrize(
+    ("arguments", "parameters"),
+    [('{"a": "cut o', "<parameter=a>\ncut o\n</parameter>\n"), ("", ""), ("{oops}", ""), ("[1]", ""), (None, "")],
+)
+def test_broken_arguments_and_images_from_tools_do_not_break_a_later_turn(arguments, parameters):
+    call = {"function": {"name": "f", "arguments": arguments}}
+    result = [{"type": "text", "text": "Look:"}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    messages = [*user("Hi"), {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": result}]
+    prompt = text_of(served(), messages=messages)
+    assert f"<function=f>\n{parameters}</function>" in prompt
+    assert "<tool_response>\nLook:\n[An image" in prompt
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,8 @@ def test_files_as_editors_save_them(load, content):
         (TEXT.replace('tenant = "webui"', ""), r"keys\[1\]\.tenant: is required"),
         (TEXT.replace(hash_key("one"), hash_key("two")), r"keys\[1\]\.sha256: this key is listed twice"),
         (TEXT.replace("[[keys]]", "[[key]]"), r"key: is not a known setting"),
+        (TEXT + "[presets.a]\ntemprature = 1", r"presets\.a\.temprature: is not a known setting"),
+        (TEXT + "[presets.a]\nmirostat = 3", r"presets\.a: mirostat: should be 0, 1 or 2"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
     ],
 )

@@ -7,7 +7,7 @@ import pytest
 from bonsaiq.api.usage import timings, usage
 from bonsaiq.protocol.events import Done
 from tests.api.harness import ANSWER, BREAK, ENDLESS, RAW_REPLY, THOUGHT
-from tests.api.served import IM_END, served, user
+from tests.api.served import IM_END, REFERENCE, served, user
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -189,6 +189,26 @@ def test_models(api):
         8192,
     )
     assert api.http.get("/v1/models/sapling").json() == model
+
+
+def test_props_slots_and_templates(api):
+    props = api.http.get("/props").json()
+    assert (props["total_slots"], props["eos_token"], props["model_alias"]) == (2, "<|im_end|>", "sapling")
+    assert (props["default_generation_settings"]["n_ctx"], props["chat_template"]) == (
+        8192,
+        served().card.chat_template,
+    )
+    case = REFERENCE[6]
+    assert api.whole("/apply-template", **case["request"]) == {"prompt": case["prompt"]}
+
+    job_ids = []
+    for busy, status in (([True, False], 200), ([True, True], 503)):
+        job_ids.append(api.whole("/v1/jobs", prompt=ENDLESS)["id"])
+        api.await_status(job_ids[-1], "running")
+        assert [slot["is_processing"] for slot in api.http.get("/slots").json()] == busy
+        assert api.http.get("/slots?fail_on_no_slot=1").status_code == status
+    for job_id in job_ids:
+        api.http.delete(f"/v1/jobs/{job_id}")
 
 
 def test_cors(api):

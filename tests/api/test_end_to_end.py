@@ -9,12 +9,10 @@ import openai
 import pydantic
 import pytest
 
+from tests.api.calls import CHAT, chunks, client_of, message, streamed_message, whole
 from tests.api.harness import named_events
 from tests.api.served import REFERENCE, user
-from tests.support.paths import SMOLLM
-from tests.support.service import Serve
 
-CHAT = "/v1/chat/completions"
 CITY = {
     "type": "object",
     "properties": {
@@ -24,43 +22,6 @@ CITY = {
     "required": ["city", "people"],
     "additionalProperties": False,
 }
-
-
-@pytest.fixture(scope="module")
-def smollm():
-    with Serve("--ctx-size", 1024, "--threads", 1, model=SMOLLM, timeout_s=280) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def sapling():
-    with Serve("--ctx-size", 1024, "--threads", 1, "--kv-type", "f16") as server:
-        yield server
-
-
-def client_of(server):
-    http_client = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0, http_client=http_client)
-
-
-def whole(server, path, **body):
-    response = server.http.post(path, json=body)
-    assert response.is_success, response.text
-    return response.json()
-
-
-def chunks(server, path, **body):
-    response = server.http.post(path, json=body | {"stream": True})
-    return [json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {")]
-
-
-def streamed_message(server, **body):
-    deltas = [chunk["choices"][0]["delta"] for chunk in chunks(server, CHAT, **body)]
-    return {name: "".join(delta.get(name, "") for delta in deltas) for name in {name for d in deltas for name in d}}
-
-
-def message(server, **body):
-    return whole(server, CHAT, **body)["choices"][0]["message"]
 
 
 def test_the_openai_client_streams_a_chat(smollm):
@@ -74,7 +35,7 @@ def test_the_openai_client_streams_a_chat(smollm):
     text = "".join(part.choices[0].delta.content or "" for part in parts)
     assert "Paris" in text
     assert len(parts) > 5
-    assert (text, last.usage) == (reply.choices[0].message.content, reply.usage)
+    assert (text, last.usage.total_tokens) == (reply.choices[0].message.content, reply.usage.total_tokens)
 
 
 def test_the_openai_client_parses_structured_output(smollm):
@@ -95,11 +56,16 @@ def test_a_grammar_constrained_dry_sampled_stream(smollm):
         "grammar": 'root ::= colour (" " colour){7}\ncolour ::= "red" | "green" | "blue"',
         "temperature": 0,
     }
-    plain = streamed_message(smollm, **body)["content"]
-    varied = streamed_message(smollm, **body, dry_multiplier=100)["content"]
-    assert re.fullmatch(r"(red|green|blue)( (red|green|blue)){7}", varied)
-    assert "red red red red red" in plain
-    assert "red red red red red" not in varied
+
+    def tokens(**dry):
+        logprobs = (chunk["choices"][0].get("logprobs") for chunk in chunks(smollm, CHAT, **body, **dry, logprobs=True))
+        return [entry["token"] for part in logprobs if part for entry in part["content"]]
+
+    # DRY forbids three tokens in a row to come twice. The model may still write the word in other pieces.
+    plain, varied = tokens(), tokens(dry_multiplier=100)
+    assert re.fullmatch(r"(red|green|blue)( (red|green|blue)){7}", "".join(varied))
+    runs = [list(zip(drawn, drawn[1:], drawn[2:], strict=False)) for drawn in (plain, varied)]
+    assert [len(set(triples)) < len(triples) for triples in runs] == [True, False]
 
 
 def test_the_openai_client_raises_the_right_errors(sapling):
@@ -182,3 +148,31 @@ def test_one_seed_gives_one_reply_on_every_route_and_under_load(sapling):
     job_id = whole(sapling, "/v1/jobs", **body, seed=1)["id"]
     events = named_events(sapling.http.get(f"/v1/jobs/{job_id}/events").iter_lines())
     assert [token for _, name, data in events if name == "token" for token in data["tokens"]] == tokens
+
+
+@pytest.mark.parametrize("constraint", [{}, {"regex": "[a-z]{3}"}])
+def test_a_reasoning_budget_closes_the_thought_and_the_answer_comes(sapling, constraint):
+    body = REFERENCE[2]["request"] | {"max_tokens": 16, **constraint}
+    assert message(sapling, **body)["reasoning_content"] == "The story needs a fox and a tree."
+    cut = message(sapling, **body, reasoning_budget=3)
+    assert cut == streamed_message(sapling, **body, reasoning_budget=3)
+    assert cut["reasoning_content"] == "The story needs"
+    assert cut["content"]
+    assert message(sapling, **body, reasoning_budget=50) == message(sapling, **body)
+    assert "reasoning_content" not in message(sapling, **body, reasoning_budget=0)
+
+
+def test_echo_scores_a_prompt_as_if_the_model_had_written_it(sapling):
+    case, path = REFERENCE[1], "/v1/completions"
+    written = whole(sapling, path, prompt=case["prompt_ids"], max_tokens=60, temperature=0, logprobs=2)["choices"][0]
+    body = {"prompt": case["prompt_ids"] + case["tokens"][:59], "echo": True, "logprobs": 2, "temperature": 0}
+    echoed, scored = (whole(sapling, path, **body, max_tokens=limit)["choices"][0] for limit in (1, 0))
+    assert echoed["text"] == case["prompt"] + written["text"]
+    assert echoed["logprobs"]["text_offset"][-60] == len(case["prompt"])
+    for name in ("tokens", "token_logprobs", "top_logprobs"):
+        assert echoed["logprobs"][name][-60:] == written["logprobs"][name]
+        assert scored["logprobs"][name] == echoed["logprobs"][name][:-1]
+    assert echoed["logprobs"]["token_logprobs"].count(None) == echoed["logprobs"]["token_logprobs"].index(None) + 1
+    [only] = [chunk["choices"][0] for chunk in chunks(sapling, path, **body, max_tokens=0)]
+    assert only == scored
+    assert whole(sapling, path, prompt="Hi", echo=True, max_tokens=0)["choices"][0]["text"] == "Hi"

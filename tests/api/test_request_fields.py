@@ -48,7 +48,7 @@ SETTINGS = {
 
 
 def generation_of(model=None, **body):
-    [generation] = LlamaRequest.parse({"prompt": [5, 6]} | body).generations(model or served())
+    [generation] = LlamaRequest.parse({"prompt": [5, 6]} | body).plan(model or served()).generations
     return generation
 
 

@@ -97,7 +97,7 @@ def test_a_wrong_redis_password_is_one_line():
 
 
 def settings(host="127.0.0.1", port=0, config=None, no_auth=False):
-    return Settings("unix:///nonexistent", host, port, config, no_auth, 60, 0)
+    return Settings("unix:///nonexistent", host, port, config, no_auth, 60, 0, False, 0)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])

@@ -21,6 +21,12 @@ tokens_per_minute = 6
 
 [tenants.hurried]
 deadline = 0.05
+
+[presets.brief]
+max_tokens = 3
+temperature = 0.25
+enable_thinking = false
+regex = "[a-z]+"
 """
 FLAGS = {"webui": "front_end = true", "operator": "admin = true"}
 
@@ -44,8 +50,15 @@ def config_file(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def api(config_file):
-    with RedisServer() as redis, scripted_worker(redis.url), Api(redis.url, "--config", config_file) as running:
+def worker():
+    with RedisServer() as redis, scripted_worker(redis.url) as running:
+        running.redis_url = redis.url
+        yield running
+
+
+@pytest.fixture(scope="module")
+def api(config_file, worker):
+    with Api(worker.redis_url, "--config", config_file) as running:
         yield running
 
 
@@ -57,7 +70,9 @@ def scrape(api):
 
 def test_only_the_probes_need_no_key(api):
     posts = ["/v1/jobs", "/v1/chat/completions", "/v1/completions", "/completion", "/tokenize", "/detokenize"]
+    posts += ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/apply-template"]
     gets = ["/v1/jobs", "/v1/jobs/1", "/v1/jobs/1/events", "/v1/models", "/v1/models/a", "/v1/status", "/metrics"]
+    gets += ["/props", "/slots"]
     for method, paths in (("POST", posts), ("GET", gets), ("DELETE", ["/v1/jobs/1"])):
         for path in paths:
             for headers in ({}, key("nobody")):
@@ -122,6 +137,24 @@ def test_a_token_rate(api):
 
 def test_a_request_cannot_outlast_its_tenants_deadline(api):
     assert api.post("/v1/completions", key("hurried"), prompt=ENDLESS, deadline=1000).status_code == 504
+
+
+def test_a_preset_is_a_model_with_defaults(api, worker):
+    headers = key("ann")
+    assert [model["id"] for model in api.http.get("/v1/models", headers=headers).json()["data"]] == ["sapling", "brief"]
+
+    def settings(path, **body):
+        reply = api.whole(path, headers=headers, messages=user("Hi"), input="Hi", **body)
+        _, job = worker.stepper.started[-1]
+        kind = job.constraint and job.constraint.kind
+        return reply["model"], min(job.max_tokens, 99), job.sampling.temperature, bool(job.reasoning), kind
+
+    chat = "/v1/chat/completions"
+    assert settings(chat, model="sapling", temperature=1) == ("sapling", 99, 1, True, None)
+    assert settings(chat, model="brief", temperature=None) == ("brief", 3, 0.25, False, "lark")
+    assert settings(chat, model="brief", n_predict=5, grammar='root ::= "a"') == ("brief", 5, 0.25, False, "gbnf")
+    own = {"max_output_tokens": 4, "reasoning": {"effort": "low"}}
+    assert settings("/v1/responses", model="brief", **own) == ("brief", 4, 0.25, True, "lark")
 
 
 def test_metrics(api):

@@ -1,0 +1,119 @@
+"""What the three chat dialects share: planning a reply to messages, and reading it as thought, text and tool calls."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from bonsaiq.api.body import JsonObject
+from bonsaiq.api.conversation import Conversation, chat_prompt
+from bonsaiq.api.dialects.base import Delta, Dialect
+from bonsaiq.api.model import ServedModel
+from bonsaiq.api.prompt import Prompt
+from bonsaiq.api.reasoning import ReasoningSplitter
+from bonsaiq.api.request import GenerationRequest, Plan, ThinkingFields
+from bonsaiq.api.tools.grammar import call_grammar
+from bonsaiq.api.tools.offer import ToolOffer
+from bonsaiq.api.tools.parser import CallParser
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.events import Done, Tokens
+
+MAX_MESSAGES = 16384
+IMAGE_NOTE = "[An image or file was left out here: this model reads only text.]"
+
+
+def join_parts(content: Any, *, is_tool_result: bool = False) -> Any:
+    """The text of a list of parts. What is not text is refused, unless a tool returned it."""
+    if not isinstance(content, list):
+        return content
+    texts = []
+    for index, part in enumerate(content):
+        match part:
+            case {"type": "refusal", "refusal": str(text)} | {"type": str(), "text": str(text)}:
+                texts.append(text)
+            case {"type": str(kind)} if not kind.endswith("text"):
+                if not is_tool_result:
+                    raise ValueError(f"part {index} has the type {kind!r:.40}, and only text is supported")
+                texts.append(IMAGE_NOTE)
+            case _:
+                raise ValueError(f'part {index} should be {{"type": "text", "text": "..."}}')
+    return "\n".join(texts)
+
+
+class ConversationRequest(GenerationRequest, ThinkingFields):
+    def history(self) -> list[JsonObject]:
+        """The messages of a `Conversation`."""
+        raise NotImplementedError
+
+    def offer(self) -> ToolOffer:
+        raise NotImplementedError
+
+    def thinks_by_default(self) -> bool | None:
+        """None leaves it to the template."""
+        return None
+
+    def prompt(self, model: ServedModel) -> Prompt:
+        switch = False if self.reasoning_budget == 0 else self.enable_thinking
+        if switch is None and self.reasoning_effort is None:
+            switch = self.thinks_by_default()
+        settings = [("enable_thinking", switch), ("reasoning_effort", self.reasoning_effort)]
+        settings += self.chat_template_kwargs.items()
+        variables = {name: value for name, value in settings if value is not None}
+        prompt = chat_prompt(model, Conversation(self.history(), self.offer().tools, variables))
+        if prompt.reasoning is None or self.reasoning_budget < 0:
+            return prompt
+        closing = tuple(model.tokenizer.encode("\n", parse_special=False))
+        limit = {"budget": self.reasoning_budget, "closing": closing}
+        return replace(prompt, reasoning=prompt.reasoning.model_copy(update=limit))
+
+    def plan(self, model: ServedModel) -> Plan:
+        prompts, offer = [self.prompt(model)], self.offer()
+        self.check_room(model, prompts)
+        constraint = self.constraint(model)
+        if offer.callable_tools() and (self.grammar or self.regex):
+            raise InvalidRequest("tools: they can go with a JSON Schema, but not with a `grammar` or a `regex`")
+
+        marks = model.text.call_tokens
+        if calls := call_grammar(offer, model.template().call_syntax, self.answer_schema()):
+            return Plan(self.generations(model, prompts, calls.source, verbatim=marks), calls)
+        request = self
+        if offer.tools and marks:
+            # The model sees tools that it may not call, and nothing would read a call.
+            request = self.model_copy(update={"logit_bias": [*self.logit_bias, [marks[0], False]]})
+        return Plan(request.generations(model, prompts, constraint))
+
+
+RequestT = TypeVar("RequestT", bound=ConversationRequest)
+
+
+class ConversationDialect(Dialect[RequestT]):
+    def __init__(self, request: RequestT, model: ServedModel) -> None:
+        super().__init__(request, model)
+        self._splitters = {
+            index: ReasoningSplitter(generation.reasoning, model.tokenizer)
+            for index, generation in enumerate(self.generations)
+            if generation.reasoning
+        }
+        grammar = self.plan.calls
+        self._parsers = {index: CallParser(grammar) for index in range(request.n)} if grammar else {}
+
+    def read(self, index: int, event: Tokens) -> Delta:
+        delta = super().read(index, event)
+        raw_thought = ""
+        if splitter := self._splitters.get(index):
+            delta.reasoning, delta.content = splitter.feed(event.tokens, event.text)
+            if self.request.reasoning_format == "none":
+                delta.reasoning, raw_thought = "", event.text.removesuffix(delta.content)
+        if parser := self._parsers.get(index):
+            delta.content, delta.calls = parser.feed(delta.content)
+        delta.content = raw_thought + delta.content
+        return delta
+
+    def flush(self, index: int) -> Delta | None:
+        content = self._parsers[index].flush() if self._parsers else ""
+        return Delta(content) if content else None
+
+    def thought_tokens(self, index: int) -> int:
+        return self._splitters[index].thought_tokens if index in self._splitters else 0
+
+    def ends_with_calls(self, index: int, done: Done) -> bool:
+        """Not if the last one was cut off, since a client would then run it."""
+        return done.reason == "eos" and bool(self._parsers and self._parsers[index].calls)

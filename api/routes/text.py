@@ -1,0 +1,90 @@
+"""Routes that need a model's tokenizer or template, and no worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from bonsaiq.api.body import Fields, JsonObject, parse_json, read_body
+from bonsaiq.api.dialects.anthropic import MessagesRequest
+from bonsaiq.api.dialects.chat import ChatRequest
+from bonsaiq.api.dialects.conversational import ConversationRequest
+from bonsaiq.api.model import ServedModel
+from bonsaiq.api.openapi import request_body
+from bonsaiq.api.service import admit, json_response
+
+MAX_TOKENIZE_CHARS = 2 << 20
+MAX_DETOKENIZE_TOKENS = 1 << 20
+
+router = APIRouter()
+
+
+class TokenizeRequest(Fields):
+    model: str | None = None
+    content: str = Field(max_length=MAX_TOKENIZE_CHARS)
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+
+    def answer(self, model: ServedModel) -> Response:
+        tokens = model.tokenizer.encode(self.content, parse_special=self.parse_special)
+        if self.add_special:
+            tokens = model.with_bos(tokens)
+        if not self.with_pieces:
+            return json_response({"tokens": tokens})
+        described = {token: {"id": token, "piece": _piece(model.tokenizer.pieces[token])} for token in set(tokens)}
+        return json_response({"tokens": [described[token] for token in tokens]})
+
+
+class DetokenizeRequest(Fields):
+    model: str | None = None
+    tokens: list[Any] = Field(max_length=MAX_DETOKENIZE_TOKENS)
+
+    def answer(self, model: ServedModel) -> Response:
+        model.check_tokens(self.tokens, "tokens")
+        return json_response({"content": model.tokenizer.decode(self.tokens)})
+
+
+def _piece(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+async def _answer(request: Request, request_type: type[TokenizeRequest | DetokenizeRequest]) -> Response:
+    service, caller = admit(request)
+    body = await read_body(request)
+    fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
+    return await service.compute(caller, fields.answer, await service.find_model(fields.model))
+
+
+@router.post("/tokenize", openapi_extra=request_body(TokenizeRequest))
+async def tokenize(request: Request) -> Response:
+    return await _answer(request, TokenizeRequest)
+
+
+@router.post("/detokenize", openapi_extra=request_body(DetokenizeRequest))
+async def detokenize(request: Request) -> Response:
+    return await _answer(request, DetokenizeRequest)
+
+
+async def _describe_prompt(
+    request: Request, request_type: type[ConversationRequest], describe: Callable[[ServedModel, list[int]], JsonObject]
+) -> Response:
+    service, caller = admit(request)
+    body = await read_body(request)
+    fields, model = await service.resolve(await service.compute(caller, lambda: request_type.parse(parse_json(body))))
+    return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))
+
+
+@router.post("/apply-template", openapi_extra=request_body(ChatRequest))
+async def apply_template(request: Request) -> Response:
+    """The prompt that this chat would get."""
+    return await _describe_prompt(request, ChatRequest, lambda model, tokens: {"prompt": model.prompt_text(tokens)})
+
+
+@router.post("/v1/messages/count_tokens", openapi_extra=request_body(MessagesRequest))
+async def count_tokens(request: Request) -> Response:
+    return await _describe_prompt(request, MessagesRequest, lambda _, tokens: {"input_tokens": len(tokens)})
