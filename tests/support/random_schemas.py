@@ -24,7 +24,8 @@ SCALARS = [
     'é"',
     "2024-02-29",
 ]
-PATTERNS = ["^a", "b$", "a", "^[ab]*$", "^.{2}$", "^(a|ab)$", "^(?!a)", "^[0-9]+$"]
+# No `.` and no `$`: the judge runs Python's `re`, which differs from ECMA-262 on line ends.
+PATTERNS = ["^a", r"b\Z", "a", r"^[ab]*\Z", r"^[\s\S]{2}\Z", r"^(a|ab)\Z", "^(?!a)", r"^[0-9]+\Z"]
 TYPES = ["object", "array", "string", "number", "integer", "boolean", "null"]
 
 
