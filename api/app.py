@@ -14,7 +14,7 @@ from bonsaiq.api.dialects.base import Dialect
 from bonsaiq.api.errors import api_error
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.openapi import describe_api
-from bonsaiq.api.routes import jobs, models, operations, replies, text
+from bonsaiq.api.routes import jobs, models, operations, page, replies, text
 from bonsaiq.api.service import Service, json_response
 
 # nginx's number for a request whose client left first. It is only counted, never sent.
@@ -25,7 +25,7 @@ def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="bonsaiq", version=version("bonsaiq"), redoc_url=None)
     app.openapi = lambda: describe_api(app)  # type: ignore[method-assign]
     app.state.service = service
-    for module in (replies, jobs, models, text, operations):
+    for module in (replies, jobs, models, text, operations, page):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_middleware(_Outcomes, metrics=service.metrics)

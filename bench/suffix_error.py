@@ -57,9 +57,9 @@ class Run:
 
 
 class Lab:
-    def __init__(self, name: str, kv_type: str) -> None:
+    def __init__(self, name: str, kv_type: str, threads: int | None) -> None:
         self.model = load_model(str(SAPLING if name == "sapling" else smollm()))
-        options = {"ctx_size": 3072, "threads": 2, "kv_type": kv_type, "checkpoints": 64, "max_draft_rows": 1}
+        options = {"ctx_size": 3072, "threads": threads, "kv_type": kv_type, "checkpoints": 64, "max_draft_rows": 1}
         self.plan = plan_memory(self.model, slots=1, parking_places=11, **options)
         self.engine = build_engine(self.model, replace(self.plan.capacity, max_logit_rows=FORCED_TOKENS))
         if name == "sapling":  # It knows no other text than its own chats.
@@ -209,7 +209,7 @@ def report(label: str, pairs: list[tuple[Run, Run]]) -> None:
     agreement = (cold.argmax(-1) == reused.argmax(-1)).mean()
     rights = ([right for pair in pairs for right in pair[side].drafts_right] for side in (0, 1))
     drafts = " to ".join(f"{np.mean(right):.0%}" for right in rights if right)
-    figures = f"{first_change:.3f} | {divergence.mean():.4f} | {np.quantile(divergence, 0.99):.3f} | {agreement:.1%}"
+    figures = f"{first_change:.2g} | {divergence.mean():.2g} | {np.quantile(divergence, 0.99):.2g} | {agreement:.1%}"
     print(f"| {label} | {len(pairs)} | {figures} | {drafts} |", flush=True)
 
 
@@ -218,8 +218,9 @@ def main() -> None:
     parser.add_argument("model", choices=["smollm", "sapling"])
     parser.add_argument("--kv-type", choices=["q8", "f16"], default="q8")
     parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--threads", type=int)
     args = parser.parse_args()
-    lab = Lab(args.model, args.kv_type)
+    lab = Lab(args.model, args.kv_type, args.threads)
     system = lab.message("system", 1200, random.Random("system"))
     results = compare(lab, system, args.samples)
     edits = [pair for label, pairs in results.items() if not label.startswith("control") for pair in pairs]

@@ -110,7 +110,11 @@ def test_settings_reach_the_worker_and_regenerate_replaces_the_reply(visit, scri
     last(page, "summary").click()
     expect(last(page, ".thought .text")).to_have_text("I think so.")
     first = worker.stepper.started[-1][1]
-    assert (first.sampling.dry_multiplier, first.sampling.dry_sequence_breakers, first.sampling.top_k) == (0.8, ("|",), 7)
+    assert (first.sampling.dry_multiplier, first.sampling.dry_sequence_breakers, first.sampling.top_k) == (
+        0.8,
+        ("|",),
+        7,
+    )
 
     with page.expect_response("**/events"):
         page.get_by_role("button", name="Regenerate").click()
@@ -140,7 +144,9 @@ def test_a_broken_stream_resumes_with_nothing_doubled(visit, scripted):
     def cut_after_three_events(route):
         resumed_from.append(route.request.headers.get("last-event-id"))
         frames = route.fetch().text().split("\n\n")
-        route.fulfill(body="\n\n".join(frames[:9]) + "\n\n" + "".join(frames[9:10])[:12], content_type="text/event-stream")
+        route.fulfill(
+            body="\n\n".join(frames[:9]) + "\n\n" + "".join(frames[9:10])[:12], content_type="text/event-stream"
+        )
 
     page.route("**/events", cut_after_three_events)
     say(page, "Hello")

@@ -24,7 +24,11 @@ def piped(url, text, *words):
 
 
 def test_a_piped_prompt_prints_only_the_answer(sapling):
-    assert piped(sapling.url, b"\xef\xbb\xbfWhat is the capital of Peru?\r\n") == (0, "The capital of Peru is Lima.\n", "")
+    assert piped(sapling.url, b"\xef\xbb\xbfWhat is the capital of Peru?\r\n") == (
+        0,
+        "The capital of Peru is Lima.\n",
+        "",
+    )
 
 
 def test_a_grammar_or_schema_binds_the_answer(sapling, tmp_path):
