@@ -6,11 +6,13 @@
 
 #include "kernels/layout.h"
 
-// Part of one weight panel times one activation tile.
+// The same columns of one or more weight panels, times one activation tile.
 typedef struct {
     float *out; // [tokens][BQ_PANEL_ROWS], added to
     size_t out_pitch;
     const uint8_t *weights;
+    int panels;                          // 0 counts as 1
+    size_t panel_pitch, out_panel_pitch; // in bytes and in floats
     union {
         bq_format format;
         struct {
@@ -22,8 +24,9 @@ typedef struct {
     int tokens;
     int groups; // whole blocks
     // NULL if the weights come from memory: the kernel then prefetches them itself. Otherwise they are bytes in cache
-    // already, and it prefetches one cache line from here on per chunk.
+    // already, and it spreads prefetches over `ahead_bytes` from here.
     const uint8_t *ahead;
+    size_t ahead_bytes;
 } bq_int_tile;
 
 typedef enum { BQ_ELEMENT_F32, BQ_ELEMENT_F16, BQ_ELEMENT_BF16, BQ_ELEMENT_I8 } bq_element;

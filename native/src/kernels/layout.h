@@ -121,17 +121,13 @@ static inline bq_packing bq_unpacked(bq_packing packing) {
 // No type asks for more, so no kernel is compiled for more.
 static inline bool bq_may_be_two_level(bq_packing packing) { return packing >= BQ_4_BITS; }
 
-static inline bool bq_may_have_minima(bq_packing packing) {
-    return packing == BQ_4_BITS || packing == BQ_5_BITS || packing > BQ_BYTES;
-}
-
 static inline int bq_block_columns(bq_format format) { return format.two_level ? BQ_LARGEST_BLOCK : format.group; }
 
 // Where the parts of a block begin.
 static inline size_t bq_scale_factors_at(bq_format format) { return BQ_PANEL_SCALE_BYTES << format.minima; }
 
 static inline size_t bq_factors_bytes(bq_format format) {
-    return format.two_level ? BQ_LARGEST_BLOCK / format.group * BQ_PANEL_ROWS : 0;
+    return format.two_level ? BQ_LARGEST_BLOCK * BQ_PANEL_ROWS >> __builtin_ctz(format.group) : 0;
 }
 
 static inline size_t bq_minimum_factors_at(bq_format format) {

@@ -23,17 +23,21 @@ static void add_group(const bq_int_tile *tile, float *out, const bq_block_row *r
     }
 }
 
-static void int_tile(const bq_int_tile *tile) {
+static void add_panel(const bq_int_tile *tile, float *out, const uint8_t *block) {
     const int block_groups = bq_block_columns(tile->format) / tile->format.group;
     const size_t input_bytes = bq_tile_group_bytes(tile->format.group, tile->tokens);
-    const uint8_t *block = tile->weights;
     for (int first = 0; first < tile->groups; first += block_groups, block += bq_block_bytes(tile->format))
         for (int r = 0; r < BQ_PANEL_ROWS; r++) {
             bq_block_row row;
             bq_block_read(&row, block, tile->format, r);
             for (int g = 0; g < block_groups; g++)
-                add_group(tile, tile->out + r, &row, g, (const int8_t *)tile->activations + (first + g) * input_bytes);
+                add_group(tile, out + r, &row, g, (const int8_t *)tile->activations + (first + g) * input_bytes);
         }
+}
+
+static void int_tile(const bq_int_tile *tile) {
+    for (int p = 0; p < bq_max(tile->panels, 1); p++)
+        add_panel(tile, tile->out + p * tile->out_panel_pitch, tile->weights + p * tile->panel_pitch);
 }
 
 static void unpack(uint8_t *out, const uint8_t *panel, bq_format format, int blocks) {

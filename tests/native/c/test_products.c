@@ -120,6 +120,40 @@ static void check_tile(const uint8_t *panel, const uint8_t *unpacked, const doub
     free(activations), free(x), free(initial), free(streamed);
 }
 
+// Panels taken together give what each gives alone. They stand apart, as do their outputs.
+static void check_panels(bq_format format, int panels, int tokens, bool cached) {
+    const int columns = 2 * bq_block_columns(format), groups = columns / format.group;
+    const size_t out_floats = tokens * OUT_PITCH + 5, out_bytes = panels * out_floats * sizeof(float);
+    bq_format stored = format;
+    if (cached) stored.packing = bq_unpacked(format.packing);
+    const size_t pitch = 2 * bq_block_bytes(stored) + 64;
+    uint8_t *weights = allocate(panels * pitch), *packed = allocate(2 * bq_block_bytes(format));
+    uint8_t *activations = allocate(groups * bq_tile_group_bytes(format.group, tokens));
+    double *unused = allocate(BQ_PANEL_ROWS * columns * sizeof *unused);
+    for (int t = 0; t < tokens; t++) make_activations(activations, unused, format, columns, t, tokens);
+
+    float *together = random_floats(panels * out_floats, 1), *alone = copy_of(together, out_bytes);
+    bq_int_tile tile = {.out_pitch = OUT_PITCH,
+                        .format = stored,
+                        .activations = activations,
+                        .tokens = tokens,
+                        .groups = groups,
+                        .ahead = cached ? weights : NULL,
+                        .ahead_bytes = pitch};
+    for (int p = 0; p < panels; p++) {
+        tile.out = alone + p * out_floats, tile.weights = weights + p * pitch;
+        make_weights(stored.packing == format.packing ? weights + p * pitch : packed, unused, unused, format, columns,
+                     RANDOM);
+        if (stored.packing != format.packing) bq_kernels()->unpack(weights + p * pitch, packed, format, 2);
+        bq_kernels()->int_tile(&tile);
+    }
+    tile.out = together, tile.weights = weights;
+    tile.panels = panels, tile.panel_pitch = pitch, tile.out_panel_pitch = out_floats;
+    ON_EVERY_SET(together, out_bytes, k->int_tile(&tile));
+    CHECK(!memcmp(together, alone, out_bytes));
+    free(weights), free(packed), free(activations), free(unused), free(together), free(alone);
+}
+
 static void check_format(bq_format format, pattern kind) {
     // Past one piece of 256 columns, and where blocks allow, not a whole number of them.
     const int blocks = BQ_LARGEST_BLOCK / bq_block_columns(format) + 1, columns = blocks * bq_block_columns(format);
@@ -142,7 +176,13 @@ static void check_format(bq_format format, pattern kind) {
 }
 
 int main(void) {
-    for (bq_type type = BQ_Q8_0; bq_file_type_of(type); type++)
-        for (pattern kind = RANDOM; kind < PATTERNS; kind++) check_format(bq_file_type_of(type)->format, kind);
+    for (bq_type type = BQ_Q8_0; bq_file_type_of(type); type++) {
+        const bq_format format = bq_file_type_of(type)->format;
+        for (pattern kind = RANDOM; kind < PATTERNS; kind++) check_format(format, kind);
+        check_panels(format, 4, 1, false), check_panels(format, 3, 7, false);
+        check_panels(format, 2, 11, true), check_panels(format, 3, 2, true);
+    }
+    for (int tokens = 1; tokens <= BQ_TILE_TOKENS; tokens++) // long groups have kernels for two panels
+        check_panels(bq_file_type_of(BQ_PQ2_0)->format, 4, tokens, true);
     return 0;
 }
