@@ -4,7 +4,7 @@
 #include "core/numbers.h"
 #include "engine/rope.h"
 
-static size_t q8_panel_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_panel_group_bytes(BQ_Q8_GROUP, 8); }
+static size_t q8_panel_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_block_bytes(BQ_Q8_FORMAT); }
 
 size_t bq_kv_key_bytes(bq_kv_type type, int head_size) {
     if (type == BQ_KV_F16) return sizeof(uint16_t) * BQ_PAGE_TOKENS * head_size;
@@ -44,7 +44,7 @@ void bq_kv_change_basis(const bq_engine *engine, float *head) {
 static void store_q8_key(const bq_kernel_table *kernels, uint8_t *tile, int slot, const float *key, int size) {
     uint8_t *panel = tile + slot / BQ_PANEL_ROWS * q8_panel_bytes(size);
     int row = slot % BQ_PANEL_ROWS;
-    for (int first = 0; first < size; first += BQ_Q8_GROUP, panel += bq_panel_group_bytes(BQ_Q8_GROUP, 8)) {
+    for (int first = 0; first < size; first += BQ_Q8_GROUP, panel += bq_block_bytes(BQ_Q8_FORMAT)) {
         struct {
             uint32_t quads[BQ_Q8_GROUP / 4];
             bq_group_header header;
@@ -109,7 +109,7 @@ static void move_q8_cell(const move *job, cell to, cell from) {
 
     float key[BQ_MAX_HEAD_SIZE];
     const uint8_t *panel = from.tile + from.slot / BQ_PANEL_ROWS * q8_panel_bytes(size);
-    for (int first = 0; first < size; first += BQ_Q8_GROUP, panel += bq_panel_group_bytes(BQ_Q8_GROUP, 8)) {
+    for (int first = 0; first < size; first += BQ_Q8_GROUP, panel += bq_block_bytes(BQ_Q8_FORMAT)) {
         const float scale = bq_from_f16(((const uint16_t *)panel)[row]);
         const uint8_t *lane = panel + BQ_PANEL_SCALE_BYTES + 4 * row;
         for (int i = 0; i < BQ_Q8_GROUP; i++)

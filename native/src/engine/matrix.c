@@ -71,20 +71,21 @@ static void move_floats(uint8_t *out, stretch from) {
 // far quicker than going through bytes, and the largest files are of these types.
 static void move_two_bit_codes(uint8_t *out, stretch from) {
     const int block_chunks = bq_file_type_of(from.type)->weights / BQ_CHUNK_COLUMNS;
+    uint32_t *const lines = (uint32_t *)(out + BQ_PANEL_SCALE_BYTES);
+    const int chunks = from.columns / BQ_CHUNK_COLUMNS;
     for (int row = 0; row < from.rows; row++) {
         const uint8_t *source = from.first + row * from.row_bytes;
-        uint8_t *lane = out + BQ_PANEL_SCALE_BYTES + 4 * row;
         memcpy(out + 2 * row, source, 2);
-        for (int left = from.columns / BQ_CHUNK_COLUMNS; left; left -= block_chunks) {
-            source += 2;
-            for (int chunk = 0; chunk < block_chunks; chunk++, source += 4, lane += BQ_QUAD_BYTES) {
-                uint32_t cells = bq_read32(source), moved = (cells ^ cells >> 6) & 0x00CC00CC;
-                cells ^= moved ^ moved << 6;
-                moved = (cells ^ cells >> 12) & 0x0000F0F0;
-                cells ^= moved ^ moved << 12;
-                memcpy(lane, &cells, sizeof cells);
-            }
+        for (int chunk = 0; chunk < chunks; chunk += 4, source += 16) {
+            if (!(chunk & (block_chunks - 1))) source += 2; // a block's scale
+            for (int i = 0; i < 4; i++) lines[(chunk + i) * BQ_PANEL_ROWS + row] = bq_read32(source + 4 * i);
         }
+    }
+    for (int i = 0; i < chunks * BQ_PANEL_ROWS; i++) { // a loop of its own, so that it is vectorised
+        uint32_t cells = lines[i], moved = (cells ^ cells >> 6) & 0x00CC00CC;
+        cells ^= moved ^ moved << 6;
+        moved = (cells ^ cells >> 12) & 0x0000F0F0;
+        lines[i] = cells ^ moved ^ moved << 12;
     }
 }
 
@@ -122,13 +123,19 @@ static void pack_panels(void *context, int begin, int end, int thread) {
                         .row_bytes = row_bytes,
                         .rows = bq_min(BQ_PANEL_ROWS, matrix.rows - panel * BQ_PANEL_ROWS),
                         .columns = columns};
-        for (int column = 0; column < matrix.columns; column += columns, from.first += step, out += out_step)
+        const uint8_t *ahead = from.first + row_bytes * BQ_PANEL_ROWS;
+        for (int column = 0; column < matrix.columns; column += columns, from.first += step, out += out_step) {
+            // Reading 32 rows in step defeats the hardware's prefetcher, so the next panel is fetched in order
+            // meanwhile.
+            for (size_t i = 0; i < step * BQ_PANEL_ROWS; i += BQ_CACHE_LINE) __builtin_prefetch(ahead + i, 0, 2);
+            ahead += step * BQ_PANEL_ROWS;
             if (!matrix.format.packing)
                 move_floats(out, from);
             else if (type == BQ_Q2_0 || type == BQ_PQ2_0)
                 move_two_bit_codes(out, from);
             else
                 convert_blocks(out, matrix.format, from);
+        }
     }
 }
 

@@ -59,11 +59,9 @@ static void score_tile(const segment *s, const uint8_t *tile, int first, int len
                 &(bq_int_tile){.out = s->buffers->scores[query] + first + row,
                                .out_pitch = pitch,
                                .weights = tile + s->key_bytes * row / BQ_PAGE_TOKENS,
-                               .bits = 8,
-                               .offset = BQ_Q8_OFFSET,
+                               .format = BQ_Q8_FORMAT,
                                .activations = (uint8_t *)s->buffers->queries + query * query_bytes(s->head_size),
                                .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
-                               .group = BQ_Q8_GROUP,
                                .groups = s->head_size / BQ_Q8_GROUP,
                                .ahead = query ? tile : NULL});
     memcpy(s->buffers->value_scales + first, tile + s->key_bytes, BQ_PAGE_TOKENS * sizeof(float));

@@ -13,13 +13,7 @@ typedef struct {
     const uint8_t *weights;
     int panels;                          // 0 counts as 1
     size_t panel_pitch, out_panel_pitch; // in bytes and in floats
-    union {
-        bq_format format;
-        struct {
-            int bits, offset, group;
-            bool minima, two_level;
-        };
-    };
+    bq_format format;
     const uint8_t *activations;
     int tokens;
     int groups; // whole blocks

@@ -143,10 +143,6 @@ static inline size_t bq_block_bytes(bq_format format) {
     return bq_codes_at(format) + runs * bq_run_lines(format.packing) * BQ_QUAD_BYTES;
 }
 
-static inline size_t bq_panel_group_bytes(int group, int bits) {
-    return BQ_PANEL_SCALE_BYTES + (size_t)BQ_PANEL_ROWS * group * bits / 8;
-}
-
 // Five digits, the first worth 81, as a base-3 fraction of 256, less 128. Read as a signed byte, its first digit is 0
 // below -42 and 2 above 42. Multiplying it by 3 brings up the next.
 static inline uint8_t bq_trits_byte(int digits) { return (uint8_t)((digits * 256 + 242) / 243 - 128); }
