@@ -79,30 +79,30 @@ static void streamed_tile(const bq_int_tile *tile) {
 // it takes half, and the other registers keep the outputs or, if groups are long and outputs are seldom touched, a
 // second panel.
 
-enum { CACHED_TOKENS = BQ_TILE_TOKENS / 2, HAS_SPARE_REGISTERS = BLOCK_VECS == PANEL_VECS };
+enum { CACHED_TOKENS = BQ_TILE_TOKENS / 2, HAS_SPARE_REGISTERS = BLOCK_VECS / PANEL_VECS };
 
 BQ_INLINE int cached_tokens(bq_packing packing) { return bq_min(block_tokens(packing), CACHED_TOKENS); }
 
 typedef void cached_kernel(const bq_int_tile *tile, int first_token, int panel, int row, const uint8_t **ahead,
                            size_t step);
 
-#define CACHED_KERNEL(tokens, name, packing, minima, vecs)                                                             \
+#define CACHED_KERNEL(tokens, name, packing, minima, pair)                                                             \
     static void name##_##tokens(const bq_int_tile *tile, int first_token, int panel, int row, const uint8_t **ahead,   \
                                 size_t step) {                                                                         \
-        const int_shape shape = {packing, minima, false, HAS_SPARE_REGISTERS && vecs == BLOCK_VECS, vecs, tokens};     \
+        const int_shape shape = {packing, minima, false, HAS_SPARE_REGISTERS && !pair, BLOCK_VECS << pair, tokens};    \
         if (tokens <= cached_tokens(packing))                                                                          \
             cached_block(tile, first_token, panel, HAS_SPARE_REGISTERS ? 0 : row, ahead, step, shape);                 \
     }
-#define CACHED_KERNELS(name, packing, minima, vecs)                                                                    \
-    BQ_EACH_TO_6(CACHED_KERNEL, name, packing, minima, vecs)                                                           \
+#define CACHED_KERNELS(name, packing, minima, pair)                                                                    \
+    BQ_EACH_TO_6(CACHED_KERNEL, name, packing, minima, pair)                                                           \
     static cached_kernel *const name[] = {NULL, BQ_EACH_TO_6(KERNEL_NAME, name)};
 
-CACHED_KERNELS(cached_bytes, BQ_BYTES, false, BLOCK_VECS)
-CACHED_KERNELS(cached_medium, BQ_MEDIUM_BYTES, false, BLOCK_VECS)
-CACHED_KERNELS(cached_medium_minima, BQ_MEDIUM_BYTES, true, BLOCK_VECS)
-CACHED_KERNELS(cached_small, BQ_SMALL_BYTES, false, BLOCK_VECS)
-CACHED_KERNELS(cached_small_minima, BQ_SMALL_BYTES, true, BLOCK_VECS)
-CACHED_KERNELS(cached_panel_pair, BQ_SMALL_BYTES, false, MOST_VECS)
+CACHED_KERNELS(cached_bytes, BQ_BYTES, false, false)
+CACHED_KERNELS(cached_medium, BQ_MEDIUM_BYTES, false, false)
+CACHED_KERNELS(cached_medium_minima, BQ_MEDIUM_BYTES, true, false)
+CACHED_KERNELS(cached_small, BQ_SMALL_BYTES, false, false)
+CACHED_KERNELS(cached_small_minima, BQ_SMALL_BYTES, true, false)
+CACHED_KERNELS(cached_panel_pair, BQ_SMALL_BYTES, false, true)
 
 static cached_kernel *const *cached_kernels(bq_format format) {
     if (format.packing == BQ_BYTES) return cached_bytes;
