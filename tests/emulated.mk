@@ -3,8 +3,9 @@
 .PHONY: test-emulated test-simde test-arm test-old-x86
 
 CMAKE_TESTS := PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S native -G Ninja -DBONSAIQ_TESTS=ON --log-level=WARNING
+# The probe only times things, which takes long and means nothing in an emulator.
 BUILD_AND_TEST = export PATH="$(CURDIR)/$(BIN):$$PATH"; cmake --build build/$@ && \
-    EXPECTED_SETS="$(1)" ctest --test-dir build/$@ --parallel 2 --output-on-failure --no-tests=error
+    EXPECTED_SETS="$(1)" ctest --test-dir build/$@ --parallel 2 --output-on-failure --no-tests=error -E test_probe
 
 test-emulated: test-simde test-arm test-old-x86
 
@@ -24,5 +25,5 @@ test-arm: .venv/.tools
 # The build that ships, on this CPU and on one without AVX.
 test-old-x86: .venv/.tools
 	$(CMAKE_TESTS) -B build/$@ -DCMAKE_BUILD_TYPE=Release
-	export PATH="$(CURDIR)/$(BIN):$$PATH"; cmake --build build/$@ && ctest --test-dir build/$@ --output-on-failure
+	export PATH="$(CURDIR)/$(BIN):$$PATH"; cmake --build build/$@ && ctest --test-dir build/$@ --output-on-failure -E test_probe
 	qemu-x86_64 -cpu Nehalem build/$@/tests/test_logit_bits
