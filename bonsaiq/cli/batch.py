@@ -18,6 +18,7 @@ from bonsaiq.protocol.errors import BonsaiqError
 
 # How long an API that has answered before may be away, as in a restart, before the run stops.
 OUTAGE_PATIENCE_S = 120
+_SHOWN_FAILURES = 5
 
 app = typer.Typer(add_completion=False)
 
@@ -44,6 +45,8 @@ def batch(
             if not source.seekable():
                 raise BonsaiqError(f"{requests}: the input must be a plain file, since it is read twice")
             ids = {line.id for line in read_lines(source)}
+            if not ids:
+                raise BonsaiqError(f"{requests}: it holds no requests")
             with (
                 open_results(output) as results,
                 Progress(*columns, TimeElapsedColumn(), TimeRemainingColumn(), console=console) as progress,
@@ -58,9 +61,11 @@ def batch(
         console.print("Interrupted. The same command goes on from here.")
         raise typer.Exit(130) from None
 
-    answered = len(ids & results.answered)
-    console.print(f"{answered} of {len(ids)} answered ({earlier} in earlier runs), {results.failures} failed: {output}")
-    if results.failures:
+    for message in results.failures[:_SHOWN_FAILURES]:
+        console.print(message)
+    answered, failed = len(ids & results.answered), len(results.failures)
+    console.print(f"{answered} of {len(ids)} answered ({earlier} in earlier runs), {failed} failed: {output}")
+    if failed:
         raise typer.Exit(1)
 
 

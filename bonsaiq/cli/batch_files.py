@@ -17,7 +17,7 @@ import pydantic_core
 
 from bonsaiq.protocol.errors import BonsaiqError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/completion")
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion")
 _RESULT_START = b'{"id": "batch_req_'
 
 
@@ -36,12 +36,14 @@ def read_lines(file: IO[bytes]) -> Iterator[Line]:
     """Bytes, so that a line that is not UTF-8 is one bad line and the rest go on."""
     file.seek(0)
     repeats: Counter[bytes] = Counter()
-    for number, raw in enumerate(file, 1):
+    for number, raw in enumerate((line for chunk in file for line in chunk.splitlines()), 1):
         if number == 1 and b"\0" in raw:
             raise BonsaiqError("the input is not UTF-8 text (it may be UTF-16); save it as UTF-8")
         raw = raw.removeprefix(codecs.BOM_UTF8).strip()
         if not raw:
             continue
+        if not repeats and raw.startswith(b"["):
+            raise BonsaiqError("the input is a JSON array; it should have one JSON object on each line")
         record = fault = None
         try:
             record = pydantic_core.from_json(raw, allow_inf_nan=False)
@@ -78,15 +80,15 @@ class Results:
     def __init__(self, file: IO[bytes], answered: set[str]) -> None:
         self._file = file
         self.answered = answered
-        self.failures = 0
+        self.failures: list[str] = []
 
     def add(self, line: Line, *, response: dict[str, Any] | None = None, error: tuple[str, str] | None = None) -> None:
         fault = error and {"code": error[0], "message": f"line {line.number}: {error[1]}"}
         record = {"id": line.id, "custom_id": line.custom_id, "line": line.number, "response": response, "error": fault}
         self._file.write(json.dumps(record).encode() + b"\n")
         self._file.flush()
-        if error:
-            self.failures += 1
+        if fault:
+            self.failures.append(fault["message"])
         else:
             self.answered.add(line.id)
 

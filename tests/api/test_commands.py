@@ -83,9 +83,20 @@ def test_a_file_saved_on_windows(api, files):
     files[0].write_bytes(codecs.BOM_UTF8 + b'{"prompt": "a"}\r\n\r\n {"prompt": "b\xe2\x80\xa8"} ')
     batch(*files, url=f"{api.url}/v1/")
     assert [(result["line"], result["error"]) for result in results(files[1])] == [(1, None), (3, None)]
-    files[0].write_text('{"prompt": "a"}\n', encoding="utf-16")
-    with pytest.raises(BonsaiqError, match="save it as UTF-8"):
+    files[0].write_bytes(b'{"prompt": "a"}\r\r{"prompt": "b\xe2\x80\xa8"}\r')
+    batch(*files, url=api.url)
+    assert len(results(files[1])) == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [('{"prompt": "a"}\n'.encode("utf-16"), "save it as UTF-8"), (b'\n[\n {"prompt": "a"}\n]', "JSON array"), (b"\n", "no requests")],
+)
+def test_a_file_that_is_not_jsonl(api, files, content, cause):
+    files[0].write_bytes(content)
+    with pytest.raises(BonsaiqError, match=cause):
         batch(*files, url=api.url)
+    assert not files[1].exists()
 
 
 def test_it_overwrites_no_other_file_and_shares_none(api, files):
