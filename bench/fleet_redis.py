@@ -18,16 +18,17 @@ from tests.support.redis_server import RedisServer
 
 TENANTS, PROMPT_TOKENS = 200, 200
 WORKERS, SLOTS, STEP_S, REPLY_TOKENS = 50, 2, 0.1, 100
-WARM_UP_S, WINDOW_S = 2, 10
+WARM_UP_S, WINDOW_S = 1, 10
 
 
 async def fill(queue: QueueClient, jobs: int, max_tokens: int) -> list[tuple[str, str]]:
     draw, queued = random.Random(0), []
-    for number in range(TENANTS):
+    tenants = min(jobs, TENANTS)
+    for number in range(tenants):
         tenant = Tenant(name=f"tenant{number}")
         generations = [
             Generation(prompt=tuple(draw.choices(range(49152), k=PROMPT_TOKENS)), max_tokens=max_tokens)
-            for _ in range(jobs // TENANTS)
+            for _ in range(jobs // tenants)
         ]
         accepted = await queue.enqueue(version_of().fingerprint, tenant, generations)
         queued += [(tenant.name, job_id) for job_id in accepted.job_ids]
@@ -104,8 +105,9 @@ async def main() -> None:
     for jobs in (1000, 10_000):
         claim_us, job_bytes = await backlog(kind, jobs, max_tokens=0, slots=1)
         print(f"| {jobs:,} | {claim_us:.0f} µs | {job_bytes:,.0f} bytes |")
-    step_us, _ = await backlog(kind, 1000, max_tokens=10_000, slots=SLOTS)
-    print(f"A step of {SLOTS} slots costs the worker {step_us:.0f} µs while {TENANTS} tenants wait")
+    for jobs in (SLOTS, 1000):
+        step_us, _ = await backlog(kind, jobs, max_tokens=10_000, slots=SLOTS)
+        print(f"A step of {SLOTS} slots costs the worker {step_us:.0f} µs with {jobs - SLOTS} other jobs waiting")
     await fleet(kind)
 
 

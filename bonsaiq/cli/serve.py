@@ -16,7 +16,6 @@ import typer
 from bonsaiq.cli import api, worker
 from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout, set_up_logging
 from bonsaiq.cli.supervisor import Child, StartFailed, Stopped, Supervisor
-from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
 from bonsaiq.queue.connection import connect, probe_redis, redact, wait_for_redis
@@ -51,6 +50,7 @@ def serve(
     no_auth: api.NoAuth = False,
     result_ttl: api.ResultTtl = api.DEFAULT_RESULT_TTL,
     suffix_reuse: api.SuffixReuse = False,
+    keep_alive: api.KeepAlive = api.DEFAULT_KEEP_ALIVE,
     mtp: worker.Mtp = None,
     chat_template: worker.ChatTemplate = None,
     name: worker.Name = None,
@@ -81,7 +81,7 @@ def serve(
         "checkpoints": checkpoints,
     }
     plan_memory(
-        load_model(model, mtp, chat_template), **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers
+        worker.describe(model, mtp, chat_template), **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers
     ).require_fit()
 
     api_command = _command(
@@ -92,6 +92,7 @@ def serve(
         no_auth=no_auth,
         result_ttl=result_ttl,
         suffix_reuse=suffix_reuse,
+        keep_alive=keep_alive,
         drain_timeout=drain_timeout,
     )
     worker_commands = [

@@ -8,6 +8,8 @@ from typing import Annotated, Literal
 import typer
 
 from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, refuse_nan, set_up_logging
+from bonsaiq.models import description
+from bonsaiq.models.load import load_model
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,16 @@ def _a_depth(value: str) -> str:
     if value not in ("auto", *map(str, range(MAX_DRAFT_ROWS + 1))):
         raise typer.BadParameter(f"give auto, or a number from 0 to {MAX_DRAFT_ROWS}")
     return value
+
+
+def describe(model: str, mtp: str | None, chat_template: Path | None) -> description.Model:
+    """Fetches the model and reads its headers. A template file that does not compile is refused here."""
+    described = load_model(model, mtp, chat_template)
+    if chat_template:
+        from bonsaiq.api import template
+
+        template.ChatTemplate(described.card.chat_template or "", {}).check()
+    return described
 
 
 def draft_rows(draft: str) -> int:
@@ -127,7 +139,6 @@ def worker(
     """Serve a model from the queue. SIGTERM drains; Ctrl-C hands the jobs back at once."""
     # Imported here, since `serve` imports this module for its options alone.
     from bonsaiq.models.digest import weights_digest
-    from bonsaiq.models.load import load_model
     from bonsaiq.native.engine import NUMERICS_VERSION
     from bonsaiq.queue.connection import probe_redis, wait_for_redis
     from bonsaiq.queue.routing import ModelVersion
@@ -143,7 +154,7 @@ def worker(
     if metrics_port is not None:
         metrics.serve(metrics_host, metrics_port)
 
-    described = load_model(model, mtp, chat_template)
+    described = describe(model, mtp, chat_template)
     loaded = load(
         described,
         slots=slots,

@@ -14,7 +14,7 @@ from bonsaiq.queue.job import ForeignJob, GenerationJob
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
-from bonsaiq.queue.scripts import run_script
+from bonsaiq.queue.scripts import Link, run_script
 
 _GUESSED_PROMPT_TOKEN_S = 0.01
 
@@ -59,6 +59,7 @@ class Member:
         # How long this worker takes to read a prompt token, which is what a cache miss is weighed by.
         self.prompt_token_s = _GUESSED_PROMPT_TOKEN_S
         self._connection = connection
+        self._step_link = Link(connection)
         self._version = version.model_dump()
         self._card = card
         self._rq_fields = rq_fields
@@ -106,7 +107,7 @@ class Member:
         }
         while True:
             held = run_script(
-                self._connection,
+                self._step_link,
                 "step",
                 worker=self.info.name,
                 reports=packed,

@@ -53,13 +53,27 @@ def as_bytes(field: str) -> bytes:
     return field.encode(errors="surrogateescape")
 
 
-def run_script(connection: redis.Redis, name: str, /, **arguments: Any) -> Any:
+class Link:
+    """One thread's own connection. Going round the pool and the client halves what a call costs in Python."""
+
+    def __init__(self, client: redis.Redis) -> None:
+        self._connection = client.connection_pool.make_connection()
+
+    def execute_command(self, *words: str | bytes | int) -> Any:
+        if not self._connection.is_connected:
+            # Sending would connect too, but without asking Sentinel for the master.
+            self._connection.connect()  # type: ignore[no-untyped-call]
+        self._connection.send_command(*words)  # type: ignore[no-untyped-call]
+        return self._connection.read_response()
+
+
+def run_script(connection: redis.Redis | Link, name: str, /, **arguments: Any) -> Any:
     source, sha = _script(name)
     packed = _pack(arguments)
     try:
-        return _unpack(connection.evalsha(sha, 0, packed))
+        return _unpack(connection.execute_command("EVALSHA", sha, 0, packed))
     except NoScriptError:
-        return _unpack(connection.eval(source, 0, packed))
+        return _unpack(connection.execute_command("EVAL", source, 0, packed))
 
 
 class AsyncScripts:

@@ -99,10 +99,11 @@ class Fleet(contextlib.ExitStack):
 
 
 def reply_of(events):
-    """All that the promise covers: each token event, and the end less its timings."""
+    """All that the promise covers: each token event, and the end less its timings and cache hits."""
     *earlier, (name, last) = events
     assert name == "done", last
-    return [data for name, data in earlier if name == "token"], last["finish_reason"], last["usage"]
+    usage = last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]
+    return [data for name, data in earlier if name == "token"], last["finish_reason"], usage
 
 
 def take_tokens(events, count):

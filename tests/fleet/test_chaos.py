@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.fleet.harness import LEASE_S, Fleet, reply_of, request
+from tests.support.redis_server import wait_until
 
 TENANTS = ("ann", "bob", "cat")
 USAGE = ("bonsaiq_prompt_tokens_total", "bonsaiq_generation_tokens_total")
@@ -22,10 +23,21 @@ class Saboteur:
         self.thaws = []
 
     def _busy_worker(self):
-        """The index of one that holds a job, if any does."""
-        busy = {int(key.split(b"-")[-2]) for key in self.fleet.redis.client.keys("*:held:*")}
-        indices = [index for index, worker in enumerate(self.workers) if worker.pid in busy]
-        return (indices or range(len(self.workers)))[self.draw.randrange(60) % len(indices or self.workers)]
+        """The index of one that is in mid-reply, if one soon is."""
+
+        def in_mid_reply():
+            client = self.fleet.redis.client
+            for key in client.keys("*:held:*"):
+                for job_id in client.hkeys(key):
+                    tokens, prompt, need = client.hmget(b"rq:job:" + job_id, "tokens", "prompt_tokens", "need")
+                    if 0 < int(tokens or 0) < int(need) - int(prompt) - 10:
+                        return [index for index, worker in enumerate(self.workers) if worker.name in key.decode()]
+            return None
+
+        try:
+            return wait_until(in_mid_reply, timeout_s=2 * LEASE_S)[0]
+        except TimeoutError:
+            return 0
 
     def kill_worker(self):
         index = self._busy_worker()
@@ -56,7 +68,7 @@ def make_jobs(draw, count):
     jobs = []
     for seed in range(count):
         body = request(
-            seed, draw.randint(5, 70), logprobs=1, priority=draw.choice(["interactive"] * 4 + ["background"])
+            seed, draw.randint(20, 80), logprobs=1, priority=draw.choice(["interactive"] * 4 + ["background"])
         )
         body["prompt"] *= draw.choice([1, 1, 30])
         if draw.random() < 0.3:
@@ -74,7 +86,7 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
     jobs = make_jobs(draw, job_count)
     with Fleet(kind, durable=True, apis=2) as fleet, ThreadPoolExecutor(job_count) as pool:
         calm = fleet.start_worker("--slots", 8, step_s=0).ready()
-        expected = [fleet.run(*job) for job in jobs]
+        expected = list(ThreadPoolExecutor(8).map(lambda job: fleet.run(*job), jobs))
         usage = [fleet.metric(name) for name in USAGE]
         calm.signal(signal.SIGTERM)
 
@@ -103,6 +115,6 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
         assert [fleet.metric(name) for name in USAGE] == [2 * count for count in usage]
         assert in_flight.total() >= 0.8 * fault_count, "the faults must land while jobs are under way"
         resumes = sum(process.log.count("resumes at token") for process in fleet.processes)
-        assert resumes >= fault_count // 10
+        assert resumes >= fault_count // 5
         print(f"{job_count} jobs, {dict(in_flight)}, {resumes} replies resumed")
         fleet.assert_clean_logs()

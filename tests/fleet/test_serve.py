@@ -116,6 +116,8 @@ def test_what_cannot_start_is_one_line(tmp_path):
     assert "no such file" in refusal(*serve, tmp_path / "missing.gguf")
     assert "are available" in refusal(*serve, SAPLING, "--ctx-size", 2**40)
     assert "missing.toml" in refusal(*serve, SAPLING, "--config", tmp_path / "missing.toml")
+    (tmp_path / "broken.jinja").write_text("{{ messages }}{% if %}")
+    assert "line 1" in refusal(*serve, SAPLING, "--chat-template", tmp_path / "broken.jinja")
     assert "Redis URL" in refusal("worker", "--model", SAPLING, "--redis-url", "nonsense")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refusal(*serve, SAPLING, "--port", taken.getsockname()[1])

@@ -56,7 +56,11 @@ async def test_rq_reads_the_job_without_pickle(server, submit, worker, monkeypat
 def test_dates_are_written_as_rq_writes_them(redis_server, moment):
     seconds = int(datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp())
     source = (files("bonsaiq.queue") / "lua/lib/base.lua").read_text()
-    source = source.replace("call('TIME')", f"{{'{seconds}', '42'}}") + "\nreturn rq_date()"
+    source = (
+        "local RQ_PREFIX, OWN_PREFIX\n"
+        + source.replace("call('TIME')", f"{{'{seconds}', '42'}}")
+        + "\nreturn rq_date()"
+    )
     assert redis_server.client.eval(source, 0, msgpack.packb({})).decode() == f"{moment}.000042Z"
 
 

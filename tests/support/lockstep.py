@@ -2,6 +2,8 @@
 
 import itertools
 
+import redis
+
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.connection import connect
 from bonsaiq.queue.keys import OWN_PREFIX
@@ -53,7 +55,11 @@ class LockstepWorker:
         self.member.register()
 
     def exchange(self, hand_over=None):
-        self.slots.adopt(self.member.exchange(self.slots.reports, hand_over))
+        try:
+            holdings = self.member.exchange(self.slots.reports, hand_over)
+        except redis.ConnectionError:  # the test has dropped the connection
+            holdings = self.member.exchange(self.slots.reports, hand_over)
+        self.slots.adopt(holdings)
 
     def step(self, steps=1):
         """Each step is reported before this returns."""

@@ -53,6 +53,7 @@ for _, job in ipairs(args.jobs) do
     local warmest, blocks = warmest_worker(args.model, job.prefixes, job.need)
     call('HSET', key, 'prefixes', job.prefixes, 'warmest', warmest or '', 'warmest_blocks', blocks)
     if warmest then
+      call('ZADD', own('expected', warmest), blocks, job.id)
       wake(warmest)
     end
   end

@@ -8,13 +8,12 @@ local args = cmsgpack.unpack(ARGV[1])
 local clock = call('TIME')
 local now = clock[1] + clock[2] / 1e6
 
-local function rq(...)
-  return RQ_PREFIX .. table.concat({ ... }, ':')
+local function key_maker(prefix)
+  return function(a, b, c)
+    return c and prefix .. a .. ':' .. b .. ':' .. c or b and prefix .. a .. ':' .. b or prefix .. a
+  end
 end
-
-local function own(...)
-  return OWN_PREFIX .. table.concat({ ... }, ':')
-end
+local rq, own = key_maker(RQ_PREFIX), key_maker(OWN_PREFIX)
 
 -- The present as RQ writes dates. Redis's Lua has no calendar, so this counts 400-year eras from 1 March 0000.
 local function rq_date()

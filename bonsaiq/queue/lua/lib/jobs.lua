@@ -60,6 +60,13 @@ local function push(job, command)
   call('SADD', own('live', job.queue.model), job.id)
 end
 
+-- Takes a waiting job off every list on which it waits.
+local function unlist(job)
+  call('LREM', job.queue.key, 1, job.id)
+  call('SREM', own('begun', job.queue.model), job.id)
+  call('ZREM', own('expected', call('HGET', job.key, 'warmest') or ''), job.id)
+end
+
 local function requeue(job)
   disown(job)
   call('HSET', job.key, 'status', 'queued', 'last_reach', job.reach, 'queued_at', now)
@@ -79,7 +86,7 @@ local function finish(job, status, packed)
   if job.execution then
     disown(job)
   else
-    call('LREM', queue.key, 1, job.id)
+    unlist(job)
     review(queue)
   end
   append(job, packed, 0)
@@ -96,7 +103,6 @@ local function finish(job, status, packed)
     call('SREM', own('attached', f[3]), job.id)
   end
   call('SREM', own('live', queue.model), job.id)
-  call('SREM', own('begun', queue.model), job.id)
   add_to_total(queue.model, status, 1)
   call('ZADD', rq(status, queue.name), now + ttl_s, job.id)
   call('ZADD', own('due'), now + ttl_s, queue.tenant .. ' ' .. job.id)
@@ -163,5 +169,5 @@ local function dismiss(name, died)
   call('HDEL', own('workers'), name)
   call('ZREM', own('leases'), name)
   call('SREM', rq('workers'), rq('worker', name))
-  call('DEL', rq('worker', name), own('warm', name))
+  call('DEL', rq('worker', name), own('warm', name), own('expected', name))
 end

@@ -35,15 +35,22 @@ local function record_usage(tenant, prompt_tokens, completion_tokens)
     'completion_tokens', tenant.completion_tokens + completion_tokens)
 end
 
+-- A step asks for these many times, and a call to Redis costs far more than a table. Nothing else runs meanwhile.
+local floors, weights, counters = {}, {}, {}
+
 -- A pool's floor follows the lowest waiting counter and never falls. '*' is no tenant's name.
+local function floor_of(pool)
+  floors[pool] = floors[pool] or tonumber(call('HGET', own('counters', pool), '*')) or 0
+  return floors[pool]
+end
+
 local function raise_floor(pool, value)
-  local counters = own('counters', pool)
-  if value > (tonumber(call('HGET', counters, '*')) or 0) then
-    call('HSET', counters, '*', value)
+  if value > floor_of(pool) then
+    floors[pool] = value
+    call('HSET', own('counters', pool), '*', value)
   end
 end
 
-local weights = {}
 local function weight_of(queue)
   local name = queue.tenant
   weights[name] = weights[name] or tonumber(call('HGET', own('tenant', name), 'weight')) or 1
@@ -52,12 +59,14 @@ end
 
 -- Service divided by weight. Idling earns no credit beyond LEAD, which is just enough to be served at once.
 local function counter_of(queue)
-  local f = call('HMGET', own('counters', queue.pool), queue.tenant, '*')
-  return math.max(tonumber(f[1]) or -math.huge, (tonumber(f[2]) or 0) - LEAD / weight_of(queue))
+  local name = queue.name
+  counters[name] = counters[name] or tonumber(call('HGET', own('counters', queue.pool), queue.tenant)) or -math.huge
+  return math.max(counters[name], floor_of(queue.pool) - LEAD / weight_of(queue))
 end
 
 local function charge(queue, cost)
   local counter = counter_of(queue) + cost / weight_of(queue)
+  counters[queue.name] = counter
   call('HSET', own('counters', queue.pool), queue.tenant, counter)
   call('ZADD', own('waiting', queue.pool), 'XX', counter, queue.tenant)
 end

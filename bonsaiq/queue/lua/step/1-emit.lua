@@ -7,6 +7,8 @@ if not worker then
   return false
 end
 
+local prompt_total, completion_total = 0, 0
+
 local function emit(job, report)
   local before, last = job.tokens, nil
   for _, event in ipairs(report.events) do
@@ -24,8 +26,7 @@ local function emit(job, report)
   -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once.
   local prompt_read = math.max(math.min(job.reach + report.prefilled, job.prompt_tokens), job.prompt_charged)
   record_usage(load_tenant(job.queue.tenant), prompt_read - job.prompt_charged, drawn)
-  add_to_total(worker.model, 'prompt_tokens', prompt_read - job.prompt_charged)
-  add_to_total(worker.model, 'completion_tokens', drawn)
+  prompt_total, completion_total = prompt_total + prompt_read - job.prompt_charged, completion_total + drawn
   charge(job.queue, PROMPT_COST * report.prefilled + REPLY_COST * drawn)
 
   job.step, job.turn, job.reach = report.step, job.turn + report.prefilled + drawn, job.reach + report.prefilled + drawn
@@ -65,13 +66,15 @@ for _, job in ipairs(held_jobs(worker.name)) do
     table.insert(job.parked and parked or running, job)
   end
 end
+add_to_total(worker.model, 'prompt_tokens', prompt_total)
+add_to_total(worker.model, 'completion_tokens', completion_total)
 
 -- The floor follows the lowest tenant that wants a slot. While none does, service is free: it follows the highest.
-local floors = {}
+local highest_served = {}
 for _, queue in ipairs(served) do
-  floors[queue.pool] = math.max(floors[queue.pool] or -math.huge, counter_of(queue))
+  highest_served[queue.pool] = math.max(highest_served[queue.pool] or -math.huge, counter_of(queue))
 end
-for pool, highest in pairs(floors) do
+for pool, highest in pairs(highest_served) do
   local lowest = tonumber(call('ZRANGE', own('waiting', pool), 0, 0, 'WITHSCORES')[2])
   for _, job in ipairs(parked) do
     if job.queue.pool == pool then

@@ -1,9 +1,9 @@
 -- Which job should get a slot here.
 
-local TENANTS_SCANNED, JOBS_SCANNED = 16, 32
--- A job whose prefix is cached here may pass the first JOBS_COMPARED of its queue, and tenants whose counters are up
--- to QUANTUM lower. No job is passed more than MAX_PASSES times.
-local JOBS_COMPARED, QUANTUM, MAX_PASSES = 8, 256, 8
+local TENANTS_SCANNED, JOBS_SCANNED, EXPECTED_SCANNED = 16, 32, 16
+-- A job whose prefix is cached here may pass the job whose turn it is, if its tenant's counter is at most QUANTUM
+-- higher. That job is passed at most MAX_PASSES times.
+local QUANTUM, MAX_PASSES = 256, 8
 -- A cached prefix of this many blocks is worth waiting for a busier worker, for PATIENCE times what reading it takes.
 local WORTHWHILE_BLOCKS, PATIENCE = 4, 4
 -- How long a job is left for a worker that has a slot for it, and should therefore take it at once.
@@ -55,21 +55,15 @@ local function appraise(job)
   return (count(f[7]) >= MAX_PASSES or runs_alone(job)) and math.huge or saved
 end
 
--- A choice is {job, saved, passed}: the best job so far, and the jobs before it that it would pass.
-local function consider(choice, job, saved)
-  if not choice.job or saved > choice.saved then
-    choice.job, choice.saved, choice.passed = job, saved, { unpack(choice) }
-  end
-  choice[#choice + 1] = job
+local function may_claim(queue)
+  return call('EXISTS', rq('suspended')) == 0 and review(queue)
 end
 
--- Considers the first jobs of a tenant's queue. True if any of them fits this worker.
-local function consider_queue(choice, queue)
-  if call('EXISTS', rq('suspended')) == 1 or not review(queue) then
-    return false
-  end
-  local compared = 0
-  for _, id in ipairs(call('LRANGE', queue.key, 0, JOBS_SCANNED - 1)) do
+-- The first job of a queue that this worker should take, and the blocks that it saves. False if the jobs that fit
+-- are all left for other workers; nil if none fits.
+local function first_of(queue)
+  local verdict
+  for _, id in ipairs(may_claim(queue) and call('LRANGE', queue.key, 0, JOBS_SCANNED - 1) or {}) do
     local job = load_job(id, queue)
     if not job or job.ended or job.execution or settle(job).ended then
       call('LREM', queue.key, 1, id)
@@ -79,39 +73,51 @@ local function consider_queue(choice, queue)
     else
       local saved = appraise(job)
       if saved then
-        consider(choice, job, saved)
-      end
-      compared = compared + (saved == nil and 0 or 1)
-      if compared == JOBS_COMPARED then
-        break
+        return job, saved
+      elseif saved == false then
+        verdict = false
       end
     end
   end
-  return compared > 0
+  return verdict
 end
 
-local function take(choice)
-  for _, job in ipairs(choice.passed) do
-    call('HSET', job.key, 'passes', count(call('HGET', job.key, 'passes')) + 1)
+-- The job that this worker has read most of, if that saves more than `head` does; else `head`.
+local function warmest_job(head, head_saved, ceiling)
+  local key = own('expected', worker.name)
+  local expected = call('ZREVRANGE', key, 0, EXPECTED_SCANNED - 1, 'WITHSCORES')
+  for i = 1, #expected, 2 do
+    if tonumber(expected[i + 1]) <= head_saved then
+      break
+    end
+    local job = load_job(expected[i])
+    if not job or job.status ~= 'queued' then
+      call('ZREM', key, expected[i])
+    elseif job.queue.pool == head.queue.pool and counter_of(job.queue) <= ceiling and not runs_alone(job)
+      and call('LPOS', job.queue.key, job.id, 'MAXLEN', JOBS_SCANNED) and may_claim(job.queue) then
+      call('HSET', head.key, 'passes', count(call('HGET', head.key, 'passes')) + 1)
+      return job
+    end
   end
-  return choice.job
+  return head
 end
 
 -- Who wants a slot in one class, with a counter of at most `ceiling`; lowest first, and parked before queued.
 local function contenders(background, ceiling, with_queued)
+  table.sort(parked, function(a, b) return a.execution > b.execution end)
   local list = {}
-  for _, job in ipairs(parked) do
+  for i, job in ipairs(parked) do
     local counter = counter_of(job.queue)
     if job.queue.background == background and counter <= ceiling then
-      list[#list + 1] = { counter = counter, order = '0' .. job.execution, queue = job.queue, job = job }
+      list[#list + 1] = { counter = counter, order = -i, queue = job.queue, job = job }
     end
   end
   if with_queued then
     local waiting = call('ZRANGEBYSCORE', own('waiting', queue_of(worker.model, '', background).pool), '-inf',
-      ceiling == math.huge and '+inf' or ceiling, 'LIMIT', 0, TENANTS_SCANNED)
-    for i, tenant in ipairs(waiting) do
-      local queue = queue_of(worker.model, tenant, background)
-      list[#list + 1] = { counter = counter_of(queue), order = string.format('1%02d', i), queue = queue }
+      ceiling == math.huge and '+inf' or ceiling, 'WITHSCORES', 'LIMIT', 0, TENANTS_SCANNED)
+    for i = 1, #waiting, 2 do
+      local queue = queue_of(worker.model, waiting[i], background)
+      list[#list + 1] = { counter = tonumber(waiting[i + 1]), order = i, queue = queue }
     end
   end
   table.sort(list, function(a, b)
@@ -130,27 +136,26 @@ end
 local taking = not worker.draining and not args.hand_over
 
 local function next_of_class(background)
-  local choice, ceiling = {}, nil
-  -- With nothing cached here, looking past the first tenant that has a job for us finds no better one.
-  local is_cold = call('EXISTS', own('warm', worker.name)) == 0
+  local ceiling
   for _, contender in ipairs(contenders(background, math.huge, taking)) do
-    if choice.job and (is_cold or contender.job or contender.counter > ceiling) then
-      break
-    elseif contender.job then
+    if contender.job then
       if may_resume(contender.job) then
         return contender.job
       end
-    elseif (not ceiling or contender.counter <= ceiling) and consider_queue(choice, contender.queue) and not ceiling then
-      ceiling = contender.counter + QUANTUM / weight_of(contender.queue)
-      raise_floor(contender.queue.pool, contender.counter) -- past any tenant whose jobs fit no worker
+    elseif taking and (not ceiling or contender.counter <= ceiling) then
+      local job, saved = first_of(contender.queue)
+      if job ~= nil and not ceiling then
+        ceiling = contender.counter + QUANTUM / weight_of(contender.queue)
+        raise_floor(contender.queue.pool, contender.counter) -- past any tenant whose jobs fit no worker
+      end
+      if job and runs_alone(job) and #running + #parked > 0 then
+        call('HSET', job.key, 'host', worker.name)
+        taking = false
+      elseif job then
+        return warmest_job(job, saved, ceiling)
+      end
     end
   end
-  if choice.job and runs_alone(choice.job) and #running + #parked > 0 then
-    call('HSET', choice.job.key, 'host', worker.name)
-    taking = false
-    return next_of_class(background)
-  end
-  return choice.job and take(choice)
 end
 
 -- A reply that has begun can end on no other version of the model, so the last worker of a version sees it through.

@@ -21,8 +21,7 @@ local function grant_slot(job)
     job.execution = string.format('%s%06d%03d', clock[1], clock[2], claims)
     job.worker, job.step = worker.name, 0
     local execution = job.id .. ':' .. job.execution
-    call('LREM', queue.key, 1, job.id)
-    call('SREM', own('begun', queue.model), job.id)
+    unlist(job)
     call('HSET', own('held', worker.name), job.id, job.execution .. ' ' .. queue.name)
     call('HSET', job.key, 'status', 'started', 'origin', queue.name, 'worker_name', worker.name, 'owner', job.execution,
       'started_at', rq_date(), 'step', 0, 'reach', 0)
@@ -84,13 +83,10 @@ local function preempt()
   for _, contender in ipairs(contenders(false, ceiling, taking and places > 0)) do
     -- A parked job trades places with the victim. The last free place is kept for a tenant who has nothing here.
     local has_place = places > 1 or victim.queue.background or not holds_job_of(contender.queue)
-    local choice = { job = contender.job and may_resume(contender.job) and contender.job, passed = {} }
-    if has_place and not contender.job then
-      consider_queue(choice, contender.queue)
-    end
-    if choice.job and (choice.job.parked or not runs_alone(choice.job)) then
+    local job = contender.job or has_place and first_of(contender.queue)
+    if job and (job.parked and may_resume(job) or not job.parked and not runs_alone(job)) then
       park(victim)
-      grant_slot(take(choice))
+      grant_slot(job)
       return true
     end
   end
