@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import re
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,12 +44,14 @@ class Peers:
         return f"llama-cpp-python {subprocess.check_output([self.python(), '-c', ask], text=True).strip()}"
 
     def server_version(self) -> str:
-        """conda-forge's programs call themselves version 1, so the package's record is asked first."""
-        for record in self.llama_bin.parent.glob("conda-meta/llama.cpp-*.json"):
-            package = json.loads(record.read_text())
-            return f"conda-forge's llama.cpp {package['version']} ({package['build']})"
-        said = subprocess.run([self.program("llama-server"), "--version"], capture_output=True, text=True).stderr
-        return "llama.cpp " + next((line for line in said.splitlines() if line.startswith("version")), "(unknown)")
+        """With the CPU features that it was built for, which it logs before it looks for a model."""
+        command = [self.program("llama-server"), "--host", "127.0.0.1", "--port", "0", "--model", os.devnull]
+        said = subprocess.run(command, capture_output=True, text=True, errors="replace").stderr
+        features = ", ".join(re.findall(r"\b((?:S?SSE|AVX|AMX|NEON|SVE|DOTPROD)\w*) = 1", said))
+        # conda-forge's programs call themselves version 1, so only the package's record knows.
+        records = [json.loads(path.read_text()) for path in self.llama_bin.parent.glob("conda-meta/llama.cpp-*.json")]
+        name = "conda-forge's llama.cpp {version} ({build})".format_map(records[0]) if records else "llama-server"
+        return f"{name}, compiled for {features or 'unknown CPU features'}"
 
 
 def _present(path: Path, option: str) -> Path:

@@ -1,0 +1,1 @@
+"""bonsaiq beside llama.cpp and beside the limits of the machine. docs/performance.md describes the method."""

@@ -1,0 +1,142 @@
+"""Eight chat clients at once, beside llama-server with as many slots and threads."""
+
+import itertools
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+
+from bench import model_files
+from bench.servers import Json, Server, Stream, llama_server
+from bench.speed.contenders import THREADS, Contender, Lengths, Settings, interleave, library, our_server
+from bench.speed.results import Check, Result
+
+CLIENTS, REQUESTS_EACH, CTX_SIZE = 8, 2, 1024
+THROUGHPUT_TARGET = 2
+ROUTE = "/v1/chat/completions"
+_NOTES = (
+    "The juniper was repotted in March, and its roots were cut back by a third.",
+    "It stands on a balcony that faces west and gets about five hours of sun.",
+    "Since June the inner needles have been turning brown, though the tips stay green.",
+    "I water it every morning, and again at night when the day has been hot.",
+    "The soil is equal parts pumice, lava rock and baked clay.",
+    "Two branches were wired last autumn, and the wire has begun to bite into the bark.",
+    "A neighbour found spider mites on her roses a few weeks ago.",
+    "Winters here are mild, with a handful of frosty nights in January.",
+)
+
+
+def conversation(client: int) -> list[Json]:
+    """Prompts of about 60 to 170 tokens and replies of 24 to 56, so that the clients soon fall out of step."""
+    draw = random.Random(client)
+    requests = []
+    for _ in range(REQUESTS_EACH):
+        notes = " ".join(draw.sample(_NOTES, draw.randint(1, len(_NOTES))))
+        requests.append(
+            {
+                "messages": [{"role": "user", "content": f"{notes} Explain in detail how I should care for my tree."}],
+                "max_tokens": draw.randint(24, 56),
+                "seed": client,
+                "ignore_eos": True,
+                "cache_prompt": False,
+                "stream_options": {"include_usage": True},
+            }
+        )
+    return requests
+
+
+REQUESTS = [request for client in range(CLIENTS) for request in conversation(client)]
+REPLY_TOKENS = sum(request["max_tokens"] for request in REQUESTS)
+
+
+def chat(settings: Settings) -> Result:
+    path = model_files.smollm()
+    # Saving idle slots to memory would cost llama-server time, for a cache that these requests do not use.
+    flags = ("--threads", THREADS, "--parallel", CLIENTS, "--ctx-size", CLIENTS * CTX_SIZE, "--cache-ram", 0)
+    with (
+        our_server(path, slots=CLIENTS, ctx_size=CTX_SIZE) as ours,
+        llama_server(settings.peers, path, *flags) as peer,
+        library(settings.peers, path, "f16", Lengths(decode_steps=0, stream_steps=12, streams=CLIENTS)) as bare,
+    ):
+        peer.stream(ROUTE, REQUESTS[0] | {"max_tokens": 2})
+        prompt_tokens = sum(_usage(ours.stream(ROUTE, r | {"max_tokens": 1}))["prompt_tokens"] for r in REQUESTS)
+        contenders = {
+            "ours": partial(_load, ours),
+            "library": partial(_library_at_best, bare, prompt_tokens),
+            "peer": partial(_load, peer),
+        }
+        samples = interleave(contenders, ["chat"], settings.rounds)
+
+    def medians(measure: str) -> tuple[float, float]:
+        return statistics.median(samples["ours"][measure]), statistics.median(samples["peer"][measure])
+
+    def wait(what: str, measure: str) -> Check:
+        our_s, their_s = medians(measure)
+        return Check(
+            what=f"{CLIENTS} chat clients: {what}, p95",
+            figure=f"{1000 * our_s:,.0f} ms; llama-server {1000 * their_s:,.0f} ms",
+            target="lower",
+            met=our_s < their_s,
+        )
+
+    our_rate, their_rate = medians("tokens_per_s")
+    throughput = Check(
+        what=f"{CLIENTS} chat clients: reply tokens a second",
+        figure=f"{our_rate:.0f}; llama-server {their_rate:.0f} ({our_rate / their_rate:.2f}×)",
+        target=f"{THROUGHPUT_TARGET}×",
+        met=our_rate >= THROUGHPUT_TARGET * their_rate,
+    )
+    bound = statistics.median(samples["library"]["tokens_per_s"])
+    beside_the_library = Check(
+        what=f"{CLIENTS} chat clients: the same beside the bare library at best",
+        figure=f"{our_rate:.0f}; library {bound:.0f} ({our_rate / bound:.2f}×)",
+    )
+    return Result(
+        checks=[
+            throughput,
+            beside_the_library,
+            wait("time to the first token", "first_s"),
+            wait("time between tokens", "between_s"),
+        ],
+        facts={"Server peer": settings.peers.server_version()},
+    )
+
+
+def _load(server: Server, _trial: str) -> dict[str, float]:
+    def converse(client: int) -> list[Stream]:
+        return [server.stream(ROUTE, request) for request in conversation(client)]
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as clients:
+        streams = list(itertools.chain.from_iterable(clients.map(converse, range(CLIENTS))))
+    seconds = time.perf_counter() - began
+
+    tokens = sum(_usage(stream)["completion_tokens"] for stream in streams)
+    if tokens != REPLY_TOKENS:
+        raise RuntimeError(f"asked for {REPLY_TOKENS} tokens, but received {tokens}")
+    arrivals = [_text_times(stream) for stream in streams]
+    first_s = [times[0] - stream.sent_at for stream, times in zip(streams, arrivals, strict=True)]
+    between_s = np.concatenate([np.diff(times) for times in arrivals])
+    return {
+        "tokens_per_s": tokens / seconds,
+        "first_s": float(np.percentile(first_s, 95)),
+        "between_s": float(np.percentile(between_s, 95)),
+    }
+
+
+def _library_at_best(bare: Contender, prompt_tokens: int, _trial: str) -> dict[str, float]:
+    """conda-forge's llama-server is not compiled for this CPU. This estimates one that is, costs nothing itself, and
+    always has every slot decoding."""
+    seconds = prompt_tokens / bare("prefill")["prefill"] + REPLY_TOKENS / bare("streams")["streams"]
+    return {"tokens_per_s": REPLY_TOKENS / seconds}
+
+
+def _usage(stream: Stream) -> dict[str, int]:
+    return dict(stream.events[-1][1]["usage"])
+
+
+def _text_times(stream: Stream) -> list[float]:
+    return [at for at, event in stream.events for choice in event["choices"] if choice["delta"].get("content")]
