@@ -42,11 +42,21 @@ CHARACTERS = "aabé盆🌳\ufffd"
 DATA_BYTES = st.lists(st.sampled_from([character.encode() for character in CHARACTERS * 3] + INVALID)).map(b"".join)
 
 
+@st.composite
+def bytes_and_stops(draw):
+    """Most stop strings are cut from the text, so that they match and overlap."""
+    data = draw(DATA_BYTES)
+    text = data.decode(errors="replace")
+    spans = draw(st.lists(st.tuples(st.integers(0, min(len(text), 6)), st.integers(1, 5)), max_size=4))
+    return data, [text[start : start + size] for start, size in spans] + [draw(st.text(CHARACTERS, max_size=4))]
+
+
 @settings(max_examples=500)
-@given(DATA_BYTES, st.lists(st.integers(0, 5)), st.lists(st.text(CHARACTERS, max_size=4), max_size=4))
-@example(b"aaab", [1, 1, 1], ["aab"])
-@example(b"a\xf0\x9f", [2], ["a\ufffd"])
-def test_any_split_and_any_token_limit_give_the_whole_text(data, sizes, stops):
+@given(bytes_and_stops(), st.lists(st.integers(0, 5)))
+@example((b"aaab", ["aab"]), [1, 1, 1])
+@example((b"a\xf0\x9f", ["a\ufffd"]), [2])
+def test_any_split_and_any_token_limit_give_the_whole_text(case, sizes):
+    data, stops = case
     pieces = []
     for size in sizes:
         pieces, data = [*pieces, data[:size]], data[size:]
