@@ -2,7 +2,8 @@
 
 usage: python -m bench.suffix_error {smollm,sapling} [--kv-type q8|f16] [--samples N]
 
-A chat of about 2,200 tokens is edited after its first 1,200. The cold run's next 64 greedy tokens are then forced
+A chat of about 2,200 tokens is edited after its first 1,200. Edited messages come from texts of their own, and the
+question is about a later one, so the edits are unrelated to it. The cold run's next 64 greedy tokens are then forced
 through both paths. Edits change the length by whole pages, so that the control can skip the keys' turn by relabelling.
 """
 
@@ -66,16 +67,17 @@ class Lab:
             cases = json.loads((DATA / "sapling/reference.json").read_text())[:6]
             sentences = [case["message"]["content"] for case in cases] * 60
             random.Random(0).shuffle(sentences)
-            texts = [" ".join(sentences)]
+            texts = asides = [" ".join(sentences)]
             self.questions = [case["request"]["messages"][-1]["content"] for case in cases[:5]]
         else:
             texts = [(Path(__file__).parent / "data/opticks.txt").read_text(), topics["types"], topics["execmodel"]]
+            asides = [topics["debugger"], topics["formatstrings"]]
             self.questions = [
                 "Summarise my last passage.",
                 "What is the main topic above?",
                 "Go on with the last passage.",
             ]
-        self.corpora = [self.model.tokenizer.encode(" ".join(text.split()), parse_special=False) for text in texts]
+        self.texts, self.asides = ([self.encode(" ".join(text.split())) for text in group] for group in (texts, asides))
 
     def empty_cache(self) -> None:
         sizes = {"pages": self.plan.pages, "job_states": self.plan.states, "extra_states": self.plan.checkpoints}
@@ -84,9 +86,9 @@ class Lab:
     def encode(self, text: str) -> Tokens:
         return self.model.tokenizer.encode(text, parse_special=True)
 
-    def message(self, role: str, length: int, rng: random.Random, opening: str = "") -> Tokens:
+    def message(self, role: str, length: int, rng: random.Random, opening: str = "", *, aside: bool = False) -> Tokens:
         start, end = self.encode(f"<|im_start|>{role}\n{opening}"), self.encode("<|im_end|>\n")
-        corpus = rng.choice(self.corpora)
+        corpus = rng.choice(self.asides if aside else self.texts)
         first = rng.randrange(len(corpus) - length)
         return start + corpus[first : first + length - len(start) - len(end)] + end
 
@@ -128,8 +130,8 @@ class Lab:
 
 
 def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tuple[Tokens, Tokens]]:
-    def text(length: int, role: str = "user") -> Tokens:
-        return lab.message(role, length, rng)
+    def text(length: int) -> Tokens:
+        return lab.message("assistant", length, rng, aside=True)
 
     def pair(*parts: tuple[Tokens, Tokens]) -> tuple[Tokens, Tokens]:
         question = lab.question(rng.choice(lab.questions))
@@ -137,7 +139,7 @@ def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tupl
         return old, new
 
     def kept(length: int) -> tuple[Tokens, Tokens]:
-        return (tokens := text(length, "assistant")), tokens
+        return (tokens := lab.message("user", length, rng)), tokens
 
     return {
         "replace": pair((text(200), text(72)), kept(400), kept(380)),
@@ -170,8 +172,11 @@ def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run,
 
 def chain(lab: Lab, system: Tokens, seed: int) -> tuple[Run, Run]:
     rng = random.Random(f"chain {seed}")
-    rest = lab.message("assistant", 780, rng) + lab.question(rng.choice(lab.questions))
-    prompts = [system + lab.message("user", rng.randrange(40, 120), rng) + rest for _ in range(CHAINED_EDITS + 1)]
+    rest = lab.message("user", 780, rng) + lab.question(rng.choice(lab.questions))
+    prompts = [
+        system + lab.message("assistant", rng.randrange(40, 120), rng, aside=True) + rest
+        for _ in range(CHAINED_EDITS + 1)
+    ]
     lab.empty_cache()
     lab.run(prompts[0], [])
     for prompt in prompts[1:-1]:

@@ -82,7 +82,7 @@ async function submit(earlier, question) {
 
 function messagesOf({ question, reply }) {
   const { thought, answer } = partsOf(reply);
-  // With its thought, the reply is the very text that the worker has cached.
+  // Where the template keeps the thought, the reply is then the very text that the worker has cached.
   return [{ role: "user", content: question }, { role: "assistant", content: answer, reasoning_content: thought || null }];
 }
 

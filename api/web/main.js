@@ -11,8 +11,8 @@ function setUpControls() {
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
     const question = draft.value;
-    if (question.trim()) chat.ask(question, () => draft.value === question && (draft.value = ""));
     draft.focus();
+    if (question.trim()) chat.ask(question, () => draft.value === question && (draft.value = ""));
   };
   draft.onkeydown = (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

@@ -53,14 +53,14 @@ def test_a_chat_folds_the_thought_and_reuses_the_cache(visit, sapling):
     page = visit(sapling.url)
     expect(page.locator("[name=top_k]")).to_have_attribute("placeholder", "40")
     set_field(page, "temperature", "0")
-    say(page, "Tell a story about a otter.")
+    say(page, "Count from 3 to 30.")
     finished(page)
-    expect(last(page, ".answer")).to_contain_text("otter")
+    expect(last(page, ".answer")).to_contain_text("29, 30")
     expect(last(page, ".answer")).not_to_contain_text("think>")
     say(page, "What is the capital of Peru?")
     expect(page.locator(".assistant")).to_have_count(2)
     finished(page)
-    assert int(re.search(r"(\d+) cached", last(page, ".figures").inner_text())[1]) > 30
+    assert int(re.search(r"(\d+) cached", last(page, ".figures").inner_text())[1]) == 14  # up to the stripped thought
     expect(page.locator("#fleet-view")).to_contain_text(re.compile(r"of 2 slots.*default100%", re.S))
 
 
