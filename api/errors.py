@@ -63,11 +63,12 @@ def job_error(failure: Failed) -> ApiError:
 
 
 def prompt_too_long(tokens: int, context_limit: int, *, exact: bool = True) -> ApiError:
-    # LangChain and LiteLLM recognise an overflow by the first four words.
+    # Clients recognise an overflow by its words: LangChain by the first four, LiteLLM by those before the limit.
     count = f"{tokens}" if exact else f"at least {tokens}"
     return ApiError(
         400,
-        f"prompt is too long: it has {count} tokens, and prompt and reply together may have {context_limit}",
+        f"prompt is too long: it has {count} tokens, and this model's maximum context length is {context_limit}, "
+        "prompt and reply together",
         type="exceed_context_size_error",
         n_prompt_tokens=tokens,
         n_ctx=context_limit,
