@@ -1,0 +1,8 @@
+# Ternary Bonsai 2 27B, on workers of 8 CPUs.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: bonsaiq
+resources:
+  - ../../base
+components:
+  - ../../components/bonsai-27b

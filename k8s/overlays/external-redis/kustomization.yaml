@@ -1,0 +1,8 @@
+# A Redis of your own.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: bonsaiq
+resources:
+  - ../../base
+components:
+  - ../../components/external-redis

@@ -1,0 +1,8 @@
+# Scraping, alerts and dashboards.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: bonsaiq
+resources:
+  - ../../base
+components:
+  - ../../components/prometheus-operator
