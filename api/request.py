@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation, model_validator
 
 from bonsaiq.api.body import Fields, Integer, JsonObject
 from bonsaiq.api.constraints import ConstraintFields
@@ -23,6 +23,7 @@ MAX_DEADLINE_S = 30 * 24 * 3600
 
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_OnePrompt = str | list[int | str]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 _USE_OUR_CONSTRAINTS = "send `grammar`, `json_schema` or `regex`"
@@ -160,7 +161,8 @@ class GenerationRequest(SettingFields):
 class PromptRequest(GenerationRequest):
     """A request whose client writes the whole prompt."""
 
-    prompt: Any
+    # Checked against the model, in `raw_prompts`.
+    prompt: SkipValidation[_OnePrompt | list[_OnePrompt]]
 
     def plan(self, model: ServedModel, **fields: Any) -> Plan:
         prompts = raw_prompts(model, self.prompt)

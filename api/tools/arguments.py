@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from bonsaiq.api.body import JsonObject
+from bonsaiq.grammar.schema import charsets
 from bonsaiq.grammar.schema.form import Form, Literals, Member, Members, Option, Rule, String
 from bonsaiq.grammar.schema.lark import print_pattern, print_schema
 from bonsaiq.grammar.schema.limits import Budget
@@ -41,7 +42,23 @@ def literal(text: str) -> str:
 
 
 def text_without(regexes: Regexes, marker: str) -> Regex:
-    return regexes.negate(regexes.seq(regexes.anything, regexes.text(marker), regexes.anything))
+    """For a marker whose first character comes only once in it.
+
+    Spelled without a negation: beside a large `maxLength`, llguidance would run out of work proving one empty.
+    """
+    first = marker[0]
+
+    def other_than(chars: str) -> Regex:
+        return regexes.chars(charsets.invert(charsets.of(chars)))
+
+    plain = regexes.repeat(other_than(first), 0, None)
+    false_starts = regexes.alt(
+        regexes.seq(
+            regexes.text(marker[:length]), regexes.optional(regexes.seq(other_than(first + marker[length]), plain))
+        )
+        for length in range(1, len(marker))
+    )
+    return regexes.seq(plain, regexes.repeat(false_starts, 0, None))
 
 
 def json_arguments(schema: JsonObject, name: str, budget: Budget) -> Arguments:

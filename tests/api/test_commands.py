@@ -90,7 +90,11 @@ def test_a_file_saved_on_windows(api, files):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"prompt": "a"}\n'.encode("utf-16"), "save it as UTF-8"), (b'\n[\n {"prompt": "a"}\n]', "JSON array"), (b"\n", "no requests")],
+    [
+        ('{"prompt": "a"}\n'.encode("utf-16"), "save it as UTF-8"),
+        (b'\n[\n {"prompt": "a"}\n]', "JSON array"),
+        (b"\n", "no requests"),
+    ],
 )
 def test_a_file_that_is_not_jsonl(api, files, content, cause):
     files[0].write_bytes(content)

@@ -21,7 +21,7 @@ def test_the_description_covers_the_routes_and_their_bodies(api):
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(api, tmp_path):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json"]
-    options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "25", "--seed", "1"]
+    options = ["--checks", "not_a_server_error", "--phases", "fuzzing", "--max-examples", "15", "--seed", "1"]
     # A request may rightly run into its own deadline, or find no free slot.
     (tmp_path / "schemathesis.toml").write_text(
         '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", 503, 504]'

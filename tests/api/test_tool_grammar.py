@@ -13,7 +13,7 @@ from bonsaiq.api.tools.offer import CallSyntax, Tool, ToolOffer, read_arguments
 from bonsaiq.api.tools.parser import CallParser
 from bonsaiq.grammar.schema.engine import TextMatcher, make_matcher, make_vocabulary
 from bonsaiq.protocol.errors import InvalidRequest
-from tests.api.served import REFERENCE
+from tests.api.served import IM_END, REFERENCE, served
 
 XML, JSON = CallSyntax.XML, CallSyntax.JSON
 WEATHER = Tool.parse(REFERENCE[6]["request"]["tools"][0]["function"])
@@ -132,6 +132,17 @@ def test_a_string_argument_is_kept_byte_for_byte(text):
 )
 def test_what_breaks_the_schema_is_not_admitted(syntax, answer):
     assert not admits(GRAMMARS[syntax], answer)
+
+
+def test_a_string_with_a_large_length_limit_can_end():
+    tool = Tool(name="write", parameters={"properties": {"text": {"type": "string", "maxLength": 100_000}}})
+    tokenizer = served().tokenizer
+    vocabulary = make_vocabulary(tokenizer.pieces, tokenizer.control_tokens, [IM_END])
+    matcher = make_matcher(vocabulary, grammar_of(tools=[tool]).source.text)
+    for token in tokenizer.encode(xml("write", text="a\n</par\n\n<b"), parse_special=False):
+        matcher.compute_bitmask()
+        assert matcher.consume_token(token), matcher.get_error()
+    assert matcher.is_accepting()
 
 
 def test_tool_choice():
