@@ -125,6 +125,18 @@ async def test_a_draining_worker_hands_over_only_what_another_can_go_on_with(ser
     assert (await queue.status("ann", unstarted)).status == "queued"
 
 
+async def test_the_last_worker_empties_the_queue_if_the_new_version_cannot(server, queue, submit):
+    old = LockstepWorker(server.url)
+    ids = await submit("ann", *[generation(3, prompt_tokens=100)] * 5)
+    LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
+    old.member.register(draining=True)
+    old.exchange("resumable")
+    while old.slots.busy:
+        old.slots.step()
+        old.exchange("resumable")
+    assert [(await queue.status("ann", job_id)).status for job_id in ids] == ["finished"] * 5
+
+
 async def test_only_unstarted_jobs_that_fit_move_to_a_new_version(server, queue, submit):
     old = LockstepWorker(server.url, slots=1)
     begun, first, second, too_large = await submit("ann", *[generation(size) for size in (9, 9, 9, 500)])

@@ -42,10 +42,30 @@ local function emit(job, report)
   end
 end
 
+-- For a draining worker: the largest ready context of its own version and of those to which a job can move, and
+-- whether another version has taken over the model's name.
+local peer_context, heir_context, superseded = -1, -1, false
+if worker.draining then
+  peer_context = ready_context(worker.model) or -1
+  local model = load_record('models', worker.model)
+  for _, other in ipairs(model and load_records('models') or {}) do
+    local context = other.name == model.name and other.fingerprint ~= worker.model and ready_context(other.fingerprint)
+    superseded = superseded or context and true
+    if context and other.family == model.family then
+      heir_context = math.max(heir_context, context)
+    end
+  end
+end
+
+-- Whether the job would wait in vain once this worker has gone. A reply that has begun can end on no other version,
+-- and a new version may read prompts differently.
+local function stranded(job)
+  local need = count(call('HGET', job.key, 'need'))
+  return need > peer_context and (job.tokens > 0 or superseded and need > heir_context)
+end
+
 local function can_hand_over(job)
-  return args.hand_over == 'all'
-    or args.hand_over == 'resumable'
-    and (job.tokens == 0 or (ready_context(worker.model) or -1) >= count(call('HGET', job.key, 'need')))
+  return args.hand_over == 'all' or args.hand_over == 'resumable' and not stranded(job)
 end
 
 local running, parked, served = {}, {}, {}

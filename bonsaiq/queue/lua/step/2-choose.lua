@@ -44,6 +44,9 @@ local function appraise(job)
   if count(f[1]) > worker.context_limit or runs_alone(job) and takes_jobs(f[3]) and #running + #parked > 0 then
     return nil
   end
+  if worker.draining then
+    return stranded(job) and math.huge or nil
+  end
   local here = warm_blocks(worker.name, f[4] or '', 0)
   local saved = takes_jobs(f[5]) and here - count(f[6]) or here
   if saved < 0 and waits_for_its_cache(job, f[5], -saved) then
@@ -133,7 +136,7 @@ local function may_resume(job)
   return not at_slot_cap(load_tenant(job.queue.tenant))
 end
 
-local taking = not worker.draining and not args.hand_over
+local taking = args.hand_over ~= 'all' and (superseded or not worker.draining)
 
 local function next_of_class(background)
   local ceiling
@@ -158,18 +161,16 @@ local function next_of_class(background)
   end
 end
 
--- A reply that has begun can end on no other version of the model, so the last worker of a version sees it through.
-local function next_orphan()
+-- For a draining worker. These do not wait for their tenant's turn or limits, since the worker cannot stay for that.
+local function next_begun()
   for _, id in ipairs(call('SRANDMEMBER', own('begun', worker.model), JOBS_SCANNED)) do
     local job = load_job(id)
-    local need = job and count(call('HGET', job.key, 'need'))
-    if job and not settle(job).ended and need <= worker.context_limit and need > (ready_context(worker.model) or -1)
-      and (not runs_alone(job) or #running + #parked == 0) then
+    if job and not settle(job).ended and appraise(job) and (not runs_alone(job) or #running + #parked == 0) then
       return job
     end
   end
 end
 
 local function next_job()
-  return next_of_class(false) or next_of_class(true) or worker.draining and args.hand_over ~= 'all' and next_orphan()
+  return worker.draining and args.hand_over ~= 'all' and next_begun() or next_of_class(false) or next_of_class(true)
 end

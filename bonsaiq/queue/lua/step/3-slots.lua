@@ -106,7 +106,7 @@ end
 while #running == worker.slots and not isolated() and preempt() do
 end
 
-local room = taking and not isolated() and worker.slots - #running or 0
+local room = taking and not worker.draining and not isolated() and worker.slots - #running or 0
 if room > 0 then
   call('ZADD', free_key, room, worker.name)
 else
