@@ -7,7 +7,9 @@ from typing import Self
 
 import numpy as np
 
+from bonsaiq.protocol.constraint import ConstraintSource, GbnfSource
 from bonsaiq.protocol.generation import MAX_GAP_NEWLINES, Reasoning
+from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.constraints.base import Constraint, Mask
 
 
@@ -20,6 +22,21 @@ class GateTokens:
             self.all_but_end[token // 32] &= ~np.uint32(1 << token % 32)
         # The tokens that are only newlines, and how many.
         self.newlines = {token: len(piece) for token, piece in enumerate(pieces) if piece and not piece.strip(b"\n")}
+
+
+def wakes_on_thought(source: ConstraintSource, reasoning: Reasoning, tokenizer: Tokenizer) -> bool:
+    """Whether a lazy grammar's trigger names a tag of the thought. Behind a gate, it could never fire."""
+    if not isinstance(source, GbnfSource):
+        return False
+    tags = [token for token in (reasoning.start_token, reasoning.end_token) if token is not None]
+    for trigger in source.triggers:
+        if isinstance(trigger.value, int):
+            if trigger.value in tags:
+                return True
+        # A pattern may escape the tag's signs, as in <\/think>.
+        elif any(tokenizer.decode((tag,)) in trigger.value.replace("\\", "") for tag in tags):
+            return True
+    return False
 
 
 class _Phase(enum.Enum):

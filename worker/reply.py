@@ -12,7 +12,7 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.text.detokenizer import Detokenizer
 from bonsaiq.text.stops import StopStrings
 from bonsaiq.text.tokenizer import Tokenizer
-from bonsaiq.worker.answer_gate import AnswerGate, GateTokens
+from bonsaiq.worker.answer_gate import AnswerGate, GateTokens, wakes_on_thought
 from bonsaiq.worker.constraints.factory import ConstraintFactory
 from bonsaiq.worker.samplers import SamplerFactory
 from bonsaiq.worker.thought_budget import ThoughtBudget
@@ -69,6 +69,8 @@ class Reply:
             self.sampler.accept(generation.prompt)
             self._gate = None
             if generation.constraint is not None:
+                if reasoning is not None and wakes_on_thought(generation.constraint, reasoning, tools.tokenizer):
+                    reasoning = None
                 constraint = tools.constraints.create(generation.constraint, tenant)
                 self._gate = owned.enter_context(closing(AnswerGate(constraint, reasoning, tools.gate_tokens)))
             self._owned = owned.pop_all()

@@ -13,7 +13,7 @@ import pytest
 
 from bonsaiq.models.load import load_model
 from bonsaiq.native.handle import Handle, live_handles
-from bonsaiq.protocol.constraint import GbnfSource
+from bonsaiq.protocol.constraint import GbnfSource, Trigger
 from bonsaiq.protocol.events import Progress, Tokens
 from bonsaiq.protocol.generation import Reasoning
 from bonsaiq.worker.constraints.factory import ConstraintFactory
@@ -190,6 +190,22 @@ def test_a_constraint_binds_the_answer_and_nothing_ends_the_reply_before_it(driv
     yes = GbnfSource(text='root ::= "Yes"')
     log = driver.run(generation(STORY, 60, temperature=0, constraint=yes, reasoning=THOUGHT_OPEN, **pressure))
     assert (log.text, log[-1].reason) == ("The story needs a fox and a tree.\n</think>\n\nYes", "eos")
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [("token", END_THINK), ("word", "</think>"), ("pattern", r"<\/think>"), ("pattern_full", r"[\s\S]*(</think>)")],
+)
+def test_a_trigger_that_names_the_end_of_the_thought_fires(driver, kind, value):
+    lazy = GbnfSource(text='root ::= "</think>\\nYes"', triggers=(Trigger(kind=kind, value=value),))
+    log = driver.run(generation(STORY, 60, temperature=0, constraint=lazy, reasoning=THOUGHT_OPEN))
+    assert (log.text, log[-1].reason) == ("The story needs a fox and a tree.\n</think>\nYes", "eos")
+
+
+def test_other_triggers_sleep_through_the_thought(driver):
+    lazy = GbnfSource(text='root ::= "tree!"', triggers=(Trigger(kind="word", value="tree"),))
+    log = driver.run(generation(STORY, 60, temperature=0, constraint=lazy, reasoning=THOUGHT_OPEN))
+    assert log.text.startswith("The story needs a fox and a tree.\n</think>") and log.text.endswith("tree!")
 
 
 def test_the_gap_before_the_answer_is_bounded(driver):
