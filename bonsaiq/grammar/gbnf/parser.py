@@ -10,7 +10,9 @@ from bonsaiq.grammar.gbnf.tree import CharSet, Choice, Grammar, Item, Repeat, Ru
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_BYTES = 1 << 20
-MAX_PARTS = 100_000  # names, literals, operators, brackets, escapes and members of sets
+# Names, literals, repeats, brackets, escapes and members of sets. The API parses a grammar, the worker parses and
+# compiles it, and only its first mask can meet the work limit: at this size, all that fits in a second.
+MAX_PARTS = 50_000
 MAX_DEPTH = 100  # groups and repeats inside one another
 # llama.cpp's limit on repeats. It is part of the dialect: an upper bound above it means "no upper bound".
 REPEAT_THRESHOLD = 2000
@@ -105,8 +107,9 @@ class _Parser:
             self.skip(_BLANK_LINES if line_may_break or len(groups) > 1 else _BLANKS)
             if not (part := _PART.match(self.text, self.at)):
                 raise self.unexpected("an item", groups[-1] if len(groups) > 1 else None)
-            self.count(1)
             line_may_break = part[0] == "|"
+            # Long lists of words are the large grammars that people write, so a word and its bar count once.
+            self.count(0 if line_may_break and groups[-1].items else 1)
             if part.lastgroup == "end":
                 if len(groups) > 1:
                     raise GrammarError(self.text, groups[-1].offset, "this `(` is never closed")
@@ -204,6 +207,8 @@ class _Parser:
             return self.error(cause, "only spaces and tabs separate items; this one may have come with pasted text")
         if rest.startswith(("//", "/*", ";")):
             return self.error(cause, "a rule ends with its line, and a comment starts with #")
+        if rest[0] == "{" and not self.parts:
+            return self.error(cause, "a JSON Schema goes in `json_schema`, or in a file whose name ends in .json")
         if wanted != "an item":
             return self.error(cause, _RULE_END)
         if rest == "::=":

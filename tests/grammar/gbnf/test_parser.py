@@ -181,6 +181,7 @@ def test_a_start_rule_that_is_no_name(root):
 PAST_A_LIMIT = {
     "bytes": ('root ::= "' + "é" * (MAX_BYTES // 2) + '"', "larger than the limit"),
     "items": ("root ::= " + ". " * MAX_PARTS, "parts"),
+    "bars": ("root ::= " + "|" * MAX_PARTS, "parts"),
     "escapes": ('root ::= "' + "\\n" * MAX_PARTS + '"', "parts"),
     "members": ("root ::= [" + "ab" * MAX_PARTS + "]", "parts"),
     "open groups": ("root ::= " + "(" * 100_000, "nest deeper"),
@@ -194,6 +195,16 @@ def test_past_a_limit(name):
     text, said = PAST_A_LIMIT[name]
     with pytest.raises(InvalidRequest, match=said):
         parse(text)
+
+
+def test_a_json_schema_is_sent_to_its_own_field():
+    with pytest.raises(GrammarError, match="a JSON Schema goes in `json_schema`"):
+        parse('{"type": "object"}')
+
+
+def test_each_word_of_a_list_is_one_part():
+    words = parse("root ::= " + " | ".join(f'"w{n}"' for n in range(49_000)))
+    assert first_mismatch(words, b"w48999") is None
 
 
 def test_the_deepest_nesting_and_a_long_chain_of_rules_work():
