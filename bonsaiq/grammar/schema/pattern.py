@@ -284,8 +284,8 @@ class _Parser:
         if char in "dwsDWSpP":
             chars = _CLASSES.get(char.lower()) or self._property()
             return charsets.invert(chars) if char.isupper() else chars
-        if char in "xu":
-            point = self._hexadecimal(2 if char == "x" else 4)
+        if char in "xuU":
+            point = self._hexadecimal({"x": 2, "u": 4, "U": 8}[char])
             if 0xD800 <= point < 0xDC00 and self._pattern[self._at : self._at + 3].lower() == r"\ud":
                 self._at += 2
                 if (second := self._hexadecimal(4)) < 0xDC00:

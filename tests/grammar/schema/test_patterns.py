@@ -65,6 +65,7 @@ def test_a_regex_matches_the_whole_reply():
         (r"\p{Lu}\p{Script=Greek}\PL", "Éα1", "éα1"),
         ("(?i)yes|[^n]é", "YeS", "NÉ"),
         ("(?s:.).", "\na", "\n\n"),
+        (r"[\U0001F600-\U0001F64F]+", "😀🙏", "😀a"),
         (r"(?P<n>\x41)\u{1F600}\ud83d\ude00\Z", "A😀😀", "A😀"),
         (r"[\w-.]{a}/", "-{a}/", ",{a}/"),
         ("((?!ab).)*", "ba", "bab"),
