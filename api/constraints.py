@@ -32,6 +32,7 @@ Schema = Annotated[JsonObject | None, BeforeValidator(_schema)]
 
 class NamedSchema(Fields):
     schema_: Schema = Field(None, validation_alias="schema")
+    strict: bool = False
 
 
 class ResponseFormat(NamedSchema):
@@ -40,6 +41,9 @@ class ResponseFormat(NamedSchema):
 
     def answer_schema(self) -> JsonObject | None:
         return self.json_schema.schema_ or self.schema_ or (_ANY_OBJECT if self.type == "json_object" else None)
+
+    def is_strict(self) -> bool:
+        return self.strict or self.json_schema.strict
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -102,7 +106,9 @@ class ConstraintFields(Fields):
                 source = GbnfSource(text=self.grammar, root=self.grammar_root or "root", triggers=triggers)
                 check_source(source, model.tokenizer)
                 return source
-            return regex_source(self.regex) if self.regex else schema_source(self.answer_schema())
+            if self.regex:
+                return regex_source(self.regex)
+            return schema_source(self.answer_schema(), strict=self.response_format.is_strict())
 
 
 @contextmanager

@@ -105,9 +105,14 @@ class Thinking(Fields):
     budget_tokens: Integer | None = Field(None, ge=0, lt=2**31)
 
 
+class OutputFormat(ResponseFormat):
+    # This dialect has no such switch, and its clients expect no keys but their own.
+    strict: bool = True
+
+
 class OutputConfig(Fields):
     effort: Effort | None = None
-    format: ResponseFormat | None = None
+    format: OutputFormat | None = None
 
 
 class Metadata(Fields):
@@ -121,7 +126,7 @@ class MessagesRequest(ConversationRequest):
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
-    output_format: ResponseFormat | None = None
+    output_format: OutputFormat | None = None
     metadata: Metadata = Metadata()
     n: Integer = Field(1, ge=1, le=1)
 

@@ -72,7 +72,8 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
             raise InvalidRequest("tools: they can go with a JSON Schema, but not with a `grammar` or a `regex`")
 
         marks = model.text.call_tokens
-        if calls := call_grammar(offer, model.template().call_syntax, self.answer_schema()):
+        strict = self.response_format.is_strict()
+        if calls := call_grammar(offer, model.template().call_syntax, self.answer_schema(), strict_answer=strict):
             return Plan(self.generations(model, prompts, calls.source, verbatim=marks), calls)
         request = self
         if offer.tools and marks:

@@ -61,22 +61,23 @@ def text_without(regexes: Regexes, marker: str) -> Regex:
     return regexes.seq(plain, regexes.repeat(false_starts, 0, None))
 
 
-def json_arguments(schema: JsonObject, name: str, budget: Budget) -> Arguments:
-    form = normalise(schema, budget)
+def json_arguments(schema: JsonObject, name: str, budget: Budget, strict: bool) -> Arguments:
+    form = normalise(schema, budget, strict=strict)
     return Arguments(_print(form, form.root, [*_objects(form, schema)], name))
 
 
-def xml_arguments(schema: JsonObject, name: str, budget: Budget) -> Arguments:
-    """Parameters in any order, each at most once, and then the end of the function."""
-    form = normalise(schema, budget)
+def xml_arguments(schema: JsonObject, name: str, budget: Budget, strict: bool) -> Arguments:
+    """Parameters, each at most once and in any order unless `strict`, and then the end of the function."""
+    form = normalise(schema, budget, strict=strict)
     kinds: dict[str | None, ValueKind] = {}
     starts, rules = [], []
     for number, option in enumerate(_objects(form, schema)):
-        members = sorted(option.members, key=lambda member: not member.required)
+        members = option.members if strict else sorted(option.members, key=lambda member: not member.required)
         _check_xml(option)
         step = f"{name}_{number}"
         required = sum(member.required for member in members)
         choices = [literal(FUNCTION_END) + (f" %if is_ones([0:{required}])" if required else "")]
+        in_order = []
         for bit, member in enumerate(members):
             rule = f"{step}_{bit}"
             kind, value_rules = _xml_value(form, member.value, f"{rule}_value")
@@ -84,6 +85,11 @@ def xml_arguments(schema: JsonObject, name: str, budget: Budget) -> Arguments:
             rules += [_xml_key(form.regexes, member, option, f"{rule}_key"), value_rules]
             once = f"set_bit({bit}) %if bit_clear({bit})" if isinstance(member.key, str) else "_"
             choices.append(f"{rule}_key {rule}_value {step}::{once}")
+            counts = ("?", "") if isinstance(member.key, str) else ("*", "+")
+            in_order.append(f"({rule}_key {rule}_value){counts[member.required]}")
+        if strict:
+            starts.append(" ".join([*in_order, literal(FUNCTION_END)]))
+            continue
         # The last choice is never taken: llguidance 1.9.1 inlines a rule that has only one, and loses its parameter.
         rules.append(f"{step}::_: " + "\n  | ".join([*choices, f"{step}::_ %if lt(_, 0)"]) + "\n")
         starts.append(f"{step}::0x0")
@@ -107,7 +113,7 @@ def _objects(form: Form, schema: JsonObject) -> list[Members]:
 
 
 def _print(form: Form, like: Rule, options: list[Option], name: str) -> str:
-    return print_schema(Form(replace(like, options=options), form.regexes), name)
+    return print_schema(replace(form, root=replace(like, options=options)), name)
 
 
 def _check_xml(option: Members) -> None:

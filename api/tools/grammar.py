@@ -38,7 +38,9 @@ class CallGrammar:
     has_preamble: bool
 
 
-def call_grammar(offer: ToolOffer, syntax: CallSyntax, answer_schema: JsonObject | None) -> CallGrammar | None:
+def call_grammar(
+    offer: ToolOffer, syntax: CallSyntax, answer_schema: JsonObject | None, *, strict_answer: bool = False
+) -> CallGrammar | None:
     """With `answer_schema`, a reply is either calls or an answer that fits it."""
     if not (tools := offer.callable_tools()):
         return None
@@ -61,7 +63,7 @@ def call_grammar(offer: ToolOffer, syntax: CallSyntax, answer_schema: JsonObject
         rules.append(print_pattern(regexes, regexes.seq(text, regexes.text(CALL_START)), "preamble"))
         start = "answer? | preamble calls"
     elif offer.choice == "auto":
-        rules.append(schema_rules(answer_schema, "answer"))
+        rules.append(schema_rules(answer_schema, "answer", strict=strict_answer))
         start = f"answer | {literal(CALL_START)} calls"
     else:
         start = f"{literal(CALL_START)} calls"
@@ -69,7 +71,7 @@ def call_grammar(offer: ToolOffer, syntax: CallSyntax, answer_schema: JsonObject
 
 
 class _Compiler:
-    def __init__(self, build: Callable[[JsonObject, str, Budget], Arguments]) -> None:
+    def __init__(self, build: Callable[[JsonObject, str, Budget, bool], Arguments]) -> None:
         self._build = build
         self._steps = 0
 
@@ -77,21 +79,21 @@ class _Compiler:
         """A strict tool is enforced whole or refused. Any other is enforced as far as it can be."""
         schema = tool.parameters or _NO_PARAMETERS
         try:
-            return self._attempt(schema, name)
+            return self._attempt(schema, name, tool.strict)
         except InvalidRequest as error:
             if tool.strict:
                 raise InvalidRequest(f"tools: the strict tool {tool.name}: {error}") from None
         for looser in self._loosened(schema):
             with contextlib.suppress(InvalidRequest):
                 return self._attempt(looser, name)
-        return self._build({"type": "object"}, name, Budget())
+        return self._build({"type": "object"}, name, Budget(), False)
 
-    def _attempt(self, schema: JsonObject, name: str) -> Arguments:
+    def _attempt(self, schema: JsonObject, name: str, strict: bool = False) -> Arguments:
         if self._steps > MAX_TOTAL_STEPS:
             raise InvalidRequest(f"the schemas together take more than {MAX_TOTAL_STEPS:,} steps to compile")
         budget = Budget()
         try:
-            return self._build(schema, name, budget)
+            return self._build(schema, name, budget, strict)
         except (TooComplex, RecursionError) as error:
             raise InvalidRequest(f"its schema is too complex: {error}") from None
         finally:

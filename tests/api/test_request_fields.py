@@ -5,7 +5,9 @@ import json
 
 import pytest
 
+from bonsaiq.api.dialects.anthropic import MessagesRequest
 from bonsaiq.api.dialects.llama import LlamaRequest
+from bonsaiq.api.dialects.responses import ResponsesRequest
 from bonsaiq.grammar.schema.compile import regex_source, schema_source
 from bonsaiq.protocol.constraint import GbnfSource, Trigger
 from bonsaiq.protocol.generation import Reasoning
@@ -107,6 +109,20 @@ def test_logit_bias(bias, expected):
 @pytest.mark.parametrize("order", [["top_k", "tfs_z", "typical_p", "temp"], "kyt", "top-k; typ_p;temperature"])
 def test_the_order_of_samplers(order):
     assert generation_of(samplers=order).sampling.samplers == ("top_k", "typ_p", "temperature")
+
+
+def test_strict_reaches_the_grammar_from_every_dialect():
+    schema = {"properties": {"reasoning": {}, "answer": {}}}
+    flat = {"type": "json_schema", "schema": schema}
+    chat = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    strict = schema_source(schema, strict=True)
+    assert strict != schema_source(schema)
+    for request in [
+        LlamaRequest.parse({"prompt": "Hi", "response_format": chat}),
+        ResponsesRequest.parse({"input": "Hi", "text": {"format": flat | {"strict": True}}}),
+        MessagesRequest.parse({"messages": user("Hi"), "output_config": {"format": flat}}),
+    ]:
+        assert request.plan(served()).generations[0].constraint == strict
 
 
 def test_the_ways_to_send_a_schema():

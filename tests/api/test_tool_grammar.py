@@ -29,9 +29,9 @@ EDIT_SCHEMA = {
     "required": ["text", "path"],
     "$defs": {"span": {"type": "object", "properties": {"at": {"type": "boolean"}}, "additionalProperties": False}},
 }
-EDIT = Tool(name="edit", parameters=EDIT_SCHEMA, strict=True)
+EDIT = Tool(name="edit", parameters=EDIT_SCHEMA)
 NOW = Tool(name="now")
-NOTE = Tool(name="note", parameters={"type": "object", "additionalProperties": {"type": "integer"}})
+NOTE = Tool(name="note", parameters={"type": "object", "additionalProperties": {"type": "integer"}}, strict=True)
 TOOLS = [WEATHER, EDIT, NOW, NOTE]
 
 
@@ -62,6 +62,17 @@ def parse(grammar, parts):
                 calls.append([delta.call.name, ""])
             calls[delta.call.index][1] += delta.arguments
     return content + parser.flush(), [tuple(call) for call in calls]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_strict_tool_takes_its_arguments_in_the_order_of_its_schema(strict):
+    schema = {"properties": {"why": {"type": "integer"}, "how": {}, "what": {}}, "required": ["what", "why"]}
+    tools = [Tool(name="act", parameters=schema, strict=strict)]
+    for syntax, call in [(XML, xml), (JSON, lambda name, **values: hermes(name, json.dumps(values)))]:
+        grammar = grammar_of(syntax, tools)
+        assert admits(grammar, call("act", why=1, what=2)) and admits(grammar, call("act", why=1, how=3, what=2))
+        assert admits(grammar, call("act", what=2, why=1)) != strict
+        assert not admits(grammar, call("act", why=1))
 
 
 ODD_TEXT = ' \n"a"\\ </parameter> <tool_call>\n</function>\t盆\n'

@@ -14,17 +14,17 @@ from bonsaiq.protocol.constraint import LarkSource
 from bonsaiq.protocol.errors import InvalidRequest
 
 
-def schema_source(schema: object) -> LarkSource:
-    return lark_source("start: json\n" + schema_rules(schema, "json"), "JSON Schema")
+def schema_source(schema: object, *, strict: bool = False) -> LarkSource:
+    return lark_source("start: json\n" + schema_rules(schema, "json", strict=strict), "JSON Schema")
 
 
-def schema_rules(schema: object, name: str) -> str:
+def schema_rules(schema: object, name: str, *, strict: bool = False) -> str:
     """Lark rules for a larger grammar. The rule `name` matches one value, with no white space around it.
 
     `name` is lower case, without a double underscore; the rules of two names never collide.
     """
     with _refusing("JSON Schema"):
-        return lark.print_schema(normalise(schema), name)
+        return lark.print_schema(normalise(schema, strict=strict), name)
 
 
 def schema_gbnf(schema: object) -> str:

@@ -86,3 +86,5 @@ Option = Literals | Numeral | String | Items | Containing | Members | Subset
 class Form:
     root: Rule
     regexes: Regexes
+    # Keys keep the schema's order, and stray ones are left out.
+    strict: bool = False

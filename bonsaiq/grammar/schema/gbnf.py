@@ -2,13 +2,10 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from functools import cache
-from itertools import accumulate
 
 from bonsaiq.grammar.schema import charsets
 from bonsaiq.grammar.schema.charsets import CharSet
-from bonsaiq.grammar.schema.form import Form, Members, Rule, String
+from bonsaiq.grammar.schema.form import Form, Rule, String
 from bonsaiq.grammar.schema.limits import TooComplex
 from bonsaiq.grammar.schema.printer import MAX_INDENT, Entry, Expression, Printer, either, sequence
 from bonsaiq.grammar.schema.regex import Kind, Regex
@@ -62,7 +59,8 @@ def _wrap(body: str) -> str:
 
 class _GbnfPrinter(Printer):
     def __init__(self, form: Form) -> None:
-        super().__init__(form.regexes)
+        # GBNF has no "in any order", and "any other key" takes dozens of rules to say.
+        super().__init__(form.regexes, strict=True)
         self._root = form.root
         self._states = 0
 
@@ -145,57 +143,10 @@ class _GbnfPrinter(Printer):
                 raise
             raise option.keyword.unenforceable(f"together with the string's other conditions, {error}") from None
 
-    def members(self, option: Members, rule: Rule) -> str:
-        """Stray keys are left out: "any other key" takes dozens of rules to say."""
-        kept = tuple(member for member in option.members if not member.stray)
-        return super().members(replace(option, members=kept) if len(kept) >= max(option.low, 1) else option, rule)
-
     def free_key(self, keys: Regex, names: tuple[str, ...], rule: Rule) -> str:
         regexes = self.regexes
         taken = regexes.alt(regexes.text(name) for name in names if regexes.matches(keys, name))
         return self.string(String(regexes.both(keys, regexes.negate(taken)), None), f"{rule.name}-key")
 
     def entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
-        required = sum(entry.required for entry in entries)
-        if high is not None or low > required or not required:
-            return self.enclose(signs, self._chain(entries, low, high, rule), empty=low == required == 0)
-        # The first required entry is the one without a comma.
-        comma, first = self.mark(","), next(index for index, entry in enumerate(entries) if entry.required)
-        items = []
-        for index, (text, needed, repeats, _) in enumerate(entries):
-            with_comma = sequence(text, comma) if index < first else sequence(comma, text)
-            if index == first:
-                items.append(sequence(text, self.repeat(with_comma, 0, None if repeats else 0)))
-            else:
-                items.append(self.repeat(with_comma, int(needed), None if repeats else 1))
-        return self.enclose(signs, sequence(*items), empty=False)
-
-    def _chain(self, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
-        """A rule for each entry and count so far: write that entry or skip it, and go on."""
-        comma = self.mark(",")
-        required_from = [*accumulate((entry.required for entry in reversed(entries)), initial=0)][::-1]
-        low = 0 if low == 1 else low  # the chain never matches nothing
-
-        def can_write(index: int, count: int) -> bool:
-            enough = index < len(entries) and count + len(entries) - index >= low
-            return enough and (high is None or count + max(required_from[index], 1) <= high)
-
-        @cache
-        def start_at(index: int, count: int) -> str:
-            return self.later(f"{rule.name}-from-{index + 1}", lambda: body(index, count))
-
-        def body(index: int, count: int) -> str:
-            self.regexes.budget.spend(30)
-            text, required, repeats, _ = entries[index]
-            after = min(count + 1, low) if high is None else count + 1
-            options = []
-            if high is None or after + required_from[index + 1] <= high:
-                if repeats and (high is None or index == len(entries) - 1):
-                    text = sequence(text, self.repeat(sequence(comma, text), 0, high and high - after))
-                more = sequence(comma, start_at(index + 1, after)) if can_write(index + 1, after) else ""
-                options.append(sequence(text, self.repeat(more, int(after < low or required_from[index + 1] > 0), 1)))
-            if not required and can_write(index + 1, count):
-                options.append(start_at(index + 1, count))
-            return either(options)
-
-        return start_at(0, 0)
+        return self.ordered_entries(signs, entries, low, high, rule)

@@ -35,7 +35,7 @@ _MAX_STRAYS = 16  # in a row
 
 def print_schema(form: Form, name: str) -> str:
     """Rules of which `name` matches the schema. Every other name starts with it too."""
-    printer = _LarkPrinter(form.regexes, name)
+    printer = _LarkPrinter(form.regexes, name, strict=form.strict)
     return printer.text(printer.reference(form.root))
 
 
@@ -65,8 +65,8 @@ def _when(text: str, *conditions: str) -> str:
 
 
 class _LarkPrinter(Printer):
-    def __init__(self, regexes: Regexes, name: str) -> None:
-        super().__init__(regexes)
+    def __init__(self, regexes: Regexes, name: str, *, strict: bool = False) -> None:
+        super().__init__(regexes, strict=strict)
         self._name = name
         self._parametric_names: set[str] = set()
 

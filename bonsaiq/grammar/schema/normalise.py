@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from bonsaiq.grammar.schema.algebra import Unavailable, least_demanding
@@ -45,7 +46,7 @@ _MAX_LISTED = 256  # keys or integers that are spelled out one by one, so that n
 _MAX_WITNESS_CHOICES = 16
 
 
-def normalise(schema: object, budget: Budget | None = None) -> Form:
+def normalise(schema: object, budget: Budget | None = None, *, strict: bool = False) -> Form:
     """Raises InvalidRequest if `schema` is invalid, unsatisfiable, past a limit or not enforceable.
 
     Schemas that share a `budget` have one work limit between them.
@@ -56,7 +57,7 @@ def normalise(schema: object, budget: Budget | None = None) -> Form:
         document = Document(schema, budget)
     except TooComplex as error:
         raise InvalidRequest(f"JSON Schema is too complex: {error}") from None
-    return _Normaliser(document, Regexes(budget)).run()
+    return replace(_Normaliser(document, Regexes(budget)).run(), strict=strict)
 
 
 def json_text(value: Scalar) -> str:
@@ -85,6 +86,7 @@ class _Normaliser:
         self._doubts: dict[Rule, Doubt] = {}
 
     def run(self) -> Form:
+        self._reader.refuse_wrapper()
         place = self._root
         try:
             root = self._rule(self._reader.term(place))

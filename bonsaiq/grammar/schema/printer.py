@@ -4,7 +4,8 @@ import re
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from bonsaiq.grammar.schema import charsets
@@ -59,8 +60,9 @@ def either(options: Iterable[str]) -> str:
 class Printer(ABC):
     """A plain `str` is one item of a grammar, and the empty string is no item."""
 
-    def __init__(self, regexes: Regexes) -> None:
+    def __init__(self, regexes: Regexes, *, strict: bool) -> None:
         self.regexes = regexes
+        self._strict = strict
         self.bodies: dict[str, str] = {}
         self._numbers: Counter[str] = Counter()
         self._by_body: dict[tuple[str, bool], str] = {}
@@ -188,8 +190,12 @@ class Printer(ABC):
                 return self._entries("[]", [Entry(self.literal(text), False, False) for text in texts], low, high, rule)
 
     def members(self, option: Members, rule: Rule) -> str:
+        members = option.members
+        if self._strict:
+            wanted = tuple(member for member in members if not member.stray)
+            members = wanted if len(wanted) >= max(option.low, 1) else members
         entries = []
-        for member in option.members:
+        for member in members:
             key = member.key
             spelled = self.literal(json_text(key)) if isinstance(key, str) else self.free_key(key, option.names, rule)
             text = sequence(spelled, self.mark(":"), self.reference(member.value))
@@ -199,10 +205,56 @@ class Printer(ABC):
     def _entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
         self.regexes.budget.spend(25 * len(entries))
         if len(entries) > 1:
-            return self.entries(signs, entries, low, high, rule)
+            spell = self.ordered_entries if self._strict and signs == "{}" else self.entries
+            return spell(signs, entries, low, high, rule)
         text, required, repeats, _ = entries[0] if entries else Entry("", False, False)
         more = self.repeat(sequence(self.mark(","), text), 0, high and high - 1) if repeats else ""
         return self.enclose(signs, sequence(text, more), empty=not (low or required))
+
+    def ordered_entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
+        required = sum(entry.required for entry in entries)
+        if high is not None or low > required or not required:
+            return self.enclose(signs, self._chain(entries, low, high, rule), empty=low == required == 0)
+        # The first required entry is the one without a comma.
+        comma, first = self.mark(","), next(index for index, entry in enumerate(entries) if entry.required)
+        items = []
+        for index, (text, needed, repeats, _) in enumerate(entries):
+            with_comma = sequence(text, comma) if index < first else sequence(comma, text)
+            if index == first:
+                items.append(sequence(text, self.repeat(with_comma, 0, None if repeats else 0)))
+            else:
+                items.append(self.repeat(with_comma, int(needed), None if repeats else 1))
+        return self.enclose(signs, sequence(*items), empty=False)
+
+    def _chain(self, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
+        """A rule for each entry and count so far: write that entry or skip it, and go on."""
+        comma = self.mark(",")
+        required_from = [*accumulate((entry.required for entry in reversed(entries)), initial=0)][::-1]
+        low = 0 if low == 1 else low  # the chain never matches nothing
+
+        def can_write(index: int, count: int) -> bool:
+            enough = index < len(entries) and count + len(entries) - index >= low
+            return enough and (high is None or count + max(required_from[index], 1) <= high)
+
+        @cache
+        def start_at(index: int, count: int) -> str:
+            return self.later(f"{rule.name}-from-{index + 1}", lambda: body(index, count))
+
+        def body(index: int, count: int) -> str:
+            self.regexes.budget.spend(30)
+            text, required, repeats, _ = entries[index]
+            after = min(count + 1, low) if high is None else count + 1
+            options = []
+            if high is None or after + required_from[index + 1] <= high:
+                if repeats and (high is None or index == len(entries) - 1):
+                    text = sequence(text, self.repeat(sequence(comma, text), 0, high and high - after))
+                more = sequence(comma, start_at(index + 1, after)) if can_write(index + 1, after) else ""
+                options.append(sequence(text, self.repeat(more, int(after < low or required_from[index + 1] > 0), 1)))
+            if not required and can_write(index + 1, count):
+                options.append(start_at(index + 1, count))
+            return either(options)
+
+        return start_at(0, 0)
 
     def enclose(self, signs: str, inside: str, *, empty: bool) -> str:
         """Brackets around `inside`, or if they may be `empty` around nothing."""

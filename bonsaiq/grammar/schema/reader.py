@@ -18,6 +18,7 @@ _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
 _KEYWORDS = assertions.KEYWORDS.union(
     _REFERENCES, _DEPENDENCIES, _UNEVALUATED, ("const", "enum", "allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 )
+_WRAPPER_KEYS = ("schema", "json_schema", "parameters", "input_schema")
 _FIRST_DRAFT = {
     **dict.fromkeys(("const", "contains", "propertyNames"), 6),
     **dict.fromkeys(("if", "then", "else"), 7),
@@ -49,6 +50,14 @@ class Reader:
         self._of_source: dict[Source, Shapes] = {}
         self._of_term: dict[Term, Shapes] = {}
         self._open: set[Source | Term] = set()
+
+    def refuse_wrapper(self) -> None:
+        """An envelope such as {"name": ..., "schema": ...} is itself a valid schema, which would constrain nothing."""
+        root = self._document.root
+        if isinstance(root.value, dict) and _KEYWORDS.isdisjoint(root.value):
+            for key in _WRAPPER_KEYS:
+                if isinstance(root.value.get(key), dict):
+                    raise root.invalid(f"it has no keyword, so any value would do; send only what is under `{key}`")
 
     def term(self, place: Place) -> Term:
         """Bare references are followed, so that all uses of a definition share its rule."""

@@ -72,6 +72,12 @@ def test_what_is_no_schema_is_refused(schema):
     assert refusal(schema).startswith("JSON Schema")
 
 
+@pytest.mark.parametrize("key", ["schema", "json_schema", "parameters", "input_schema"])
+def test_an_envelope_is_not_taken_for_a_schema_of_any_value(key):
+    assert f"send only what is under `{key}`" in refusal({"name": "reply", key: {"type": "null"}})
+    assert schema_source({"type": "null", key: {"type": "string"}}) == schema_source({"type": "null"})
+
+
 def test_a_reference_is_never_fetched():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/schema.json"
