@@ -139,4 +139,5 @@ def _usage(stream: Stream) -> dict[str, int]:
 
 
 def _text_times(stream: Stream) -> list[float]:
-    return [at for at, event in stream.events for choice in event["choices"] if choice["delta"].get("content")]
+    deltas = [(at, choice["delta"]) for at, event in stream.events for choice in event["choices"]]
+    return [at for at, delta in deltas if delta.get("content") or delta.get("reasoning_content")]
