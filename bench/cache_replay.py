@@ -13,7 +13,7 @@ from bench.peers import Peers, add_peer_options
 from bench.servers import Json, Server, bonsaiq_server, llama_server
 
 PROSE = (Path(__file__).parent / "data/opticks.txt").read_text().split()
-CONTEXT, TURNS, KEPT_OUTPUTS = 4096, 10, 4
+CONTEXT, TURNS, KEPT_OUTPUTS = 4096, 5, 4
 
 
 def passage(index: int, words: int) -> str:

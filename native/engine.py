@@ -109,7 +109,7 @@ class Engine(Handle):
         return self._run(lib.bq_engine_step, spans)
 
     def draft(self, spans: Sequence[Span], *, chained: bool) -> NDArray[np.float32]:
-        """The MTP head's logits after one token per span, which follows the trunk's or, if `chained`, the last call's."""
+        """The MTP head's logits after one token per span. It follows the trunk's or, if `chained`, the last call's."""
         return self._run(lib.bq_engine_draft, spans, chained)
 
     def _run(self, function: Any, spans: Sequence[Span], *options: bool) -> NDArray[np.float32]:

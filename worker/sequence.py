@@ -134,7 +134,7 @@ class TokenSequence(Entry):
         return False
 
     def _will_reach(self, position: int) -> bool:
-        """Whether it is on its way to computing exactly up to `position`. If so, it will leave a checkpoint near there."""
+        """Whether it is on its way to computing exactly up to `position`. If so, it will checkpoint near there."""
         if not self._looked_up or self._moves or self.first_moved is not None or position > self.prompt_length:
             return False
         if self._store.recurrent:
@@ -178,7 +178,7 @@ class TokenSequence(Entry):
             store.states.touch(donor.checkpoints[position])
 
     def _splice(self) -> None:
-        """The state is loaded anew at each splice. Kept from the first, it would end on the last edit, not on this text."""
+        """Each splice loads a state. One kept from the first would end on the last edit, and not on this text."""
         store, move = self._store, self._moves.pop(0)
         if checkpoint := self._states_after.pop(move, None):
             if not checkpoint.holders:  # evicted meanwhile, so these tokens are computed after all

@@ -73,7 +73,7 @@ def test_markup_in_a_question_or_reply_stays_text(visit, sapling):
     expect(page.locator(".user")).to_have_text(MARKUP)
     # The path that unconstrained replies take.
     tags = page.evaluate(
-        "async (text) => (await import('./web/dom.js')).formatted(text).map((node) => [node.tagName, node.textContent ?? node])",
+        "async (text) => (await import('./web/dom.js')).formatted(text).map((n) => [n.tagName, n.textContent])",
         f"{MARKUP} `<i>` **<u>**\n```html\n{MARKUP}\n```",
     )
     assert [tag for tag in tags if tag[0]] == [["CODE", "<i>"], ["STRONG", "<u>"], ["PRE", MARKUP]]

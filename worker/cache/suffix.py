@@ -57,7 +57,8 @@ def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recu
 
 def plan_moves(old: TokenArray, new: TokenArray, start: int) -> list[Move]:
     """The longest stretches of old[start:] that stand, in the same order, in new[start:]."""
-    runs, chosen = _equal_runs(old[start:], new[start:]), []
+    runs = _equal_runs(old[start:], new[start:])
+    chosen: list[Move] = []
     while runs and len(chosen) < MOST_MOVES:
         longest = max(runs, key=lambda run: run.length)
         chosen.append(longest)
