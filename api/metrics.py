@@ -1,21 +1,32 @@
 """Prometheus metrics: what this process saw itself, and the whole fleet as Redis has it at the scrape."""
 
+import itertools
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import get_args
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+    generate_latest,
+)
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from bonsaiq.api.auth import account_of
-from bonsaiq.queue.records import ModelTotals, Snapshot
+from bonsaiq.queue.records import ModelTotals, Priority, Snapshot
 
 # A token takes milliseconds on a small model, and a prompt many minutes on a large one.
 _TOKEN_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _WAIT_BUCKETS_S = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, 1800, 3600)
 # Not a valid tenant name, so no real tenant hides behind it.
 _UNLISTED = "(other)"
+
+_Combine = Callable[[list[float]], float]
 
 
 class ReplyClock:
@@ -41,6 +52,7 @@ class ReplyClock:
 
 class Metrics:
     def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._registry = CollectorRegistry()
         ProcessCollector(namespace="bonsaiq", registry=self._registry)
         self._responses = Counter(
@@ -67,6 +79,8 @@ class Metrics:
 
 
 class _FleetCollector(Collector):
+    """Every replica reports the same figures, so a query takes their max."""
+
     def __init__(self, snapshot: Snapshot | None, listed_tenants: Collection[str]) -> None:
         self._snapshot = snapshot
         self._listed_tenants = listed_tenants
@@ -76,47 +90,89 @@ class _FleetCollector(Collector):
         yield GaugeMetricFamily("bonsaiq_redis_up", "Whether Redis answered this scrape.", value=fleet is not None)
         if fleet is None:
             return
-
-        def by_model(name: str, meaning: str, values: Iterable[tuple[str, float]]) -> Metric:
-            # A model with nothing to count reads 0, which a query cannot get from a missing series.
-            named = [(fleet.models.get(fingerprint, fingerprint), value) for fingerprint, value in values]
-            return _gauge(name, meaning, "model", [*((model, 0) for model in fleet.models.values()), *named])
-
-        ready = [worker for worker in fleet.workers if not worker.draining]
-        yield by_model("workers", "Workers that take jobs.", ((worker.model, 1) for worker in ready))
-        yield by_model("slots", "Slots of those workers.", ((worker.model, worker.slots) for worker in ready))
-        yield by_model("num_requests_waiting", "Queued jobs.", ((q.fingerprint, q.queued) for q in fleet.queues))
-        yield by_model(
-            "num_requests_running", "Running or parked jobs.", ((q.fingerprint, q.held) for q in fleet.queues)
-        )
-
-        prompt = CounterMetricFamily("bonsaiq_prompt_tokens", "Prompt tokens read.", labels=["model"])
-        generated = CounterMetricFamily("bonsaiq_generation_tokens", "Reply tokens drawn.", labels=["model"])
-        jobs = CounterMetricFamily("bonsaiq_jobs", "Jobs that have ended.", labels=["model", "status"])
-        for model in sorted({*fleet.totals, *fleet.models.values()}):
-            totals = fleet.totals.get(model, ModelTotals())
-            prompt.add_metric([model], totals.prompt_tokens)
-            generated.add_metric([model], totals.completion_tokens)
-            for status in ("finished", "failed", "canceled"):
-                jobs.add_metric([model, status], getattr(totals, status))
-        yield from (prompt, generated, jobs)
-
-        waiting = [(self._label(queue.tenant), queue.queued) for queue in fleet.queues]
-        yield _gauge("tenant_requests_waiting", "Queued jobs.", "tenant", waiting)
-        recent_tokens = sum(tenant.recent_tokens for tenant in fleet.tenants) or 1
-        shares = [(self._label(tenant.name), tenant.recent_tokens / recent_tokens) for tenant in fleet.tenants]
-        yield _gauge("tenant_share", "Part of the tokens of about the last minute.", "tenant", shares)
-
-    def _label(self, tenant: str) -> str:
-        account = account_of(tenant)
-        return account if account in self._listed_tenants else _UNLISTED
+        yield GaugeMetricFamily("bonsaiq_redis_memory_bytes", "Memory that Redis uses.", fleet.memory_bytes)
+        yield GaugeMetricFamily("bonsaiq_redis_memory_limit_bytes", "Its maxmemory, or 0.", fleet.memory_limit_bytes)
+        yield from _model_gauges(fleet)
+        yield from _model_counters(fleet)
+        yield from _tenant_gauges(fleet, self._listed_tenants)
 
 
-def _gauge(name: str, meaning: str, label: str, values: Sequence[tuple[str, float]]) -> Metric:
-    totals: defaultdict[str, float] = defaultdict(float)
-    for key, value in values:
-        totals[key] += value
-    gauge = GaugeMetricFamily(f"bonsaiq_{name}", meaning, labels=[label])
-    for key, total in sorted(totals.items()):
-        gauge.add_metric([key], total)
+def _model_gauges(fleet: Snapshot) -> Iterator[Metric]:
+    def name_of(fingerprint: str) -> str:
+        return fleet.models.get(fingerprint, fingerprint)
+
+    ready = [worker for worker in fleet.workers if not worker.draining]
+    interactive = [queue for queue in fleet.queues if queue.priority == "interactive"]
+    for name, meaning, values in (
+        ("workers", "Workers that take jobs.", [(worker.model, 1) for worker in ready]),
+        ("slots", "Slots of those workers.", [(worker.model, worker.slots) for worker in ready]),
+        ("num_requests_waiting", "Queued jobs.", [(q.fingerprint, q.queued) for q in fleet.queues]),
+        ("num_interactive_requests_waiting", "Less background ones.", [(q.fingerprint, q.queued) for q in interactive]),
+        ("num_requests_running", "Running or parked jobs.", [(q.fingerprint, q.held) for q in fleet.queues]),
+    ):
+        named = (((name_of(fingerprint),), value) for fingerprint, value in values)
+        yield _gauge(name, meaning, {"model": fleet.models.values()}, named)
+    yield _gauge(
+        "oldest_wait_seconds",
+        "The longest wait of a job at the head of a queue.",
+        {"model": fleet.models.values(), "priority": get_args(Priority)},
+        (((name_of(queue.fingerprint), queue.priority), queue.head_wait_s) for queue in fleet.queues),
+        max,
+    )
+
+
+def _model_counters(fleet: Snapshot) -> Iterator[Metric]:
+    totals = {model: fleet.totals.get(model, ModelTotals()) for model in sorted(fleet.models.values())}
+    for name, meaning, field in (
+        ("prompt_tokens", "Prompt tokens read.", "prompt_tokens"),
+        ("generation_tokens", "Reply tokens drawn.", "completion_tokens"),
+        ("lost_workers", "Workers that died, hung or were cut off.", "lost_workers"),
+        ("failovers", "Jobs that went back to a queue for that reason.", "failovers"),
+    ):
+        counter = CounterMetricFamily(f"bonsaiq_{name}", meaning, labels=["model"])
+        for model, total in totals.items():
+            counter.add_metric([model], getattr(total, field))
+        yield counter
+    jobs = CounterMetricFamily("bonsaiq_jobs", "Jobs that have ended.", labels=["model", "status"])
+    for (model, total), status in itertools.product(totals.items(), ("finished", "failed", "canceled")):
+        jobs.add_metric([model, status], getattr(total, status))
+    yield jobs
+
+
+def _tenant_gauges(fleet: Snapshot, listed: Collection[str]) -> Iterator[Metric]:
+    def gauge(name: str, meaning: str, values: Iterable[tuple[str, float]], combine: _Combine = sum) -> Metric:
+        accounts = ((account_of(tenant), value) for tenant, value in values)
+        labelled = (((account if account in listed else _UNLISTED,), value) for account, value in accounts)
+        return _gauge(f"tenant_{name}", meaning, {"tenant": [*listed, _UNLISTED]}, labelled, combine)
+
+    recent = {tenant.name: tenant.recent_tokens for tenant in fleet.tenants}
+    running = {tenant.name: tenant.running for tenant in fleet.tenants}
+    all_recent = sum(recent.values()) or 1
+    unserved = [queue for queue in fleet.queues if queue.priority == "interactive" and not running.get(queue.tenant)]
+    yield gauge("requests_waiting", "Queued jobs.", ((queue.tenant, queue.queued) for queue in fleet.queues))
+    yield gauge("requests_running", "Jobs in a slot.", running.items())
+    yield gauge("tokens_per_minute", "Prompt and reply tokens of about the last minute.", recent.items())
+    yield gauge("share", "Their part of all such tokens.", ((name, part / all_recent) for name, part in recent.items()))
+    yield gauge(
+        "unserved_seconds",
+        "The wait of the next interactive job of a tenant that holds no slot.",
+        ((queue.tenant, queue.head_wait_s) for queue in unserved),
+        max,
+    )
+
+
+def _gauge(
+    name: str,
+    meaning: str,
+    labels: Mapping[str, Iterable[str]],
+    values: Iterable[tuple[tuple[str, ...], float]],
+    combine: _Combine = sum,
+) -> Metric:
+    """What `labels` lists reads 0 when it has nothing to count, which a query cannot get from a missing series."""
+    groups: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+    for key, value in (*((key, 0) for key in itertools.product(*labels.values())), *values):
+        groups[key].append(value)
+    gauge = GaugeMetricFamily(f"bonsaiq_{name}", meaning, labels=list(labels))
+    for key, group in sorted(groups.items()):
+        gauge.add_metric(key, combine(group))
     return gauge

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
@@ -23,6 +24,8 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.records import Accepted, Idempotency
+
+log = logging.getLogger(__name__)
 
 _THREADS = 8
 _THREADS_PER_TENANT = 2
@@ -80,7 +83,7 @@ class Service:
         attached: bool = False,
         idempotency: Idempotency | None = None,
     ) -> Accepted:
-        return await self.queue.enqueue(
+        accepted = await self.queue.enqueue(
             model.route.fingerprint,
             caller.policy(),
             generations,
@@ -90,6 +93,10 @@ class Service:
             idempotency=idempotency,
             attached=attached,
         )
+        for job_id in accepted.job_ids if accepted.created else ():
+            about = {"job": job_id, "tenant": caller.tenant}
+            log.info("Job %s of %s is queued for %s", job_id, caller.tenant, model.route.fingerprint, extra=about)
+        return accepted
 
     def cancel_soon(self, tenant: str, job_ids: Collection[str]) -> None:
         """In a task of its own, which outlives the request and an outage of Redis."""

@@ -9,7 +9,6 @@ import redis
 
 from bonsaiq.queue.contact import Contact
 from bonsaiq.queue.member import Member
-from bonsaiq.worker.metrics import WorkerMetrics
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +22,13 @@ def beat_s(lease_s: float) -> float:
 
 
 class LeaseKeeper(threading.Thread):
-    def __init__(self, member: Member, pulse: Callable[[], object], metrics: WorkerMetrics) -> None:
+    def __init__(self, member: Member, pulse: Callable[[], object]) -> None:
         """`pulse` gives a value that keeps changing unless the worker is stuck."""
         super().__init__(name="lease", daemon=True)
         self._member = member
         self._pulse = pulse
-        self._metrics = metrics
+        # Whether the worker has been stuck for a whole lease.
+        self.lapsed = False
         self._stopping = threading.Event()
 
     def stop(self) -> None:
@@ -46,6 +46,7 @@ class LeaseKeeper(threading.Thread):
             pulse = self._pulse()
             stuck_s = stuck_s + beat_s(lease_s) if pulse == last_pulse else 0.0
             last_pulse = pulse
+            self.lapsed = stuck_s >= lease_s
             if stuck_s > max(_LEASES_UNTIL_EXIT * lease_s, _LEAST_S_UNTIL_EXIT):
                 log.critical("Exiting: the engine has made no progress for %.0f s", stuck_s)
                 os._exit(1)
@@ -54,7 +55,6 @@ class LeaseKeeper(threading.Thread):
                     self._member.renew()
                 for name in self._member.sweep(contact.connected_s):
                     log.warning("Worker %s lost its lease; its jobs are back in their queues", name)
-                    self._metrics.reaped.inc()
                 contact.made()
             except redis.RedisError:
                 contact.lost()  # the step loop reports it

@@ -1,8 +1,9 @@
 """The figures that engine, cache and drafters keep anyway. They are read at each scrape, so a step pays nothing."""
 
 from collections.abc import Iterator
+from importlib.metadata import version
 
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from bonsaiq.native.engine import Engine
@@ -14,8 +15,10 @@ class ModelMetrics(Collector):
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._engine = engine
         self._runner = runner
+        self._build = {"version": version("bonsaiq"), "instruction_set": engine.instruction_set}
 
     def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily(f"{PREFIX}build", "The release, and the kernels that it chose.", self._build)
         times, cache, drafts = self._runner.times, self._runner.cache, self._runner.draft_counts
         stages = CounterMetricFamily(f"{PREFIX}stage_seconds", "Time in each stage of a step.", labels=["stage"])
         for stage, seconds in {

@@ -27,7 +27,7 @@ from bonsaiq.queue.member import HandOver, Member
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.worker.lease import LeaseKeeper, beat_s
-from bonsaiq.worker.metrics import WorkerMetrics
+from bonsaiq.worker.metrics import State, WorkerMetrics
 from bonsaiq.worker.slots import Slots
 from bonsaiq.worker.stepper import Stepper
 
@@ -85,7 +85,7 @@ class SlotWorker(BaseWorker):
         self._member = Member(self.connection, info, version, card, self.serialize())
         self._slots = Slots(stepper, self._member, self._metrics)
         self._turns = 0
-        self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()), self._metrics)
+        self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
         # A SimpleQueue, unlike an Event, may be used from a signal handler.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._drain_ends_at: float | None = None
@@ -93,6 +93,17 @@ class SlotWorker(BaseWorker):
         self._announced_drain = False
         self._in_outage = False
         self._gone = threading.Event()
+        self._metrics.state = self._condition
+
+    def _condition(self) -> State:
+        """For the probes, from any thread. RQ has the name `state` for a thing of its own."""
+        if self._in_outage and self._drain_ends_at is None:
+            return "connecting"  # first, since waiting for a silent Redis also stops the pulse
+        if self._lease.lapsed:
+            return "stuck"
+        if self._drain_ends_at is not None:
+            return "draining"
+        return "serving" if self._turns else "connecting"
 
     @property
     def connection_timeout(self) -> int:

@@ -16,6 +16,10 @@ log = logging.getLogger(__name__)
 _TIMED_PROMPT_TOKENS = 8
 
 
+def _about(job: Holding) -> dict[str, str]:
+    return {"job": job.job_id, "tenant": job.tenant}
+
+
 class Slots:
     """Logs name jobs and count tokens. They never quote a prompt, a reply, or an error that might."""
 
@@ -44,7 +48,7 @@ class Slots:
             self._stepper.release(job.job_id)
             del self.held[job.job_id]
             self._metrics.jobs.labels("released").inc()
-            log.info("Job %s was canceled, expired or handed over", job.job_id)
+            log.info("Job %s was canceled, expired or handed over", job.job_id, extra=_about(job))
         for job in holdings:
             known = self.held.get(job.job_id)
             if known is None:
@@ -62,7 +66,7 @@ class Slots:
         try:
             assignment = self._member.fetch(job)
         except ForeignJob as error:
-            log.warning("Job %.40r is refused: %s", job.job_id, error)
+            log.warning("Job %.40r is refused: %s", job.job_id, error, extra=_about(job))
             self._report(job, [Failed(code="invalid", message=f"The job was not queued by bonsaiq: {error}.")])
             return
         if assignment is None:
@@ -72,7 +76,10 @@ class Slots:
         self._metrics.queue_time.observe(assignment.waited_s)
         if assignment.history:
             self._metrics.resumes.inc()
-            log.info("Job %s resumes at token %d", job.job_id, sum(len(event.tokens) for event in assignment.history))
+            tokens = sum(len(event.tokens) for event in assignment.history)
+            log.info("Job %s resumes at token %d", job.job_id, tokens, extra=_about(job))
+        else:
+            log.info("Job %s starts after %.3f s in the queue", job.job_id, assignment.waited_s, extra=_about(job))
 
     def step(self) -> None:
         started = time.perf_counter()
@@ -94,12 +101,12 @@ class Slots:
                     self._metrics.generation_tokens.inc(len(event.tokens))
                 case Done():
                     self._metrics.jobs.labels("finished").inc()
-                    counts = (event.prompt_tokens, event.completion_tokens)
-                    log.info("Job %s of %s finished: %d prompt tokens, %d in reply", job.job_id, job.tenant, *counts)
+                    facts = (job.job_id, job.tenant, event.prompt_tokens, event.completion_tokens)
+                    log.info("Job %s of %s finished: %d prompt tokens, %d in reply", *facts, extra=_about(job))
                     return
                 case Failed():
                     self._metrics.jobs.labels("failed").inc()
-                    log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code)
+                    log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code, extra=_about(job))
                     return
         self.held[job.job_id] = Holding(job.job_id, job.execution, job.tenant, job.step + 1, job.parked)
 

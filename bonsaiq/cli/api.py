@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, set_up_logging
+from bonsaiq.cli.logs import LogFormat, set_up_logging
+from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
@@ -65,10 +66,11 @@ def api(
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
     suffix_reuse: SuffixReuse = False,
     keep_alive: KeepAlive = DEFAULT_KEEP_ALIVE,
+    log_format: LogFormat = "text",
 ) -> None:
     """Run the HTTP API. It needs no model file, and any number may share one Redis."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload that is asked for during the start must not end it.
     from bonsaiq.api.server import Settings, run
 
-    set_up_logging()
+    set_up_logging(log_format)
     run(Settings(redis_url, host, port, config, no_auth, result_ttl, drain_timeout, suffix_reuse, keep_alive))

@@ -14,7 +14,8 @@ import redis
 import typer
 
 from bonsaiq.cli import api, worker
-from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout, set_up_logging
+from bonsaiq.cli.logs import LogFormat, set_up_logging
+from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout
 from bonsaiq.cli.supervisor import Child, StartFailed, Stopped, Supervisor
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
@@ -65,9 +66,10 @@ def serve(
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
     metrics_port: worker.MetricsPort = None,
     metrics_host: worker.MetricsHost = "127.0.0.1",
+    log_format: LogFormat = "text",
 ) -> None:
     """Run Redis, a worker and the API on this machine, and restart any that dies."""
-    set_up_logging()
+    set_up_logging(log_format)
     # What can be refused is refused before gigabytes are fetched.
     port = _free_port(host, port)
     if redis_url:
@@ -94,6 +96,7 @@ def serve(
         suffix_reuse=suffix_reuse,
         keep_alive=keep_alive,
         drain_timeout=drain_timeout,
+        log_format=log_format,
     )
     worker_commands = [
         _command(
@@ -108,6 +111,7 @@ def serve(
             drain_timeout=drain_timeout,
             metrics_port=metrics_port and metrics_port + index,
             metrics_host=metrics_host,
+            log_format=log_format,
             one_of=workers,
         )
         for index in range(workers)

@@ -1,6 +1,5 @@
-"""What the long-running commands share: some options, and their log."""
+"""Options that the long-running commands share."""
 
-import logging
 import math
 from typing import Annotated
 
@@ -27,9 +26,3 @@ DrainTimeout = Annotated[
         help="Seconds that replies under way get after SIGTERM.",
     ),
 ]
-
-
-def set_up_logging() -> None:
-    """Our own messages from INFO up, and libraries' from WARNING up, on standard error."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s [%(process)d] %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("bonsaiq").setLevel(logging.INFO)

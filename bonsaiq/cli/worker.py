@@ -7,7 +7,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, refuse_nan, set_up_logging
+from bonsaiq.cli.logs import LogFormat, set_up_logging
+from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, DrainTimeout, RedisUrl, refuse_nan
 from bonsaiq.models import description
 from bonsaiq.models.load import load_model
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
@@ -110,7 +111,7 @@ Lease = Annotated[
 ]
 MetricsPort = Annotated[
     int | None,
-    typer.Option(envvar="BONSAIQ_METRICS_PORT", min=1, max=65535, help="Serve a worker's Prometheus metrics here."),
+    typer.Option(envvar="BONSAIQ_METRICS_PORT", min=1, max=65535, help="Serve a worker's metrics and probes here."),
 ]
 MetricsHost = Annotated[str, typer.Option(envvar="BONSAIQ_METRICS_HOST", help="The address for --metrics-port.")]
 
@@ -133,6 +134,7 @@ def worker(
     drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
     metrics_port: MetricsPort = None,
     metrics_host: MetricsHost = "127.0.0.1",
+    log_format: LogFormat = "text",
     # How `serve` tells a worker that it shares the machine.
     one_of: Annotated[int, typer.Option(min=1, hidden=True)] = 1,
 ) -> None:
@@ -145,14 +147,15 @@ def worker(
     from bonsaiq.worker.loading import load
     from bonsaiq.worker.metrics import WorkerMetrics
     from bonsaiq.worker.model_metrics import ModelMetrics
+    from bonsaiq.worker.probes import ProbeServer
     from bonsaiq.worker.rq_worker import SlotWorker, WorkerSettings
     from bonsaiq.worker.runner import Runner
 
-    set_up_logging()
+    set_up_logging(log_format)
     probe_redis(redis_url)  # a bad URL or password should not wait for the model to load
     metrics = WorkerMetrics()
     if metrics_port is not None:
-        metrics.serve(metrics_host, metrics_port)
+        ProbeServer(metrics_host, metrics_port, metrics)
 
     described = describe(model, mtp, chat_template)
     loaded = load(
@@ -171,9 +174,9 @@ def worker(
         # A folder's config.json is not among its weight files, yet it changes replies.
         weights = f"{weights_digest(described)} {described.architecture!r}"
         version = ModelVersion.of(card, weights=weights, kv_type=kv_type, device="cpu", numerics=NUMERICS_VERSION)
-        wait_for_redis(redis_url)
         settings = WorkerSettings(redis_url, slots, parking_places, lease, drain_timeout)
         rq_worker = SlotWorker(settings, runner, card, version, metrics)
+        wait_for_redis(redis_url)
         log.info("Worker %s serves %s: %d slots of %d tokens", rq_worker.name, card.name, slots, card.context_limit)
         with metrics.collecting(ModelMetrics(loaded.engine, runner)):
             rq_worker.work()

@@ -89,12 +89,15 @@ class QueueClient:
 
     async def snapshot(self) -> Snapshot:
         fleet = await self._scripts.run("fleet", whole=True)
+        memory = await self._scripts.command("INFO", "memory")
         return Snapshot(
             models={model["fingerprint"]: model["name"] for model in fleet["models"]},
             totals={model["name"]: ModelTotals.model_validate(dict(model["totals"])) for model in fleet["models"]},
             workers=sorted(map(WorkerLoad.model_validate, fleet["workers"]), key=lambda worker: worker.name),
             queues=[QueueLoad.model_validate(queue) for queue in fleet["queues"]],
             tenants=sorted(map(TenantLoad.model_validate, fleet["tenants"]), key=lambda tenant: tenant.name),
+            memory_bytes=memory["used_memory"],
+            memory_limit_bytes=memory.get("maxmemory", 0),
         )
 
     async def enqueue(

@@ -99,6 +99,8 @@ class QueueLoad(Record):
     queued: int
     # Running or parked.
     held: int
+    # How long the first job has been in the queue; 0 if there is none.
+    head_wait_s: float
 
 
 class TenantLoad(Record):
@@ -120,6 +122,9 @@ class ModelTotals(Record):
     finished: int = 0
     failed: int = 0
     canceled: int = 0
+    # Workers that did not leave in good order, and their jobs that went back to a queue.
+    lost_workers: int = 0
+    failovers: int = 0
 
 
 @dataclass(frozen=True)
@@ -131,3 +136,6 @@ class Snapshot:
     workers: list[WorkerLoad]
     queues: list[QueueLoad]
     tenants: list[TenantLoad]
+    # Of the Redis server. A limit of 0 is none.
+    memory_bytes: int
+    memory_limit_bytes: int

@@ -124,12 +124,13 @@ class FakeWorker:
         parking_places=3,
         lease_s=15,
         drain_timeout_s=20,
+        metrics=None,
     ):
         self.stepper = stepper or FakeStepper(lambda generation: hashed_reply(generation, weights))
         version = version_of(card, weights)
         self.fingerprint = version.fingerprint
         settings = WorkerSettings(url, slots, parking_places, lease_s, drain_timeout_s)
-        self.worker = SlotWorker(settings, self.stepper, card, version)
+        self.worker = SlotWorker(settings, self.stepper, card, version, metrics)
         self.name = self.worker.name
         self.thread = threading.Thread(target=self.worker.work, daemon=True)
         self.thread.start()

@@ -24,9 +24,12 @@ if args.whole then
   for _, key in ipairs(call('SMEMBERS', rq('queues'))) do
     local queue = queue_named(string.sub(key, #rq('queue', '') + 1))
     if queue then
+      local head = call('LINDEX', queue.key, 0)
+      local queued_at = head and tonumber(redis.pcall('HGET', rq('job', head), 'queued_at')) or now
       queues[#queues + 1] = {
         fingerprint = queue.model, tenant = queue.tenant, priority = queue.background and 'background' or 'interactive',
         queued = call('LLEN', queue.key), held = call('ZCARD', rq('wip', queue.name)),
+        head_wait_s = math.max(now - queued_at, 0),
       }
     end
   end

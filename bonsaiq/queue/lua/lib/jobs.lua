@@ -154,6 +154,7 @@ local function dismiss(name, died)
   if worker then
     call('ZREM', own('free', worker.model), name)
     call('SREM', rq('workers', queue_of(worker.model, 'default').name), rq('worker', name))
+    add_to_total(worker.model, 'lost_workers', died and 1 or 0)
   end
   for _, job in ipairs(held_jobs(name)) do
     if died and not job.parked and job.reach <= count(call('HGET', job.key, 'last_reach')) then
@@ -164,6 +165,7 @@ local function dismiss(name, died)
       fail(job, 'internal', 'Three workers died or hung on this job, the last while running nothing else.')
     else
       requeue(job)
+      add_to_total(job.queue.model, 'failovers', died and 1 or 0)
     end
   end
   call('HDEL', own('workers'), name)
