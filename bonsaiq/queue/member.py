@@ -10,6 +10,7 @@ import redis
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.events import Event, Tokens, unpack_event
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.job import ForeignJob, GenerationJob
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import WorkerInfo
@@ -122,11 +123,16 @@ class Member:
         """None if the job has been taken away since. Raises ForeignJob."""
         if not holding.job_id.isascii():
             raise ForeignJob("its id is not one of RQ's")
-        with self._connection.pipeline() as pipeline:
+        # A full Redis refuses MULTI. None is needed: only the job's owner adds to its log, and a former one is fenced.
+        with self._connection.pipeline(transaction=False) as pipeline:
             pipeline.hgetall(GenerationJob.key_for(holding.job_id))
             pipeline.xrange(log_key(holding.job_id))
             pipeline.time()
-            fields, entries, (seconds, microseconds) = pipeline.execute(raise_on_error=False)
+            replies = pipeline.execute(raise_on_error=False)
+        for reply in replies:
+            if isinstance(reply, redis.RedisError) and is_outage(reply):
+                raise reply
+        fields, entries, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
             return None
         generation = GenerationJob.generation_in(holding.job_id, fields, self._connection)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.keys import OWN_PREFIX
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
 from tests.support.lockstep import LockstepWorker, generation, sweep, tokens_of
@@ -30,6 +31,38 @@ async def test_a_reaped_worker_is_fenced_and_usage_counts_once(server, queue, su
     snapshot = await queue.snapshot()
     assert (snapshot.totals["fake"].prompt_tokens, snapshot.totals["fake"].completion_tokens) == (100, 30)
     assert len(snapshot.workers) == 2, "the stale worker lists itself again"
+
+
+async def test_cached_tokens_are_not_usage_however_long_the_reply_and_wherever_it_ends(server, queue, submit):
+    warm, cold = LockstepWorker(server.url), LockstepWorker(server.url)
+    [job_id] = await submit("ann", generation(60, prompt_tokens=100))
+    warm.exchange()
+    warm.stepper.jobs[job_id].unread = 10
+    warm.step(30)
+    warm.die()
+    cold.run_dry()
+    totals = (await queue.snapshot()).totals["fake"]
+    assert (totals.prompt_tokens, totals.completion_tokens) == (10, 60)
+
+
+async def test_a_full_redis_refuses_new_jobs_and_works_off_the_old(server, queue, submit):
+    first = LockstepWorker(server.url)
+    job = generation(8)
+    *kept, unwanted = await submit("ann", *[job] * 4)
+    first.step(3)
+    server.client.config_set("maxmemory", 1)
+    try:
+        with pytest.raises(Unavailable, match="is full"):
+            await submit("ann", job)
+        assert (await queue.cancel("ann", unwanted)).status == "canceled"
+        first.member.renew()
+        first.die()
+        sweep(server.client)
+        LockstepWorker(server.url).run_dry()
+        for job_id in kept:
+            assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(job)
+    finally:
+        server.client.config_set("maxmemory", 0)
 
 
 async def test_a_call_whose_reply_was_lost_can_be_repeated(server, queue, submit):

@@ -1,6 +1,7 @@
 -- Lists a worker and its model, or with `renew` extends the lease of one that is listed. False asks for more:
 -- a renewal must become a registration, or a registration must bring the card.
 
+write_even_if_full()
 local worker, model = args.worker, args.model
 if args.renew then
   if call('HEXISTS', own('workers'), worker.name) == 0 or call('EXISTS', own('card', worker.model)) == 0 then

@@ -16,6 +16,7 @@ for _, id in ipairs(ids) do
   local job = tenants_job(args.tenant, id)
   if job then
     if args.cancel and not job.ended then
+      write_even_if_full()
       fail(job, 'canceled', 'The job was canceled.')
     end
     local f = call('HMGET', job.key, 'created', 'started', 'note', 'progress', 'final')

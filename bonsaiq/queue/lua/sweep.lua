@@ -125,6 +125,7 @@ local function tend_models()
   return models
 end
 
+write_even_if_full()
 if args.client then
   call('ZADD', own('clients'), 'XX', now, args.client)
 end

@@ -15,6 +15,12 @@ local function key_maker(prefix)
 end
 local rq, own = key_maker(RQ_PREFIX), key_maker(OWN_PREFIX)
 
+-- A full Redis refuses a script only at its first write, and never refuses a DEL. A Redis that is full of prompts
+-- empties only if its jobs can still run, expire and be cancelled, so all but enqueue call this before they write.
+local function write_even_if_full()
+  call('DEL', own('nothing'))
+end
+
 -- The present as RQ writes dates. Redis's Lua has no calendar, so this counts 400-year eras from 1 March 0000.
 local function rq_date()
   local floor = math.floor

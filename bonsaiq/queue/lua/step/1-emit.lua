@@ -2,6 +2,7 @@
 -- gets the slots, and returns the jobs that the worker now holds, which the worker adopts as they are. So a lost reply
 -- needs no repair: the call is repeated.
 
+write_even_if_full()
 local worker = load_record('workers', args.worker)
 if not worker then
   return false
@@ -23,8 +24,10 @@ local function emit(job, report)
     end
   end
   local drawn = job.tokens - before
-  -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once.
-  local prompt_read = math.max(math.min(job.reach + report.prefilled, job.prompt_tokens), job.prompt_charged)
+  -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once. The prompt's usage is
+  -- settled by the first token of the reply, after which `reach` would count cached tokens as read.
+  local reached = before == 0 and math.min(job.reach + report.prefilled, job.prompt_tokens) or 0
+  local prompt_read = math.max(reached, job.prompt_charged)
   record_usage(load_tenant(job.queue.tenant), prompt_read - job.prompt_charged, drawn)
   prompt_total, completion_total = prompt_total + prompt_read - job.prompt_charged, completion_total + drawn
   charge(job.queue, PROMPT_COST * report.prefilled + REPLY_COST * drawn)
