@@ -124,7 +124,7 @@ def _model_gauges(fleet: Snapshot) -> Iterator[Metric]:
 def _model_counters(fleet: Snapshot) -> Iterator[Metric]:
     totals = {model: fleet.totals.get(model, ModelTotals()) for model in sorted(fleet.models.values())}
     for name, meaning, field in (
-        ("prompt_tokens", "Prompt tokens read.", "prompt_tokens"),
+        ("prompt_tokens", "Prompt tokens, less those found in a cache.", "prompt_tokens"),
         ("generation_tokens", "Reply tokens drawn.", "completion_tokens"),
         ("lost_workers", "Workers that died, hung or were cut off.", "lost_workers"),
         ("failovers", "Jobs that went back to a queue for that reason.", "failovers"),

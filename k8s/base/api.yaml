@@ -53,6 +53,7 @@ spec:
             httpGet: {path: /readyz, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
+            failureThreshold: 12  # while Redis restarts, a 503 says more than a refused connection
           livenessProbe:
             httpGet: {path: /livez, port: http}
             timeoutSeconds: 5

@@ -4,7 +4,7 @@ metadata:
   name: bonsaiq-worker
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: StatefulSet, name: bonsaiq-worker}
-  minReplicaCount: 1
+  minReplicaCount: 2  # one serves while the other is replaced
   maxReplicaCount: 8
   advanced:
     horizontalPodAutoscalerConfig:
@@ -22,7 +22,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        # Every API replica reports the whole fleet, hence the max.
+        # Every API replica reports the whole fleet, hence the max. Change the namespace if you move the fleet.
         query: >-
           sum(max by (model) (
           bonsaiq_num_requests_waiting{namespace="bonsaiq"} + bonsaiq_num_requests_running{namespace="bonsaiq"}
