@@ -1,0 +1,213 @@
+"""The manifests, before a real Kubernetes API server. No pod runs."""
+
+import json
+import math
+import secrets
+import ssl
+import subprocess
+
+import pytest
+
+from bonsaiq.cli.worker import DEFAULT_PARKING_PLACES, draft_rows
+from bonsaiq.models.load import load_model
+from bonsaiq.worker.memory_plan import plan_memory
+from tests.deploy.tools import KUBERNETES, run, status_of
+from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts
+from tests.support.gguf_writer import write_gguf
+from tests.support.paths import ROOT
+from tests.support.redis_server import free_port
+from tests.support.service import Process
+
+FOLDERS = ["base", *sorted(f"overlays/{path.name}" for path in (ROOT / "k8s/overlays").iterdir())]
+CUSTOM_KINDS = {"ScaledObject", "PodMonitor", "PrometheusRule"}
+WORKLOADS = ("Deployment", "StatefulSet")
+DRY_RUN = ["apply", "--dry-run=server", "--warnings-as-errors"]
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    port, token, key = free_port(), secrets.token_hex(16), folder / "accounts.key"
+    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
+    run("openssl", "genrsa", "-out", key, 2048)
+    etcd_flags = {
+        "data-dir": folder / "etcd",
+        "listen-client-urls": clients,
+        "advertise-client-urls": clients,
+        "listen-peer-urls": peers,
+        "initial-advertise-peer-urls": peers,
+        "initial-cluster": f"default={peers}",
+    }
+    server_flags = {
+        "etcd-servers": clients,
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "secure-port": port,
+        "endpoint-reconciler-type": "none",
+        "cert-dir": folder,
+        "token-auth-file": folder / "tokens.csv",
+        "service-cluster-ip-range": "10.96.0.0/24",
+        "service-account-key-file": key,
+        "service-account-signing-key-file": key,
+        "service-account-issuer": "https://127.0.0.1",
+        "disable-admission-plugins": "ServiceAccount",  # no controller runs to make the default account
+    }
+    url, certificate = f"https://127.0.0.1:{port}", folder / "apiserver.crt"
+    config = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": url, "certificate-authority": str(certificate)}}],
+        "users": [{"name": "test", "user": {"token": token}}],
+    }
+    (folder / "kubeconfig").write_text(json.dumps(config))
+
+    def start(program, flags):
+        return Process(*(f"--{name}={value}" for name, value in flags.items()), command=[KUBERNETES / program])
+
+    def is_ready():
+        trust = ssl.create_default_context(cafile=certificate)
+        return status_of(f"{url}/readyz", verify=trust, headers={"Authorization": f"Bearer {token}"}) == 200
+
+    def kubectl(*words, objects=()):
+        command = [KUBERNETES / "kubectl", f"--kubeconfig={folder}/kubeconfig", f"--cache-dir={folder}/cache", *words]
+        given = json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)})
+        return subprocess.run(command, input=given, capture_output=True, text=True)
+
+    with start("etcd", etcd_flags), start("kube-apiserver", server_flags) as server:
+        server.wait_for_log("Serving securely")
+        server.wait_until(is_ready, "the API server")
+        # A dry run would not create the namespace, whose labels ask for the restricted profile.
+        assert_accepted(kubectl("apply", "-f", ROOT / "k8s/base/namespace.yaml"))
+        yield kubectl
+
+
+def assert_accepted(result):
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def of_kind(objects, *kinds):
+    return [item for item in objects if item["kind"] in kinds]
+
+
+def one(objects, kind, prefix=""):
+    (found,) = (item for item in of_kind(objects, kind) if item["metadata"]["name"].startswith(prefix))
+    return found
+
+
+def selected(objects, selector):
+    """The workloads whose pods match."""
+
+    def matches(labels):
+        assert all(rule["operator"] == "In" for rule in selector.get("matchExpressions", ()))
+        return selector.get("matchLabels", {}).items() <= labels.items() and all(
+            labels.get(rule["key"]) in rule["values"] for rule in selector.get("matchExpressions", ())
+        )
+
+    return [item for item in of_kind(objects, *WORKLOADS) if matches(item["spec"]["template"]["metadata"]["labels"])]
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def port_names(workload):
+    return [port["name"] for container in pod_of(workload)["containers"] for port in container["ports"]]
+
+
+def values_under(node, key):
+    if isinstance(node, dict):
+        if key in node:
+            yield node[key]
+        node = list(node.values())
+    if isinstance(node, list):
+        for child in node:
+            yield from values_under(child, key)
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_server_accepts_all_that_needs_no_crd(kubectl, checkout, name):
+    objects = checkout.render(name)
+    if of_kind(objects, *CUSTOM_KINDS):
+        result = kubectl(*DRY_RUN, "-f", "-", objects=(item for item in objects if item["kind"] not in CUSTOM_KINDS))
+    else:
+        result = kubectl(*DRY_RUN, "-k", checkout.folder / "k8s" / name)
+    assert_accepted(result)
+    assert result.stdout.count("(server dry run)") == len(objects) - len(of_kind(objects, *CUSTOM_KINDS))
+
+
+@pytest.mark.parametrize(("fault", "complaint"), [({"hostPID": True}, "PodSecurity"), ({"typo": 1}, "unknown field")])
+def test_the_server_refuses_a_bad_pod(kubectl, checkout, fault, complaint):
+    api = json.loads(json.dumps(one(checkout.render("base"), "Deployment")))
+    pod_of(api).update(fault)
+    result = kubectl(*DRY_RUN, "-f", "-", objects=[api])
+    assert result.returncode != 0
+    assert complaint in result.stderr
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_every_name_and_selector_finds_its_object(checkout, name):
+    objects = checkout.render(name)
+    assert {item["metadata"].get("namespace") for item in objects if item["kind"] != "Namespace"} == {"bonsaiq"}
+    data = {(item["kind"], item["metadata"]["name"]): item["data"] for item in of_kind(objects, "Secret", "ConfigMap")}
+    for reference in (*values_under(objects, "secretKeyRef"), *values_under(objects, "credentials")):
+        assert reference.get("optional") or reference["key"] in data["Secret", reference["name"]]
+    for secret in values_under(objects, "secretName"):
+        assert ("Secret", secret) in data
+    for reference in (*values_under(objects, "configMapRef"), *values_under(objects, "configMap")):
+        assert ("ConfigMap", reference["name"]) in data
+
+    for selector in (*values_under(objects, "podSelector"), *values_under(objects, "labelSelector")):
+        assert selected(objects, selector)
+    for service in of_kind(objects, "Service"):
+        (workload,) = selected(objects, {"matchLabels": service["spec"]["selector"]})
+        assert [port["targetPort"] for port in service["spec"]["ports"]] == port_names(workload)
+    for item in of_kind(objects, "PodDisruptionBudget", "PodMonitor"):
+        (workload,) = selected(objects, item["spec"]["selector"])
+        assert workload["metadata"]["name"] == item["metadata"]["name"]
+        for endpoint in item["spec"].get("podMetricsEndpoints", ()):
+            assert endpoint["port"] in port_names(workload)
+            assert {"targetLabel": "job", "replacement": item["metadata"]["name"]} in endpoint["relabelings"]
+    for scaler in of_kind(objects, "ScaledObject"):
+        target = scaler["spec"]["scaleTargetRef"]
+        assert "replicas" not in one(objects, target["kind"], target["name"])["spec"]
+        slots = one(objects, "ConfigMap", "bonsaiq-worker")["data"]["BONSAIQ_SLOTS"]
+        assert scaler["spec"]["triggers"][0]["metadata"]["threshold"] == slots
+    default = one(objects, "NetworkPolicy", "bonsaiq-default")
+    assert selected(objects, default["spec"]["podSelector"]) == of_kind(objects, *WORKLOADS)
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_grace_covers_a_drain_and_workers_get_whole_cpus(checkout, name):
+    objects = checkout.render(name)
+    api, worker = (pod_of(one(objects, *key)) for key in (["Deployment"], ["StatefulSet", "bonsaiq-worker"]))
+    for pod in (api, worker):
+        (container,) = pod["containers"]
+        flags = dict(word.split("=") for word in container["args"][1:])
+        pause_s = sum(values_under(container, "seconds"))
+        assert pod["terminationGracePeriodSeconds"] > pause_s + float(flags["--drain-timeout"])
+    for container in worker["initContainers"] + worker["containers"]:
+        assert container["resources"]["requests"].items() <= container["resources"]["limits"].items()
+        assert container["resources"]["requests"]["cpu"].isdigit()
+
+
+def test_an_external_redis_leaves_none_of_ours(checkout):
+    objects = checkout.render("overlays/external-redis")
+    assert [item["kind"] for item in objects if item["metadata"]["name"].startswith("bonsaiq-redis")] == ["Secret"]
+
+
+def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp_path):
+    objects = checkout.render("overlays/bonsai-27b")
+    settings = one(objects, "ConfigMap", "bonsaiq-worker")["data"]
+    limits = pod_of(one(objects, "StatefulSet", "bonsaiq-worker"))["containers"][0]["resources"]["limits"]
+    path = write_gguf(tmp_path / "27b.gguf", *bonsai_shape_parts("PQ2_0", LAYERS, VOCAB, None, False), hollow=True)
+    plan = plan_memory(
+        load_model(str(path)),
+        **{name: int(settings[f"BONSAIQ_{name.upper()}"]) for name in ("slots", "ctx_size", "checkpoints")},
+        parking_places=DEFAULT_PARKING_PLACES,
+        threads=int(limits["cpu"]),
+        kv_type="q8",
+        max_draft_rows=draft_rows("auto"),
+    )
+    # A little over, so that a small change in the plan does not keep the workers from starting.
+    assert math.ceil(plan.total_bytes / 2**30 + 0.25) == int(limits["memory"].removesuffix("Gi"))
