@@ -7,7 +7,7 @@ from typing import Literal
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import PAGE_TOKENS, Capacity, KvType, measure
 from bonsaiq.native.probe import Probe
-from bonsaiq.worker.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.machine import usable_memory_bytes
 
 _PROBE_BYTES = 2**30
@@ -69,16 +69,15 @@ def measure_limits(probe: Probe, passes: int = 5) -> Limits:
 
 def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
     """Counts weights, keys, values and recurrent states. Writes, norms and the DeltaNet rule count as free."""
+    model = without_draft_head(model)
     a = model.architecture
     last_layer = len(a.recurrent_layers) - 1
     head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
     for_logit_rows = {head, *(f"blk.{last_layer}.{name}.weight" for name in _AFTER_THE_MIXER)}
-    # A step reads one row of the embedding table for each token, and nothing of a draft head.
-    unread = ("token_embd.weight", f"blk.{last_layer + 1}.")
 
     read_bytes = multiply_adds = 0
     for name, tensor in model.tensors.items():
-        if name == head or not name.startswith(unread):
+        if name == head or name != "token_embd.weight":  # of which a token needs one row
             read_bytes += min(tensor.size_bytes, tensor_layout(model, name).loaded_bytes)
             rows = shape.sequences if name in for_logit_rows else shape.rows
             multiply_adds += rows * tensor.rows * tensor.columns if tensor.rows > 1 else 0
