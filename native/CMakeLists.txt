@@ -32,7 +32,7 @@ if(BONSAIQ_SIMDE)
 endif()
 include_directories(include src)
 
-file(GLOB portable_sources CONFIGURE_DEPENDS src/core/*.c src/engine/*.c src/grammar/*.c src/sampler/*.c)
+file(GLOB portable_sources CONFIGURE_DEPENDS src/core/*.c src/engine/*.c src/gpu/*.c src/grammar/*.c src/sampler/*.c)
 add_library(portable OBJECT ${portable_sources} src/kernels/block.c src/kernels/scalar.c)
 
 # Each instruction set is its own object, so the library runs on any CPU and picks one at start.
@@ -78,3 +78,7 @@ add_custom_command(
 Python_add_library(_native MODULE WITH_SOABI ${CMAKE_BINARY_DIR}/_native.c)
 target_link_libraries(_native PRIVATE bonsaiq)
 install(TARGETS _native DESTINATION bonsaiq/native)
+
+if("$ENV{BONSAIQ_CUDA}")
+    add_subdirectory(cuda)
+endif()

@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bonsaiq.native._native import ffi, lib
+from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import Handle, check
 
 PAGE_TOKENS: int = lib.BQ_PAGE_TOKENS
@@ -16,6 +17,7 @@ NUMERICS_VERSION: int = lib.BQ_NUMERICS_VERSION
 STAGES = ("inputs", "products", "attention", "delta_net")
 
 KvType = Literal["q8", "f16"]
+Device = Literal["cpu", "cuda"]
 # The fields of the header's bq_architecture.
 Geometry = Mapping[str, int | float | bool | Sequence[bool]]
 
@@ -32,6 +34,7 @@ class Capacity:
     # States below this number may run drafts, up to `max_draft_rows` in a span.
     drafting_states: int = 0
     max_draft_rows: int = 0
+    device: Device = "cpu"
 
 
 class Sizes(NamedTuple):
@@ -53,6 +56,11 @@ class TensorLayout:
     @property
     def loaded_bytes(self) -> int:
         return int(lib.bq_tensor_bytes(_tensor_fields(self)))
+
+    @property
+    def gpu_bytes(self) -> int:
+        """0 if no GPU kernel reads this type."""
+        return int(lib.bq_gpu_tensor_bytes(_tensor_fields(self)))
 
 
 class Span(NamedTuple):
@@ -160,7 +168,9 @@ def _architecture_fields(geometry: Geometry) -> dict[str, Any]:
 
 
 def _capacity_fields(capacity: Capacity) -> dict[str, Any]:
-    return {**asdict(capacity), "kv_type": getattr(lib, f"BQ_KV_{capacity.kv_type.upper()}")}
+    fields = {**vars(capacity), "kv_type": getattr(lib, f"BQ_KV_{capacity.kv_type.upper()}")}
+    fields["gpu"] = open_gpu().driver if fields.pop("device") == "cuda" else ffi.NULL
+    return fields
 
 
 def _tensor_fields(layout: TensorLayout) -> list[tuple[Any, ...]]:

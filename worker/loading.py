@@ -4,10 +4,11 @@ import logging
 from dataclasses import dataclass
 
 from bonsaiq.models.description import Model
-from bonsaiq.native.engine import Capacity, Engine, KvType
+from bonsaiq.native.engine import Capacity, Device, Engine, KvType
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.geometry import engine_geometry, tensor_layout, without_draft_head
+from bonsaiq.worker.gpu_self_check import check_kernels
 from bonsaiq.worker.memory_plan import MemoryPlan, plan_memory
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def load(
     checkpoints: int | None = None,
     max_draft_rows: int = 0,
     share: float = 1.0,
+    device: Device = "cpu",
 ) -> LoadedModel:
     plan = plan_memory(
         model,
@@ -46,8 +48,11 @@ def load(
         checkpoints=checkpoints,
         max_draft_rows=max_draft_rows,
         share=share,
+        device=device,
     )
     plan.require_fit()
+    if device == "cuda":
+        check_kernels()
     if plan.ctx_size > model.card.trained_context:
         log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
     card = model.card.model_copy(update={"context_limit": plan.ctx_size})

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 
 from bonsaiq.models.description import Model
-from bonsaiq.native.engine import PAGE_TOKENS, Capacity, KvType, Sizes, measure
+from bonsaiq.native.engine import PAGE_TOKENS, Capacity, Device, KvType, Sizes, measure
+from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.worker.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.machine import usable_cores, usable_memory_bytes
@@ -19,7 +20,7 @@ MOST_DRAFT_ROWS_IN_A_STEP = 256
 TOKENS_PER_CHECKPOINT = 8192
 CHEAP_CHECKPOINT_BYTES = 128 * 2**20
 MOST_DEFAULT_CHECKPOINTS = 256
-# Python, the tokenizer and compiled grammars.
+# Python, the tokenizer and compiled grammars. On a GPU: graphs, and what the driver adds to each allocation.
 PROCESS_BYTES = 512 * 2**20
 
 
@@ -39,6 +40,8 @@ class MemoryPlan:
     weight_bytes: int
     sizes: Sizes
     available_bytes: int
+    # Whose memory all these bytes are.
+    device: Device = "cpu"
 
     @property
     def recurrent(self) -> bool:
@@ -81,6 +84,7 @@ class MemoryPlan:
             weight_bytes=self.weight_bytes,
             drafting_states=self.states,
             max_draft_rows=self.max_draft_rows,
+            device=self.device,
         )
 
     @property
@@ -92,9 +96,10 @@ class MemoryPlan:
 
     def require_fit(self) -> None:
         if not self.fits:
+            memory = "memory" if self.device == "cpu" else "GPU memory"
             raise ModelError(
                 f"the model with {self.states} contexts of {self.ctx_size:,} tokens needs {self.total_bytes:,} bytes "
-                f"of memory, but {self.available_bytes:,} are available; {self.advice}"
+                f"of {memory}, but {self.available_bytes:,} are available; {self.advice}"
             )
 
 
@@ -109,12 +114,15 @@ def plan_memory(
     checkpoints: int | None = None,
     max_draft_rows: int = 0,
     share: float = 1.0,
+    device: Device = "cpu",
 ) -> MemoryPlan:
     """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it."""
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
     decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
-    capacity = Capacity(kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows)
+    capacity = Capacity(
+        kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
+    )
     plan = MemoryPlan(
         ctx_size=ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT),
         states=slots + parking_places,
@@ -126,14 +134,31 @@ def plan_memory(
         max_draft_rows=max_draft_rows,
         draft_head=model.architecture.draft_head,
         sizes=measure(engine_geometry(model), capacity),
-        weight_bytes=sum(tensor_layout(model, name).loaded_bytes for name in model.tensors),
-        available_bytes=int(usable_memory_bytes() * share),
+        weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
+        available_bytes=_available_bytes(device, share),
+        device=device,
     )
     if ctx_size is None and not plan.fits:
         plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
     if checkpoints is None and plan.recurrent:
         plan = replace(plan, checkpoints=_default_checkpoints(plan))
     return plan
+
+
+def _tensor_bytes(model: Model, name: str, device: Device) -> int:
+    layout = tensor_layout(model, name)
+    if device == "cpu":
+        return layout.loaded_bytes
+    if not layout.gpu_bytes:
+        raise ModelError(f"tensor {name} is {layout.type}, which no GPU kernel reads; use a Q8_0 file, or --device cpu")
+    return layout.gpu_bytes
+
+
+def _available_bytes(device: Device, share: float) -> int:
+    if device == "cpu":
+        return int(usable_memory_bytes() * share)
+    free_bytes, total_bytes = open_gpu().memory()
+    return min(free_bytes, int(total_bytes * share))
 
 
 def _default_checkpoints(plan: MemoryPlan) -> int:

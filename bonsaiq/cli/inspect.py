@@ -11,6 +11,7 @@ from bonsaiq.cli import worker as options
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
+from bonsaiq.native.gpu import open_gpu
 from bonsaiq.worker.memory_plan import PROCESS_BYTES, MemoryPlan, plan_memory
 
 app = typer.Typer(add_completion=False)
@@ -30,6 +31,7 @@ def inspect(
     ctx_size: options.CtxSize = None,
     threads: options.Threads = None,
     kv_type: options.KvType = "q8",
+    device: options.Device = "cpu",
     checkpoints: options.Checkpoints = None,
     draft: options.Draft = "auto",
 ) -> None:
@@ -42,13 +44,17 @@ def inspect(
         ctx_size=ctx_size,
         threads=threads,
         kv_type=kv_type,
+        device=device,
         checkpoints=checkpoints,
         max_draft_rows=options.draft_rows(draft),
     )
     # Names come from the model's file, so they are never read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_model_table(described), "", _plan_table(plan), "")
-    console.print(f"{plan.threads} threads; this CPU runs {', '.join(instruction_sets())}.")
+    if device == "cuda":
+        console.print(f"The memory is that of {open_gpu().name}.")
+    else:
+        console.print(f"{plan.threads} threads; this CPU runs {', '.join(instruction_sets())}.")
     console.print("It fits." if plan.fits else f"It does not fit here: {plan.advice}.")
 
 
@@ -86,7 +92,7 @@ def _plan_table(plan: MemoryPlan) -> Table:
         f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
         f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
         "Scratch": plan.sizes.scratch_bytes,
-        "Python, tokenizer and grammars": PROCESS_BYTES,
+        "Graphs and the driver" if plan.device == "cuda" else "Python, tokenizer and grammars": PROCESS_BYTES,
         "Total": plan.total_bytes,
         "Available": plan.available_bytes,
     }

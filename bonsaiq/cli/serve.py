@@ -17,6 +17,7 @@ from bonsaiq.cli import api, worker
 from bonsaiq.cli.logs import LogFormat, set_up_logging
 from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout
 from bonsaiq.cli.supervisor import Child, StartFailed, Stopped, Supervisor
+from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
 from bonsaiq.queue.connection import connect, probe_redis, redact, wait_for_redis
@@ -60,6 +61,7 @@ def serve(
     ctx_size: worker.CtxSize = None,
     threads: worker.Threads = None,
     kv_type: worker.KvType = "q8",
+    device: worker.Device = "cpu",
     checkpoints: worker.Checkpoints = None,
     draft: worker.Draft = "auto",
     lease: worker.Lease = worker.DEFAULT_LEASE_S,
@@ -74,17 +76,22 @@ def serve(
     port = _free_port(host, port)
     if redis_url:
         probe_redis(redis_url)
+    if device == "cuda":
+        open_gpu()
     sizing: dict[str, Any] = {
         "slots": slots,
         "parking_places": parking_places,
         "ctx_size": ctx_size,
         "threads": threads,
         "kv_type": kv_type,
+        "device": device,
         "checkpoints": checkpoints,
     }
-    plan_memory(
-        worker.describe(model, mtp, chat_template), **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers
-    ).require_fit()
+    described = worker.describe(model, mtp, chat_template)
+    # Asking a card for its free memory takes some for good, so there the worker alone plans.
+    if device == "cpu":
+        plan_memory(described, **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers).require_fit()
+    del described  # this process lives long, and a tokenizer is large
 
     api_command = _command(
         "api",

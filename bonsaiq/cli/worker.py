@@ -81,6 +81,10 @@ Threads = Annotated[
     typer.Option(envvar="BONSAIQ_THREADS", min=1, help="Threads of a worker. Default: its share of the cores."),
 ]
 KvType = Annotated[Literal["q8", "f16"], typer.Option(envvar="BONSAIQ_KV_TYPE", help="How the KV cache is stored.")]
+Device = Annotated[
+    Literal["cpu", "cuda"],
+    typer.Option(envvar="BONSAIQ_DEVICE", help="Where the model runs. cuda is experimental: not yet run on a GPU."),
+]
 Checkpoints = Annotated[
     int | None,
     typer.Option(
@@ -128,6 +132,7 @@ def worker(
     ctx_size: CtxSize = None,
     threads: Threads = None,
     kv_type: KvType = "q8",
+    device: Device = "cpu",
     checkpoints: Checkpoints = None,
     draft: Draft = "auto",
     lease: Lease = DEFAULT_LEASE_S,
@@ -142,6 +147,7 @@ def worker(
     # Imported here, since `serve` imports this module for its options alone.
     from bonsaiq.models.digest import weights_digest
     from bonsaiq.native.engine import NUMERICS_VERSION
+    from bonsaiq.native.gpu import open_gpu
     from bonsaiq.queue.connection import probe_redis, wait_for_redis
     from bonsaiq.queue.routing import ModelVersion
     from bonsaiq.worker.loading import load
@@ -153,6 +159,8 @@ def worker(
 
     set_up_logging(log_format)
     probe_redis(redis_url)  # a bad URL or password should not wait for the model to load
+    if device == "cuda":
+        open_gpu()  # nor should a missing card
     metrics = WorkerMetrics()
     if metrics_port is not None:
         ProbeServer(metrics_host, metrics_port, metrics)
@@ -165,6 +173,7 @@ def worker(
         ctx_size=ctx_size,
         threads=threads,
         kv_type=kv_type,
+        device=device,
         checkpoints=checkpoints,
         max_draft_rows=draft_rows(draft),
         share=1 / one_of,
@@ -173,7 +182,7 @@ def worker(
         card = loaded.card.model_copy(update={"name": name or loaded.card.name})
         # A folder's config.json is not among its weight files, yet it changes replies.
         weights = f"{weights_digest(described)} {described.architecture!r}"
-        version = ModelVersion.of(card, weights=weights, kv_type=kv_type, device="cpu", numerics=NUMERICS_VERSION)
+        version = ModelVersion.of(card, weights=weights, kv_type=kv_type, device=device, numerics=NUMERICS_VERSION)
         settings = WorkerSettings(redis_url, slots, parking_places, lease, drain_timeout)
         rq_worker = SlotWorker(settings, runner, card, version, metrics)
         wait_for_redis(redis_url)

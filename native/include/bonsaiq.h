@@ -15,6 +15,7 @@ const char *bq_last_error(void);
 int64_t bq_live_handles(void);
 
 #include "engine.h"
+#include "gpu.h"
 #include "grammar.h"
 #include "probe.h"
 #include "sampler.h"

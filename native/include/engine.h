@@ -60,6 +60,9 @@ typedef struct {
     int32_t hadamard_block; // read only if a tensor is rotated
 } bq_architecture;
 
+// The table that the CUDA library exports as `bq_cuda_driver`.
+typedef struct bq_gpu_driver bq_gpu_driver;
+
 typedef struct {
     bq_kv_type kv_type;
     int32_t threads;
@@ -69,6 +72,7 @@ typedef struct {
     int32_t max_draft_rows;           // this many in a span
     uint64_t weight_bytes;            // the sum of bq_tensor_bytes()
     const char *instruction_set;      // NULL: $BONSAIQ_ISA, or else the best that this CPU has
+    const bq_gpu_driver *gpu;         // NULL: run on the CPU
 } bq_capacity;
 
 typedef struct {
@@ -145,7 +149,7 @@ bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t p
 bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int32_t count);
 bool bq_engine_move_state(bq_engine *engine, int32_t state, int32_t position);
 
-// Rises many times in each layer. Any thread may read it.
+// Rises many times in each layer, or on a GPU once a step. Any thread may read it. A GPU does not time its stages.
 uint64_t bq_engine_progress(const bq_engine *engine);
 double bq_engine_stage_seconds(const bq_engine *engine, bq_stage stage);
 const char *bq_engine_instruction_set(const bq_engine *engine);

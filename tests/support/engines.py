@@ -1,5 +1,6 @@
 """Driving an engine in tests, with no worker around it."""
 
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +14,15 @@ CONTEXT = 1024
 PAGES = CONTEXT // PAGE_TOKENS
 SEQUENCES = 4
 MAX_ROWS = 320
+# `make test-cuda` and `make gpu-check` run the engine's tests on the other back end.
+DEVICE = os.environ.get("BONSAIQ_TEST_DEVICE", "cpu")
 
 
-def open_engine(path, *, kv_type="q8", threads=1, instruction_set=None, max_draft_rows=0, **capacity):
+def open_engine(path, *, kv_type="q8", threads=1, instruction_set=None, max_draft_rows=0, device=DEVICE, **capacity):
     """Room for SEQUENCES of CONTEXT tokens, with logits for every row."""
     model = load_model(str(path))
     options = {"threads": threads, "kv_type": kv_type, "max_draft_rows": max_draft_rows, "checkpoints": 0}
-    plan = plan_memory(model, slots=SEQUENCES, parking_places=0, ctx_size=CONTEXT, **options)
+    plan = plan_memory(model, slots=SEQUENCES, parking_places=0, ctx_size=CONTEXT, device=device, **options)
     changes = {"max_rows": MAX_ROWS, "max_logit_rows": MAX_ROWS, **capacity}
     return build_engine(model, replace(plan.capacity, **changes), instruction_set)
 

@@ -6,7 +6,7 @@
 static const double LN2_HIGH = 0x1.62e42feep-1, LN2_LOW = 0x1.a39ef35793c76p-33;
 static const double HALF_PI_HIGH = 0x1.921fb544p+0, HALF_PI_LOW = 0x1.0b4611a626331p-34;
 
-double bq_exp(double x) {
+BQ_ANYWHERE double bq_exp(double x) {
     if (isnan(x)) return x;
     if (x > 710) return INFINITY;
     if (x < -746) return 0;
@@ -18,7 +18,7 @@ double bq_exp(double x) {
     return ldexp(series, (int)twos);
 }
 
-double bq_log(double x) {
+BQ_ANYWHERE double bq_log(double x) {
     if (!(x > 0)) return x == 0 ? -INFINITY : NAN;
     if (isinf(x)) return x;
     int twos;

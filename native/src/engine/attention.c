@@ -103,9 +103,7 @@ bq_attention_plan *bq_attention_prepare(bq_engine *engine, const bq_batch *batch
     if (!plan->angles || !plan->tasks || !plan->splits || !divide_work(engine, plan)) return NULL;
 
     for (int row = 0; row < batch->rows; row++)
-        bq_rope_angles(engine, batch->places[row].position, plan->angles + row * a->rope_dimensions);
-    for (int i = 0; a->rope_magnitude && i < batch->rows * a->rope_dimensions; i++)
-        plan->angles[i] *= (float)a->rope_magnitude;
+        bq_rope_token_angles(engine, batch->places[row].position, plan->angles + row * a->rope_dimensions);
     return plan;
 }
 

@@ -6,6 +6,7 @@
 #include "engine/forward.h"
 #include "engine/product.h"
 #include "engine/state.h"
+#include "gpu/gpu.h"
 
 // Hidden rows are kept as the head reads them: through the norm of the layers that made them, then through its own.
 static void keep_hidden(const bq_step *step, int row, const float *final_norm, float *out) {
@@ -59,25 +60,27 @@ bool bq_draft_head_follow(bq_step *step) {
     return true;
 }
 
-static bool read_hidden(bq_step *step, int row, bool chained) {
-    const bq_engine *engine = step->engine;
-    const bq_span *span = &step->batch.spans[row];
+static bool can_draft(const bq_engine *engine, const bq_span *span, bool chained) {
     if (span->token_count != 1 || span->logit_rows != 1 || !span->position)
         return bq_fail("the MTP head takes one token per span, after at least one other, and gives its logits");
-    if (!bq_state_can_draft(engine, span->state)) return false;
-    if (!chained && !bq_state_reaches(engine, span->state, span->position)) return false;
-    const float *hidden =
-        chained ? bq_state_chained_hidden(engine, span->state)
-                : bq_state_hidden(engine, span->state, span->position - engine->marks[span->state].position);
-    memcpy(hidden_half(step, row), hidden, engine->architecture.width * sizeof *hidden);
-    return true;
+    return bq_state_can_draft(engine, span->state) &&
+           (chained || bq_state_reaches(engine, span->state, span->position));
+}
+
+const float *bq_draft_head_input(const bq_engine *engine, const bq_span *span, bool chained) {
+    if (!can_draft(engine, span, chained)) return NULL;
+    return chained ? bq_state_chained_hidden(engine, span->state)
+                   : bq_state_hidden(engine, span->state, span->position - engine->marks[span->state].position);
 }
 
 static bool run_head(bq_step *step, bool chained) {
     bq_engine *engine = step->engine;
     const bq_layer *layer = &engine->layers[engine->architecture.layers];
-    for (int s = 0; s < step->batch.span_count; s++)
-        if (!read_hidden(step, s, chained)) return false;
+    for (int s = 0; s < step->batch.span_count; s++) {
+        const float *hidden = bq_draft_head_input(engine, &step->batch.spans[s], chained);
+        if (!hidden) return false;
+        memcpy(hidden_half(step, s), hidden, engine->architecture.width * sizeof *hidden);
+    }
     if (!join(step, step->residual) || !bq_mix(step, layer) || !bq_finish_layer(step, layer)) return false;
     for (int row = 0; row < step->rows; row++)
         keep_hidden(step, row, engine->head.output_norm, bq_state_chained_hidden(engine, step->batch.spans[row].state));
@@ -87,6 +90,7 @@ static bool run_head(bq_step *step, bool chained) {
 
 bool bq_engine_draft(bq_engine *engine, const bq_span *spans, int32_t span_count, bool chained, bq_logits *logits) {
     if (!engine->architecture.draft_head) return bq_fail("this model has no MTP head");
+    if (engine->gpu) return bq_gpu_draft(engine, spans, span_count, chained, logits);
     bq_step step;
     if (!bq_step_begin(&step, engine, spans, span_count, logits)) return false;
     bool done = run_head(&step, chained);

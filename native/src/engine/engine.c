@@ -6,6 +6,7 @@
 #include "engine/kv.h"
 #include "engine/state.h"
 #include "engine/step.h"
+#include "gpu/gpu.h"
 
 // Far above any real model's, and low enough that no width overflows 32 bits and no buffer's size 64.
 enum { MAX_LAYERS = 4096, MAX_WIDTH = 1 << 20, MAX_HEADS = 1024, MAX_VOCABULARY = 1 << 24, MAX_ROWS = 1 << 14 };
@@ -73,7 +74,9 @@ bool bq_measure(const bq_architecture *architecture, const bq_capacity *capacity
         .scratch_bytes = capacity->threads * bq_step_workspace_bytes(&a, capacity) +
                          MAX_STATES * sizeof(bq_state_mark) + bq_step_scratch_bytes(&a, capacity),
     };
-    return true;
+    if (!capacity->gpu) return true;
+    sizes->scratch_bytes = bq_gpu_scratch_bytes(&a, capacity);
+    return bq_gpu_supports(&a);
 }
 
 static bool open_pool(bq_arena *arena, int32_t count, uint64_t each_bytes) {
@@ -83,17 +86,26 @@ static bool open_pool(bq_arena *arena, int32_t count, uint64_t each_bytes) {
     return bq_arena_open(arena, bytes);
 }
 
+static bool open_on_cpu(bq_engine *engine) {
+    const bq_capacity *capacity = &engine->capacity;
+    engine->workspace_bytes = bq_step_workspace_bytes(&engine->architecture, capacity);
+    return open_pool(&engine->pages, capacity->pages, engine->sizes.page_bytes) &&
+           open_pool(&engine->states, capacity->states, engine->sizes.state_bytes) &&
+           open_pool(&engine->draft_logs, capacity->drafting_states, engine->sizes.draft_log_bytes) &&
+           bq_arena_open(&engine->scratch, engine->sizes.scratch_bytes) &&
+           (engine->workspaces = bq_arena_take(&engine->scratch, capacity->threads * engine->workspace_bytes));
+}
+
+static bool open_on_gpu(bq_engine *engine) {
+    return bq_gpu_open(engine) && bq_arena_open(&engine->scratch, engine->capacity.states * sizeof *engine->marks);
+}
+
 static bool acquire(bq_engine *engine) {
     const bq_architecture *a = &engine->architecture;
     const bq_capacity *capacity = &engine->capacity;
     const size_t sign_bytes = sizeof(float) * (3 * a->width + a->ffn_width + bq_attention_width(a) + bq_delta_width(a));
-    engine->workspace_bytes = bq_step_workspace_bytes(a, capacity);
     return bq_arena_open(&engine->weights, capacity->weight_bytes + sign_bytes) &&
-           open_pool(&engine->pages, capacity->pages, engine->sizes.page_bytes) &&
-           open_pool(&engine->states, capacity->states, engine->sizes.state_bytes) &&
-           open_pool(&engine->draft_logs, capacity->drafting_states, engine->sizes.draft_log_bytes) &&
-           bq_arena_open(&engine->scratch, engine->sizes.scratch_bytes) &&
-           (engine->workspaces = bq_arena_take(&engine->scratch, capacity->threads * engine->workspace_bytes)) &&
+           (capacity->gpu ? open_on_gpu : open_on_cpu)(engine) &&
            (engine->marks = bq_arena_take(&engine->scratch, capacity->states * sizeof *engine->marks)) &&
            (engine->pool = bq_pool_new(capacity->threads));
 }
@@ -123,6 +135,7 @@ bq_engine *bq_engine_new(const bq_architecture *architecture, const bq_capacity 
 
 void bq_engine_free(bq_engine *engine) {
     if (!engine) return;
+    bq_gpu_close(engine->gpu);
     bq_pool_free(engine->pool);
     bq_arena_close(&engine->weights);
     bq_arena_close(&engine->scratch);
@@ -132,10 +145,19 @@ void bq_engine_free(bq_engine *engine) {
     bq_handle_free(engine);
 }
 
-uint64_t bq_engine_progress(const bq_engine *engine) { return bq_pool_runs(engine->pool); }
+void bq_copy(bq_engine *engine, void *to, const void *from, size_t bytes) {
+    if (engine->gpu)
+        bq_gpu_copy(engine->gpu, to, from, bytes);
+    else
+        memmove(to, from, bytes);
+}
+
+uint64_t bq_engine_progress(const bq_engine *engine) {
+    return engine->gpu ? bq_gpu_progress(engine->gpu) : bq_pool_runs(engine->pool);
+}
 
 double bq_engine_stage_seconds(const bq_engine *engine, bq_stage stage) {
     return stage < BQ_STAGES ? engine->stage_seconds[stage] : 0;
 }
 
-const char *bq_engine_instruction_set(const bq_engine *engine) { return engine->kernels->name; }
+const char *bq_engine_instruction_set(const bq_engine *engine) { return engine->gpu ? "cuda" : engine->kernels->name; }

@@ -7,6 +7,7 @@
 #include "engine/draft_head.h"
 #include "engine/product.h"
 #include "engine/state.h"
+#include "gpu/gpu.h"
 
 void bq_embed(const bq_step *step, const bq_matrix *table, int row, float *out) {
     const bq_engine *engine = step->engine;
@@ -72,8 +73,7 @@ static bool finish_trunk(bq_step *step, const bq_layer *last) {
 static bool run_trunk(bq_step *step) {
     bq_engine *engine = step->engine;
     const bq_span *spans = step->batch.spans;
-    for (int s = 0; engine->sizes.state_bytes && s < step->batch.span_count; s++)
-        if (!bq_state_reaches(engine, spans[s].state, spans[s].position)) return false;
+    if (!bq_states_reach(engine, spans, step->batch.span_count)) return false;
     for (int s = 0; s < step->batch.span_count; s++) step->replays[s] = bq_state_enter(engine, &spans[s]);
 
     bq_run(engine, BQ_STAGE_INPUTS, embed_rows, step, step->rows);
@@ -84,6 +84,7 @@ static bool run_trunk(bq_step *step) {
 }
 
 bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_logits *logits) {
+    if (engine->gpu) return bq_gpu_step(engine, spans, span_count, logits);
     bq_step step;
     if (!bq_step_begin(&step, engine, spans, span_count, logits)) return false;
     bool done = run_trunk(&step);

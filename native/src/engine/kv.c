@@ -3,6 +3,7 @@
 #include "core/handle.h"
 #include "core/numbers.h"
 #include "engine/rope.h"
+#include "gpu/gpu.h"
 
 static size_t q8_panel_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_block_bytes(BQ_Q8_FORMAT); }
 
@@ -83,7 +84,7 @@ bool bq_engine_copy_page(bq_engine *engine, int32_t to, int32_t from) {
     const size_t bytes = engine->sizes.page_bytes;
     if (bq_min(to, from) < 0 || bq_max(to, from) >= engine->capacity.pages)
         return bq_fail("cannot copy page %d to %d in a pool of %d", from, to, engine->capacity.pages);
-    memmove(engine->pages.base + to * bytes, engine->pages.base + from * bytes, bytes);
+    bq_copy(engine, engine->pages.base + to * bytes, engine->pages.base + from * bytes, bytes);
     return true;
 }
 
@@ -154,6 +155,7 @@ static void move_heads(void *context, int begin, int end, int thread) {
 
 bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int32_t count) {
     if (!bq_kv_check(engine, to, count) || !bq_kv_check(engine, from, count)) return false;
+    if (engine->gpu) return bq_gpu_move_cells(engine, to, from, count);
     float angles[BQ_MAX_HEAD_SIZE];
     bq_rope_angles(engine, to->position - from->position, angles);
     move job = {engine, to, from, count, to->position == from->position ? NULL : angles};

@@ -64,12 +64,15 @@ typedef struct {
     int rows;
 } bq_batch;
 
+typedef struct bq_gpu bq_gpu;
+
 struct bq_engine {
     bq_architecture architecture; // without `recurrent`, which each layer holds
     bq_capacity capacity;
     bq_sizes sizes;
     const bq_kernel_table *kernels;
     bq_pool *pool;
+    bq_gpu *gpu; // if not NULL, the matrices, pages, states and draft logs are in its memory
 
     bq_arena weights, scratch;
     bq_arena pages, states, draft_logs;
@@ -106,6 +109,9 @@ static inline int bq_delta_width(const bq_architecture *a) { return a->delta_val
 static inline int bq_conv_channels(const bq_architecture *a) {
     return 2 * a->delta_key_heads * a->delta_head_size + bq_delta_width(a);
 }
+
+// Copies between pages, states or draft logs, wherever the engine keeps them.
+void bq_copy(bq_engine *engine, void *to, const void *from, size_t bytes);
 
 // Runs a task on the pool and books its time.
 void bq_run(bq_engine *engine, bq_stage stage, bq_task *task, void *context, int items);

@@ -33,6 +33,12 @@ void bq_rope_angles(const bq_engine *engine, int position, float *angles) {
     }
 }
 
+void bq_rope_token_angles(const bq_engine *engine, int position, float *angles) {
+    const bq_architecture *a = &engine->architecture;
+    bq_rope_angles(engine, position, angles);
+    for (int i = 0; a->rope_magnitude && i < a->rope_dimensions; i++) angles[i] *= (float)a->rope_magnitude;
+}
+
 void bq_rope_turn(float *head, const float *angles, int dimensions, bool adjacent) {
     const int pairs = dimensions / 2;
     const float *cosines = angles, *sines = angles + pairs;

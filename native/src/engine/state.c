@@ -4,6 +4,7 @@
 
 #include "core/handle.h"
 #include "engine/delta_net.h"
+#include "gpu/gpu.h"
 
 static size_t hidden_bytes(const bq_architecture *a) { return a->draft_head * a->width * sizeof(float); }
 
@@ -41,32 +42,47 @@ bool bq_state_reaches(const bq_engine *engine, int state, int position) {
                    mark.logged_drafts, position);
 }
 
+bool bq_states_reach(const bq_engine *engine, const bq_span *spans, int span_count) {
+    for (int s = 0; engine->sizes.state_bytes && s < span_count; s++)
+        if (!bq_state_reaches(engine, spans[s].state, spans[s].position)) return false;
+    return true;
+}
+
+static void clear(bq_engine *engine, int state) {
+    if (engine->gpu)
+        bq_gpu_clear(engine->gpu, bq_state(engine, state), engine->sizes.state_bytes);
+    else
+        memset(bq_state(engine, state), 0, engine->sizes.state_bytes);
+}
+
 int bq_state_enter(bq_engine *engine, const bq_span *span) {
     if (!engine->sizes.state_bytes) return 0;
     const int replays = span->position ? span->position - engine->marks[span->state].position : 0;
-    if (!span->position) memset(bq_state(engine, span->state), 0, engine->sizes.state_bytes);
+    if (!span->position) clear(engine, span->state);
     if (replays && engine->architecture.draft_head)
-        memcpy(bq_state_hidden(engine, span->state, 0), bq_state_hidden(engine, span->state, replays),
-               hidden_bytes(&engine->architecture));
+        bq_copy(engine, bq_state_hidden(engine, span->state, 0), bq_state_hidden(engine, span->state, replays),
+                hidden_bytes(&engine->architecture));
     engine->marks[span->state] =
         (bq_state_mark){span->position + span->token_count - span->draft_rows, span->draft_rows};
     return replays;
 }
 
-static void settle(bq_engine *engine, int state, int position) {
+static bool settle(bq_engine *engine, int state, int position) {
+    if (engine->gpu) return bq_gpu_settle(engine, state, position);
     const bq_span empty = {.position = position, .state = state};
     const int first_row = 0, replays = bq_state_enter(engine, &empty);
     const bq_batch batch = {.spans = &empty, .span_count = 1, .first_rows = &first_row, .replays = &replays};
     for (int l = 0; replays && l < engine->architecture.layers; l++)
         if (engine->layers[l].recurrent) bq_delta_net(engine, &engine->layers[l], &batch, (bq_rows){0}, (bq_rows){0});
+    return true;
 }
 
 bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t position) {
     if (!engine->sizes.state_bytes) return true;
     if (!bq_state_exists(engine, to) || !bq_state_exists(engine, from) || !bq_state_reaches(engine, from, position))
         return false;
-    settle(engine, from, position);
-    memmove(bq_state(engine, to), bq_state(engine, from), engine->sizes.state_bytes);
+    if (!settle(engine, from, position)) return false;
+    bq_copy(engine, bq_state(engine, to), bq_state(engine, from), engine->sizes.state_bytes);
     engine->marks[to] = engine->marks[from];
     return true;
 }

@@ -26,6 +26,7 @@ bool bq_state_can_draft(const bq_engine *engine, int state);
 
 // Whether the state holds `position` tokens, or would with some of its logged drafts.
 bool bq_state_reaches(const bq_engine *engine, int state, int position);
+bool bq_states_reach(const bq_engine *engine, const bq_span *spans, int span_count);
 
 // Readies the span's state and marks where it will end. Returns how many drafts each DeltaNet layer must replay.
 int bq_state_enter(bq_engine *engine, const bq_span *span);

@@ -8,12 +8,12 @@
 #include "engine/state.h"
 
 // The MTP head borrows `projected` for its two input halves, and `mixed` for their product.
-static int mixed_width(const bq_architecture *a) {
+int bq_mixed_width(const bq_architecture *a) {
     return bq_max(a->width, bq_max(bq_attention_width(a), bq_delta_width(a)));
 }
-static int widest_input(const bq_architecture *a) { return bq_max(bq_max(2 * a->width, a->ffn_width), mixed_width(a)); }
+int bq_widest_input(const bq_architecture *a) { return bq_max(bq_max(2 * a->width, a->ffn_width), bq_mixed_width(a)); }
 
-static int projected_width(const bq_architecture *a) {
+int bq_projected_width(const bq_architecture *a) {
     int attention = bq_query_width(a) + 2 * bq_kv_width(a);
     int delta_net = bq_conv_channels(a) + bq_delta_width(a) + 2 * bq_padded_rows(a->delta_value_heads);
     return bq_max(bq_max(attention, delta_net), 2 * bq_max(a->ffn_width, a->width));
@@ -24,15 +24,15 @@ static size_t pitch_for(int width) { return bq_padded_rows(width) + BQ_LANES; }
 
 size_t bq_step_scratch_bytes(const bq_architecture *a, const bq_capacity *capacity) {
     const size_t rows = capacity->max_rows, alignment_slack = 64 * BQ_CACHE_LINE;
-    size_t floats = rows * (pitch_for(a->width) + pitch_for(projected_width(a)) + pitch_for(mixed_width(a))) +
+    size_t floats = rows * (pitch_for(a->width) + pitch_for(bq_projected_width(a)) + pitch_for(bq_mixed_width(a))) +
                     capacity->max_logit_rows * pitch_for(a->vocab_size);
     return floats * sizeof(float) + rows * (2 * sizeof(int) + sizeof(bq_place)) + bq_attention_scratch_bytes(a, rows) +
            bq_product_scratch_bytes(rows, a->width, BQ_MAX_SHARED_INPUTS) +
-           bq_product_scratch_bytes(rows, widest_input(a), 1) + alignment_slack;
+           bq_product_scratch_bytes(rows, bq_widest_input(a), 1) + alignment_slack;
 }
 
 size_t bq_step_workspace_bytes(const bq_architecture *a, const bq_capacity *capacity) {
-    size_t bytes = bq_product_workspace_bytes(capacity->max_rows, widest_input(a));
+    size_t bytes = bq_product_workspace_bytes(capacity->max_rows, bq_widest_input(a));
     if (bytes < bq_attention_workspace_bytes()) bytes = bq_attention_workspace_bytes();
     if (bytes < bq_delta_workspace_bytes(capacity->max_rows)) bytes = bq_delta_workspace_bytes(capacity->max_rows);
     return bq_round_up(bytes, 4096);
@@ -76,6 +76,11 @@ static bool count_rows(const bq_engine *engine, const bq_span *spans, int count,
     return true;
 }
 
+bool bq_step_check(const bq_engine *engine, const bq_span *spans, int span_count) {
+    int rows, logit_rows;
+    return count_rows(engine, spans, span_count, &rows, &logit_rows);
+}
+
 static bool take_rows(bq_engine *engine, bq_rows *rows, int count, int width) {
     rows->pitch = pitch_for(width);
     return (rows->values = bq_arena_take(&engine->scratch, count * rows->pitch * sizeof(float)));
@@ -101,8 +106,8 @@ bool bq_step_begin(bq_step *step, bq_engine *engine, const bq_span *spans, int s
     int logit_rows = 0;
     if (!count_rows(engine, spans, span_count, &step->rows, &logit_rows)) return false;
     if (!take_rows(engine, &step->residual, step->rows, a->width)) return false;
-    if (take_rows(engine, &step->projected, step->rows, projected_width(a)) &&
-        take_rows(engine, &step->mixed, step->rows, mixed_width(a)) &&
+    if (take_rows(engine, &step->projected, step->rows, bq_projected_width(a)) &&
+        take_rows(engine, &step->mixed, step->rows, bq_mixed_width(a)) &&
         take_rows(engine, &step->logits, logit_rows, a->vocab_size) && lay_out_batch(step, spans, span_count)) {
         *logits = (bq_logits){step->logits.values, logit_rows, (int32_t)step->logits.pitch};
         return true;

@@ -5,6 +5,7 @@
 #include "core/numbers.h"
 #include "core/portable_math.h"
 #include "engine/rope.h"
+#include "gpu/gpu.h"
 
 typedef enum { AS_STORED, NORM, NEGATED_EXP } conversion;
 
@@ -131,7 +132,11 @@ static bool load_matrix(bq_engine *engine, int layer, const destination *to, con
                           "needs a Hadamard block that divides its width and is a power of two from 16");
         if (!(signs = find_signs(engine, tensor))) return false;
     }
-    if (!bq_matrix_pack(to->matrix, tensor, data, &engine->weights, engine->pool)) return false;
+    if (engine->gpu && !bq_gpu_tensor_bytes(tensor))
+        return refuse(layer, to->name, "has a type that no GPU kernel reads");
+    if (!(engine->gpu ? bq_gpu_load_matrix(engine, to->matrix, tensor, data)
+                      : bq_matrix_pack(to->matrix, tensor, data, &engine->weights, engine->pool)))
+        return false;
     to->matrix->signs = signs;
     return true;
 }
@@ -183,5 +188,5 @@ bool bq_engine_seal(bq_engine *engine) {
     if (!engine->head.output.panels) engine->head.output = engine->output;
     if (!engine->head.output_norm) engine->head.output_norm = engine->output_norm;
     bq_rope_set_frequencies(engine);
-    return engine->sealed = bq_arena_make_read_only(&engine->weights);
+    return engine->sealed = (!engine->gpu || bq_gpu_seal(engine)) && bq_arena_make_read_only(&engine->weights);
 }

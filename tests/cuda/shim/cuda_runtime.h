@@ -1,0 +1,83 @@
+// As much of CUDA as native/cuda uses, played on the CPU. threads.cpp has the kernels' side and runtime.cpp the host's.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __host__
+#define __grid_constant__
+#define __launch_bounds__(...)
+// One block runs at a time. It finds what the last one left, and ASan guards both ends.
+#define __shared__ static
+
+struct dim3 {
+    unsigned x, y, z;
+    constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+};
+
+extern dim3 threadIdx, blockIdx, blockDim;
+
+void __syncthreads();
+void __syncwarp();
+float __shfl_xor_sync(unsigned mask, float value, int distance);
+unsigned __reduce_max_sync(unsigned mask, unsigned value);
+int __reduce_add_sync(unsigned mask, int value);
+int __dp4a(int a, int b, int sum);
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
+
+// In place of native/cuda/instructions.cuh.
+void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
+float from_f16(uint16_t half);
+uint16_t to_f16(float value);
+
+enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice, cudaErrorInvalidConfiguration };
+enum { cudaStreamNonBlocking, cudaMemcpyDefault, cudaStreamCaptureModeThreadLocal };
+using cudaStream_t = struct Stream *;
+using cudaGraph_t = struct Graph *;
+using cudaGraphExec_t = struct Graph *;
+
+struct cudaDeviceProp {
+    char name[256];
+    int major, minor;
+};
+
+const char *cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int *version);
+cudaError_t cudaGetDeviceCount(int *count);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
+cudaError_t cudaMalloc(void **memory, size_t bytes);
+cudaError_t cudaFree(void *memory);
+cudaError_t cudaMallocHost(void **memory, size_t bytes);
+cudaError_t cudaFreeHost(void *memory);
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, int flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int kind, cudaStream_t stream);
+cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph);
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *copy, cudaGraph_t graph, int flags);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
+
+namespace shim {
+void run_grid(dim3 blocks, unsigned threads, const std::function<void()> &kernel);
+cudaError_t enqueue_grid(cudaStream_t stream, dim3 blocks, dim3 threads, std::function<void()> kernel);
+// The tests make the shim misbehave through $BONSAIQ_SHIM_FAULT.
+bool has_fault(const char *name);
+} // namespace shim
+
+// The argument is copied now, as a real launch or capture copies it.
+template <class Job>
+cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 blocks, dim3 threads, void **arguments, size_t,
+                             cudaStream_t stream) {
+    return shim::enqueue_grid(stream, blocks, threads,
+                              [kernel, job = *static_cast<Job *>(*arguments)] { kernel(job); });
+}

@@ -1,0 +1,176 @@
+"""The CUDA path gives the CPU's bits, call for call. So it inherits the CPU's accuracy, and its promise."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+from bonsaiq.models.description import DeltaNet
+from bonsaiq.native.engine import Cells, Span
+from tests.support.engines import all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
+from tests.support.paths import DATA, SAPLING, SAPLING_FILES
+from tests.support.random_models import llama, qwen35, write_random_gguf
+
+TOKENS = random_tokens(600)
+TINY = qwen35(recurrent_layers=(True, False), ffn_width=128, draft_head=True)
+
+
+class Twins:
+    """Passes each call to an engine on either device, and compares any logits."""
+
+    def __init__(self, gpu, cpu):
+        assert gpu.instruction_set == "cuda" != cpu.instruction_set
+        self._engines = gpu, cpu
+
+    def __getattr__(self, name):
+        def call(*arguments, **options):
+            found, expected = (getattr(engine, name)(*arguments, **options) for engine in self._engines)
+            assert expected is None or same_bits(found, expected), (name, arguments)
+            return found
+
+        return call
+
+
+@contextlib.contextmanager
+def twins(path, **options):
+    with open_engine(path, device="cuda", **options) as gpu, open_engine(path, device="cpu", **options) as cpu:
+        yield Twins(gpu, cpu)
+
+
+def run_chunks(engine, *sizes):
+    ends = np.cumsum(sizes).tolist()
+    for start, end in zip([0, *ends], ends, strict=False):
+        engine.step([span_of(TOKENS, start, end)])
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_random_gguf(tmp_path_factory.mktemp("m") / "tiny.gguf", TINY, "PQ2_0", hadamard_block=64)
+
+
+@pytest.mark.parametrize("kv_type", ["q8", "f16"])
+def test_sapling_in_any_chunks(kv_type):
+    with twins(SAPLING, kv_type=kv_type, max_draft_rows=1) as engine:
+        run_chunks(engine, 1, 2, 8, 9, 41, 5, 1, 1)
+
+
+@pytest.mark.parametrize("path", SAPLING_FILES, ids=lambda path: path.stem)
+def test_each_of_saplings_files(path):
+    with twins(path) as engine:
+        run_chunks(engine, 9, 1)
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "Q1_0", "TQ1_0", "TQ2_0"])
+def test_each_weight_type(tmp_path, kind):
+    architecture = llama(1, width=256, ffn_width=256, head_size=64, vocab_size=777)
+    with twins(write_random_gguf(tmp_path / "m.gguf", architecture, kind, tied=True)) as engine:
+        run_chunks(engine, 9, 2)
+
+
+GEOMETRIES = {
+    "one KV head, odd sizes": (llama(1, heads=5, kv_heads=1, head_size=96, vocab_size=777), "Q8_0", None),
+    "more queries per KV head than a block holds": (llama(1, heads=19, kv_heads=1), "Q8_0", None),
+    "biases": (llama(1, name="qwen2", attention_bias=True, rope_adjacent=False), "F16", None),
+    "the 27B's heads": (
+        qwen35(
+            recurrent_layers=(True, False),
+            heads=6,
+            kv_heads=1,
+            head_size=256,
+            rope_dimensions=64,
+            delta_net=DeltaNet(key_heads=2, value_heads=6, head_size=128, conv_kernel=4),
+        ),
+        "PQ2_0",
+        128,
+    ),
+    "two taps": (qwen35(1, delta_net=DeltaNet(2, 34, 32, conv_kernel=2)), "Q8_0", 32),
+    "eight taps": (qwen35(1, delta_net=DeltaNet(2, 4, 32, conv_kernel=8)), "BF16", 32),
+    "the 27B's width": (llama(1, width=5120, ffn_width=32, heads=1, kv_heads=1, vocab_size=757), "Q8_0", None),
+    "the 27B's Hadamard block": (
+        qwen35(1, width=1024, ffn_width=5120, delta_net=DeltaNet(2, 8, 128, 4)),
+        "PQ2_0",
+        1024,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_each_geometry(tmp_path, name):
+    architecture, kind, block = GEOMETRIES[name]
+    with twins(write_random_gguf(tmp_path / "m.gguf", architecture, kind, hadamard_block=block)) as engine:
+        engine.step([span_of(TOKENS, 0, 9)._replace(logit_rows=1)])
+        engine.step([span_of(TOKENS, 9, 10)])
+
+
+def test_a_checkpoint_folder():
+    """Its value heads are grouped, its norms are offset, and its floats become Q8_0."""
+    with twins(DATA / "checkpoints/qwen35", max_draft_rows=1) as engine:
+        all_logits(engine, list(range(10)), chunk=9)
+
+
+@pytest.mark.parametrize("kv_type", ["q8", "f16"])
+def test_segments_whole_and_split(tiny, kv_type):
+    with twins(tiny, kv_type=kv_type) as engine:
+        for start, end in (0, 250), (250, 262), (262, 263), (263, 520), (520, 521), (521, 522):
+            engine.step([span_of(TOKENS, start, end)._replace(logit_rows=min(end - start, 12))])
+
+
+def test_any_batch_with_drafts_over_stale_pages_and_states(tiny):
+    rng = np.random.default_rng(1)
+    with open_engine(tiny, device="cpu") as alone, twins(tiny, max_draft_rows=3) as engine:
+        expected = all_logits(alone, TOKENS[:300])
+        engine.step([span_of(random_tokens(9, seed=9), 0, 9, sequence) for sequence in range(3)])
+        done = [0] * 3
+        for _ in range(14):
+            spans, kept = [], []
+            for sequence in rng.permutation(3)[: rng.integers(1, 4)].tolist():
+                certain, drafts = int(rng.choice([1, 1, 1, 2, 15])), int(rng.integers(4))
+                kept.append(certain + int(rng.integers(drafts + 1)))
+                guessed = TOKENS[: done[sequence] + kept[-1]] + [7] * (certain + drafts - kept[-1])
+                spans.append(span_of(guessed, done[sequence], len(guessed), sequence, drafts))
+            logits = np.split(engine.step(spans).copy(), np.cumsum([len(span.tokens) for span in spans]))
+            for span, count, rows in zip(spans, kept, logits, strict=False):
+                assert same_bits(rows[:count], expected[span.position : span.position + count])
+                done[span.state] += count
+            for depth in range(2):
+                heads = [span_of(TOKENS, done[s.state] + depth, done[s.state] + depth + 1, s.state) for s in spans]
+                engine.draft(heads, chained=depth > 0)
+
+
+def test_some_rows_of_logits_or_none(tiny):
+    with twins(tiny) as engine:
+        engine.step([span_of(TOKENS, 0, 5)._replace(logit_rows=0)])
+        engine.step([span_of(TOKENS, 0, 4, 1)._replace(logit_rows=0), span_of(TOKENS, 5, 9)._replace(logit_rows=2)])
+
+
+@pytest.mark.parametrize("kv_type", ["q8", "f16"])
+def test_copies_and_moves(tiny, kv_type):
+    with twins(tiny, kv_type=kv_type, max_draft_rows=4) as engine:
+        engine.step([span_of(TOKENS, 0, 72, draft_rows=4)._replace(logit_rows=1)])
+        engine.copy_state(1, 0, 70)
+        for page in range(2):
+            engine.copy_page(pages_of(1)[page], pages_of(0)[page])
+        engine.draft([span_of(TOKENS, 70, 71, 1)], chained=False)
+        assert same_bits(*np.split(engine.step([span_of(TOKENS, 70, 72, 1), span_of(TOKENS, 70, 72)]), 2))
+        engine.move_cells(Cells(pages_of(2), 0), Cells(pages_of(0), 0), 10)
+        engine.move_cells(Cells(pages_of(2), 10), Cells(pages_of(0), 14), 57)
+        engine.copy_state(2, 0, 72)
+        engine.move_state(2, 67)
+        engine.step([span_of(TOKENS, 67, 68, 2)])
+
+
+def test_more_shapes_than_there_are_graphs(tmp_path):
+    path = write_random_gguf(tmp_path / "m.gguf", llama(1, width=32, ffn_width=32, heads=1, kv_heads=1), "Q8_0")
+    shapes = [(spans, rows) for spans in range(1, 5) for rows in range(1, 35)]
+    with twins(path) as engine:
+        for spans, rows in shapes + shapes[:3]:
+            engine.step([span_of(TOKENS, 0, rows), *(span_of(TOKENS, 0, 1, other) for other in range(1, spans))])
+
+
+def test_pages_past_four_gibibytes(tmp_path):
+    path = write_random_gguf(tmp_path / "m.gguf", llama(1), "Q8_0")
+    beyond = 2**32 // (2 * 2 * 64 * 32 * 2) + 1
+    with twins(path, kv_type="f16", pages=beyond + 1) as engine:
+        engine.step([Span(TOKENS[:3], 0, [beyond], 0, 1)])
+        engine.step([Span(TOKENS[3:9], 0, [page], 0, 1) for page in (0, 1, 2)])  # where a wrapped offset would land
+        engine.step([Span(TOKENS[3:4], 3, [beyond], 0, 1)])
