@@ -101,7 +101,7 @@ def _objects(form: Form, schema: JsonObject) -> list[Members]:
     objects = [option for option in form.root.options if isinstance(option, Members)]
     if not objects:
         raise InvalidRequest("its schema must describe an object")
-    if schema.get("additionalProperties") or schema.get("patternProperties"):
+    if schema.get("additionalProperties", False) is not False or schema.get("patternProperties"):
         return objects
 
     def declared(option: Members) -> Members:

@@ -75,6 +75,13 @@ def test_a_strict_tool_takes_its_arguments_in_the_order_of_its_schema(strict):
         assert not admits(grammar, call("act", why=1))
 
 
+@pytest.mark.parametrize(("others", "is_open"), [(True, True), ({}, True), (False, False)])
+def test_a_tool_gets_further_keys_if_its_schema_asks_for_them(others, is_open):
+    tools = [Tool(name="act", parameters={"properties": {"a": {}}, "additionalProperties": others})]
+    assert admits(grammar_of(XML, tools), xml("act", a=1, b=2)) == is_open
+    assert admits(grammar_of(JSON, tools), hermes("act", '{"a": 1, "b": 2}')) == is_open
+
+
 ODD_TEXT = ' \n"a"\\ </parameter> <tool_call>\n</function>\t盆\n'
 ODD_JSON = '{ "path":"/a",\n  "text": "\\u00e9 }\\n</tool_call>"}'
 ANSWERS = [
