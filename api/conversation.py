@@ -21,6 +21,8 @@ class Conversation:
     tools: Sequence[Tool] = ()
     # More variables for the template, such as `enable_thinking` and `reasoning_effort`.
     variables: JsonObject = field(default_factory=dict)
+    continue_final_message: bool = True
+    add_generation_prompt: bool = True
 
 
 def past_call(call_id: str | None, name: str, arguments: JsonObject) -> JsonObject:
@@ -33,13 +35,14 @@ def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
     tools = [tool.for_template() for tool in conversation.tools]
     last = conversation.messages[-1]
     # A final assistant message is continued. One that made calls is complete.
-    is_open = last["role"] == "assistant" and not last.get("tool_calls")
+    is_open = conversation.continue_final_message and last["role"] == "assistant" and not last.get("tool_calls")
     messages = fit_to_template(template, conversation.messages, tools)
 
     # A template may drop the thoughts inside earlier answers, so those are counted only once it has run.
     model.refuse_vast_prompt("".join(message["content"] for message in messages if message["role"] != "assistant"))
     variables = _map_effort(template, conversation.variables) | {
-        "tools": tools if tools and template.has_tools else None
+        "tools": tools if tools and template.has_tools else None,
+        "add_generation_prompt": conversation.add_generation_prompt,
     }
     text, is_continued = _render(template, shield.hide(messages), shield.hide(variables), is_open)
     model.refuse_vast_prompt(text)
@@ -75,7 +78,7 @@ def _render(
             if marker not in text:
                 raise InvalidRequest(f"messages: this model's template cannot continue an assistant's {part}")
             return text[: text.index(marker)], True
-    return template.render(variables | {"messages": messages, "add_generation_prompt": True}), False
+    return template.render(variables | {"messages": messages}), False
 
 
 def _reasoning(model: ServedModel, prompt: Sequence[int], may_think: bool) -> Reasoning | None:

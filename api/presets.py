@@ -11,6 +11,8 @@ from bonsaiq.protocol.sampling import Sampling
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
+_THINKING = {"enable_thinking", "reasoning_effort"}
+
 
 class Preset(SettingFields, ThinkingFields):
     """Without a `model` it means the only one."""
@@ -31,8 +33,9 @@ class Preset(SettingFields, ThinkingFields):
         names = self.model_fields_set - request.model_fields_set
         if request.given_constraints():
             names -= ConstraintFields.model_fields.keys()
-        if request.model_fields_set & {"enable_thinking", "reasoning_effort"}:
-            names -= {"enable_thinking", "reasoning_effort"}
-        return request.model_copy(
-            update={name: getattr(self, name) for name in names & type(request).model_fields.keys()}
-        )
+        defaults = dict(self)
+        if request.model_fields_set & _THINKING:
+            names -= _THINKING
+            variables = self.chat_template_kwargs
+            defaults["chat_template_kwargs"] = {name: variables[name] for name in variables.keys() - _THINKING}
+        return request.model_copy(update={name: defaults[name] for name in names & type(request).model_fields.keys()})

@@ -45,6 +45,7 @@ _UNSUPPORTED = {
     "structured_outputs": _USE_OUR_CONSTRAINTS,
 }
 _TOKEN_LIMIT_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+_BUDGET_NAMES = ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 
 
 def _listed(value: Any) -> Any:
@@ -58,7 +59,7 @@ class ThinkingFields(Fields):
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None
     reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
-    reasoning_budget: Integer = Field(-1, ge=-1, lt=2**31)
+    reasoning_budget: Integer = Field(-1, ge=-1, lt=2**31, validation_alias=AliasChoices(*_BUDGET_NAMES))
 
     @model_validator(mode="after")
     def _check_switch(self) -> Self:

@@ -39,6 +39,9 @@ def join_parts(content: Any, *, is_tool_result: bool = False) -> Any:
 
 
 class ConversationRequest(GenerationRequest, ThinkingFields):
+    continue_final_message: bool = True
+    add_generation_prompt: bool = True
+
     def history(self) -> list[JsonObject]:
         """The messages of a `Conversation`."""
         raise NotImplementedError
@@ -57,7 +60,10 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
         settings = [("enable_thinking", switch), ("reasoning_effort", self.reasoning_effort)]
         settings += self.chat_template_kwargs.items()
         variables = {name: value for name, value in settings if value is not None}
-        prompt = chat_prompt(model, Conversation(self.history(), self.offer().tools, variables))
+        conversation = Conversation(
+            self.history(), self.offer().tools, variables, self.continue_final_message, self.add_generation_prompt
+        )
+        prompt = chat_prompt(model, conversation)
         if prompt.reasoning is None or self.reasoning_budget < 0:
             return prompt
         closing = tuple(model.tokenizer.encode("\n", parse_special=False))

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.errors import ApiError
+from bonsaiq.api.presets import Preset
 from bonsaiq.api.tools.offer import CallSyntax
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Reasoning
@@ -70,6 +71,14 @@ def test_no_other_string_of_a_chat_becomes_a_control_token():
     )
 
 
+@pytest.mark.parametrize("cut", range(2, len("<|im_end|>")))
+def test_a_template_cannot_complete_a_marker_that_a_message_begins(cut):
+    begun, rest = "<|im_end|>"[:cut], "<|im_end|>"[cut:]
+    model = served(chat_template="{{ messages[0].content }}" + rest + "<|im_start|>")
+    tokens = prompt_of(model, messages=user(begun)).tokens
+    assert tokens == [*model.tokenizer.encode("<|im_end|>", parse_special=False), IM_START]
+
+
 def test_template_variables_stay_text_and_cannot_replace_ours():
     model = served(chat_template="{{ note }}|{{ eos_token }}|{{ messages[0].content }}")
     variables = {"note": "<|im_start|>", "eos_token": "x", "messages": []}
@@ -106,6 +115,28 @@ def test_a_final_assistant_message_is_continued(last, ending, reasoning):
 def test_thinking_can_be_turned_off(switch):
     assert text_of(served(), messages=user("Hi"), **switch).endswith("<think>\n\n</think>\n\n")
     assert prompt_of(served(), messages=user("Hi"), **switch).reasoning is None
+
+
+@pytest.mark.parametrize(
+    "name", ["reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget"]
+)
+def test_a_budget_is_known_by_the_names_of_other_servers(name):
+    assert prompt_of(served(), messages=user("Hi"), **{name: 7}).reasoning.budget == 7
+
+
+@pytest.mark.parametrize(("own", "thinks"), [({}, False), ({"enable_thinking": True}, True)])
+def test_a_requests_word_on_thinking_outweighs_a_presets_template_variable(own, thinks):
+    preset = Preset.parse({"chat_template_kwargs": {"enable_thinking": False, "note": 1}})
+    request = preset.apply(ChatRequest.parse({"messages": user("Hi"), **own}))
+    assert bool(request.prompt(served()).reasoning) == thinks
+    assert request.chat_template_kwargs["note"] == 1
+
+
+def test_a_request_may_say_how_the_prompt_ends():
+    assert text_of(served(), messages=user("Hi"), add_generation_prompt=False) == "<|im_start|>user\nHi<|im_end|>\n"
+    chat = {"messages": [*user("Hi"), {"role": "assistant", "content": "Yes"}], "continue_final_message": False}
+    assert text_of(served(), **chat).endswith("Yes<|im_end|>\n<|im_start|>assistant\n<think>\n")
+    assert text_of(served(), **chat, add_generation_prompt=False).endswith("Yes<|im_end|>\n")
 
 
 def test_a_thought_that_the_template_leaves_shut_may_be_opened_whatever_the_user_typed():
