@@ -9,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bonsaiq.queue.scripts import run_script
 from tests.fleet.harness import LEASE_S, Fleet, reply_of, request
 from tests.support.redis_server import wait_until
 
 TENANTS = ("ann", "bob", "cat")
-USAGE = ("bonsaiq_prompt_tokens_total", "bonsaiq_generation_tokens_total")
+# Only computed prompt tokens are charged, so only tenants without the cache have a total that is known beforehand.
+CACHING_TENANT = "cat"
 
 
 class Saboteur:
@@ -73,7 +75,8 @@ def make_jobs(draw, count):
         body["prompt"] *= draw.choice([1, 1, 30])
         if draw.random() < 0.3:
             body |= {"grammar": "", "ignore_eos": True, "stop": ["e the"]}
-        jobs.append((body, draw.choice(TENANTS)))
+        tenant = draw.choice(TENANTS)
+        jobs.append((body | {"cache_prompt": tenant == CACHING_TENANT}, tenant))
     return jobs
 
 
@@ -87,7 +90,6 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
     with Fleet(kind, durable=True, apis=2) as fleet, ThreadPoolExecutor(job_count) as pool:
         calm = fleet.start_worker("--slots", 8, step_s=0).ready()
         expected = list(ThreadPoolExecutor(8).map(lambda job: fleet.run(*job), jobs))
-        usage = [fleet.metric(name) for name in USAGE]
         calm.signal(signal.SIGTERM)
 
         saboteur = Saboteur(fleet, draw, workers=2)
@@ -112,7 +114,13 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
             assert fleet.job(job_id, tenant)["tokens"] == [token for event in reply[0] for token in event["tokens"]]
         for thaw in saboteur.thaws:
             thaw.cancel()
-        assert [fleet.metric(name) for name in USAGE] == [2 * count for count in usage]
+        charged = {tenant["name"]: tenant for tenant in run_script(fleet.redis.client, "fleet", whole=True)["tenants"]}
+        for name in TENANTS:
+            usages = [reply[2] for reply, (_, tenant) in zip(expected, jobs, strict=True) if tenant == name]
+            prompt_tokens, completion_tokens = (2 * sum(column) for column in zip(*usages, strict=True))
+            assert charged[name]["completion_tokens"] == completion_tokens
+            assert charged[name]["prompt_tokens"] <= prompt_tokens
+            assert charged[name]["prompt_tokens"] == prompt_tokens or name == CACHING_TENANT
         assert in_flight.total() >= 0.8 * fault_count, "the faults must land while jobs are under way"
         resumes = sum(process.log.count("resumes at token") for process in fleet.processes)
         assert resumes >= fault_count // 5
