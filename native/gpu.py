@@ -27,8 +27,9 @@ class Gpu:
 @functools.cache
 def open_gpu() -> Gpu:
     """The first card that CUDA_VISIBLE_DEVICES leaves. Raises NativeError with the reason if there is none to use."""
-    path = Path(os.environ.get("BONSAIQ_CUDA_LIBRARY") or Path(extension_path).with_name("libbonsaiq_cuda.so"))
-    if not path.exists():
+    chosen = os.environ.get("BONSAIQ_CUDA_LIBRARY")
+    path = Path(chosen or Path(extension_path).with_name("libbonsaiq_cuda.so"))
+    if not chosen and not path.exists():
         raise NativeError("cannot use a GPU: bonsaiq was built without CUDA; install it again with BONSAIQ_CUDA=ON")
     try:
         table = ctypes.c_char.in_dll(ctypes.CDLL(str(path.absolute())), "bq_cuda_driver")

@@ -82,6 +82,14 @@ _TRIALS = [
     *(_Trial(f"DeltaNet with heads of {size}", geometry={"delta_head_size": size}) for size in (32, 64, 128)),
     _Trial("DeltaNet's replay", _accepted_drafts, geometry={"delta_head_size": 32}),
     _Trial("the MTP head", _draft_head, geometry={"delta_head_size": 32, "draft_head": True}),
+    # The sizes above fit one warp and one group of weights, so they cannot show a race between warps.
+    _Trial(
+        "a kernel of several warps",
+        _moved_cells,
+        "PQ2_0",
+        "q8",
+        {"width": 1024, "head_size": 256, "hadamard_block": 1024},
+    ),
 ]
 
 
@@ -93,10 +101,11 @@ def check_kernels() -> None:
 
 
 def _results(trial: _Trial, device: Device) -> list[bytes]:
+    width = trial.geometry.get("width", _WIDTH)
     geometry = {
         "layers": 1,
         "width": _WIDTH,
-        "ffn_width": _WIDTH,
+        "ffn_width": width,
         "vocab_size": _VOCABULARY,
         "norm_epsilon": 1e-6,
         "heads": 4,
@@ -114,7 +123,7 @@ def _results(trial: _Trial, device: Device) -> list[bytes]:
     sizes = {"pages": 6, "states": 1, "weight_bytes": 2**22, "drafting_states": 1, "max_draft_rows": 2}
     capacity = Capacity(trial.kv_type, 1, len(_TOKENS), 16, device=device, **sizes)
     random = np.random.default_rng(0)
-    signs = random.choice(np.array([-1, 1], np.int8), _WIDTH) if "hadamard_block" in geometry else None
+    signs = random.choice(np.array([-1, 1], np.int8), width) if "hadamard_block" in geometry else None
     with Engine({**geometry, "recurrent": ["delta_head_size" in geometry]}, capacity) as engine:
         for layer, shapes in _shapes(trial.geometry).items():
             for name, (rows, columns) in shapes.items():
@@ -128,18 +137,19 @@ def _results(trial: _Trial, device: Device) -> list[bytes]:
 
 
 def _shapes(geometry: Mapping[str, int]) -> dict[int | None, dict[str, tuple[int, int]]]:
-    size, row, square = geometry.get("delta_head_size", 0), (1, _WIDTH), (_WIDTH, _WIDTH)
+    width, head = geometry.get("width", _WIDTH), geometry.get("head_size", _HEAD)
+    size, row, square = geometry.get("delta_head_size", 0), (1, width), (width, width)
     common = {"attn_norm": row, "ffn_norm": row, "ffn_gate": square, "ffn_up": square, "ffn_down": square}
-    attention = {"attn_q": (8 * _HEAD, _WIDTH), "attn_k": (2 * _HEAD, _WIDTH), "attn_v": (2 * _HEAD, _WIDTH)}
-    attention |= {"attn_output": square, "attn_q_norm": (1, _HEAD), "attn_k_norm": (1, _HEAD)}
-    delta_net = {"attn_qkv": (8 * size, _WIDTH), "attn_gate": (4 * size, _WIDTH), "ssm_out": (_WIDTH, 4 * size)}
-    delta_net |= {"ssm_alpha": (4, _WIDTH), "ssm_beta": (4, _WIDTH), "ssm_conv1d": (8 * size, 4), "ssm_norm": (1, size)}
+    attention = {"attn_q": (8 * head, width), "attn_k": (2 * head, width), "attn_v": (2 * head, width)}
+    attention |= {"attn_output": square, "attn_q_norm": (1, head), "attn_k_norm": (1, head)}
+    delta_net = {"attn_qkv": (8 * size, width), "attn_gate": (4 * size, width), "ssm_out": (width, 4 * size)}
+    delta_net |= {"ssm_alpha": (4, width), "ssm_beta": (4, width), "ssm_conv1d": (8 * size, 4), "ssm_norm": (1, size)}
     layers = {
-        None: {"token_embd": (_VOCABULARY, _WIDTH), "output_norm": row},
+        None: {"token_embd": (_VOCABULARY, width), "output_norm": row},
         0: common | (delta_net if size else attention),
     }
     if geometry.get("draft_head"):
-        layers[1] = common | attention | {"nextn.eh_proj": (_WIDTH, 2 * _WIDTH), "nextn.enorm": row, "nextn.hnorm": row}
+        layers[1] = common | attention | {"nextn.eh_proj": (width, 2 * width), "nextn.enorm": row, "nextn.hnorm": row}
     named = {layer: {f"{name}.weight": shape for name, shape in shapes.items()} for layer, shapes in layers.items()}
     if size:
         named[0] |= {"ssm_a_log": (1, 4), "ssm_dt.bias": (1, 4)}

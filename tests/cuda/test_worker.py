@@ -44,9 +44,9 @@ def test_no_usable_card_is_one_line(fault, name, cause):
     assert cause in refusal("inspect", SAPLING, "--device", "cuda")
 
 
-def test_serve_refuses_a_build_without_cuda_before_it_looks_for_the_model(tmp_path):
+def test_serve_refuses_a_missing_library_before_it_looks_for_the_model(tmp_path):
     words = "serve", "--port", 0, "--model", tmp_path / "absent.gguf", "--device", "cuda"
-    assert "built without CUDA" in refusal(*words, BONSAIQ_CUDA_LIBRARY=str(tmp_path / "absent.so"))
+    assert "absent.so: cannot open" in refusal(*words, BONSAIQ_CUDA_LIBRARY=str(tmp_path / "absent.so"))
 
 
 def test_too_little_memory_is_refused_with_both_numbers(fault):
