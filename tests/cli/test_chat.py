@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from tests.api.harness import ENDLESS, Api, scripted_worker
+from tests.api.harness import ANSWER, ENDLESS, Api, scripted_worker
+from tests.api.served import served
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.service import BONSAIQ, Serve
 
@@ -75,8 +76,8 @@ def test_on_a_terminal_ctrl_c_cancels_the_reply_and_the_chat_goes_on():
             type_and_wait(b"\x03", "\n> ")
             api.await_status(api.jobs()[0]["id"], "canceled")
             type_and_wait(b"Again\n", "\n> ")
-            first, _, third = (generation.prompt for _, generation in worker.stepper.started)
-            assert third[: len(first)] == first and b"were cached" in seen
+            prompt = served().tokenizer.decode(worker.stepper.started[-1][1].prompt)
+            assert all(text in prompt for text in ("Hello", ANSWER, "Again")) and ENDLESS not in prompt
             os.write(ours, b"\x04")
             assert process.wait(30) == 0
         finally:
