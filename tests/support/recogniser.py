@@ -80,7 +80,7 @@ class Column:
                 self.complete |= name == START
                 if origin is self:
                     empty.add(name)
-                pending += origin.advanced(lambda symbol, name=name: symbol == name)
+                pending += [(rule, at, place + 1, start) for rule, at, place, start in origin.waiting.get(name, ())]
                 continue
             symbol = rules[name][index][dot]
             self.waiting.setdefault(symbol, []).append(item)

@@ -1,5 +1,6 @@
 """The native matcher against a plain recogniser, on seeded random grammars and walks."""
 
+import math
 import random
 
 import pytest
@@ -42,13 +43,16 @@ def random_grammar(rng):
             continue
 
 
-def compare_on_a_walk(seed, steps):
+def compare_on_a_walk(seed, steps, most_items=math.inf):
+    """Returns how many masks were compared. The recogniser unrolls repeats, so it stops at `most_items` parses."""
     rng = random.Random(seed)
     grammar = random_grammar(rng)
     # Every other walk has an automaton so small that it keeps moving to a new one.
     constraint = toy_constraint(grammar.text, limits=Limits(work=10**12, memory_bytes=seed % 2 << 30))
     history, walk = [Recogniser.start(grammar, TOY)], []
-    for _ in range(steps):
+    for step in range(steps):
+        if sum(len(items) for column, _ in history[-1].parses for items in column.waiting.values()) > most_items:
+            return step
         where = f"seed {seed}, after {[TOY.pieces[token] for token in walk]}, in\n{grammar.text}"
         expected = history[-1].allowed()
         assert constraint.is_complete() == history[-1].is_complete(), where
@@ -71,7 +75,8 @@ def compare_on_a_walk(seed, steps):
             constraint = constraint.copy()
             constraint.roll_back(count)
         else:
-            break
+            return step + 1
+    return steps
 
 
 def test_masks_equal_the_recogniser_s():
@@ -81,5 +86,4 @@ def test_masks_equal_the_recogniser_s():
 
 @pytest.mark.slow
 def test_masks_equal_the_recogniser_s_on_many_more_grammars():
-    for seed in range(1000, 1080):
-        compare_on_a_walk(seed, steps=10)
+    assert sum(compare_on_a_walk(seed, steps=10, most_items=400) for seed in range(1000, 1080)) > 400
