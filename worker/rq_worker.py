@@ -131,6 +131,7 @@ class SlotWorker(BaseWorker):
 
     def _turn(self) -> bool:
         """Report the last step, adopt the answer, run the next step. False when it is time to exit."""
+        rung = not self._bell.empty()
         while not self._bell.empty():
             self._bell.get()
         hand_over = self._hand_over()
@@ -139,10 +140,7 @@ class SlotWorker(BaseWorker):
                 self._member.register(draining=True)
                 self._announced_drain = True
                 log.info("Worker %s is draining %d jobs", self.name, len(self._slots.held))
-            started = time.perf_counter()
-            holdings = self._member.exchange(self._slots.reports, hand_over)
-            self._metrics.exchange.observe(time.perf_counter() - started)
-            self._slots.adopt(holdings)
+            holdings = self._slots.exchange(hand_over, may_overlap=not (rung or hand_over or self._in_outage))
         except redis.RedisError as error:
             if not is_outage(error):
                 raise
@@ -151,11 +149,13 @@ class SlotWorker(BaseWorker):
             self._in_outage = False
             log.info("Redis answers again")
 
+        if self._slots.reports:  # a step has run meanwhile, or a job was refused
+            return True
         if self._slots.busy:
             self._slots.step()
         elif self._announced_drain and not holdings:
             return False
-        elif not self._slots.reports:
+        else:
             with contextlib.suppress(queue.Empty):  # the timeout stands in for a bell that was lost
                 self._bell.get(timeout=beat_s(self._settings.lease_s))
         return True
@@ -166,8 +166,7 @@ class SlotWorker(BaseWorker):
             self._in_outage = True
             log.warning("Waiting for Redis: %s", error)
         time.sleep(_RETRY_S)
-        has_work = bool(self._slots.held or self._slots.reports)
-        return self._drain_ends_at is None or (has_work and hand_over is None)
+        return self._drain_ends_at is None or (self._slots.has_work and hand_over is None)
 
     def _hand_over(self) -> HandOver | None:
         if self._leave_now:

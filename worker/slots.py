@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.queue.job import ForeignJob
-from bonsaiq.queue.member import Holding, Member, Report
+from bonsaiq.queue.member import HandOver, Holding, Member, Report
 from bonsaiq.worker.metrics import WorkerMetrics
 from bonsaiq.worker.stepper import Stepper
 
@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 # A step with fewer prompt tokens says little about how fast prompts are read.
 _TIMED_PROMPT_TOKENS = 8
+# Beside a longer step the wait for Redis is too small a part to be worth hearing of a cancel or a claim one step later.
+SHORT_STEP_S = 0.1
 
 
 def _about(job: Holding) -> dict[str, str]:
@@ -28,8 +30,12 @@ class Slots:
         self._member = member
         self._metrics = metrics
         self.held: dict[str, Holding] = {}
-        # Not yet known to be in Redis.
+        # Not yet sent to Redis.
         self.reports: dict[str, Report] = {}
+        # Sent, and to be sent again as they are until Redis answers.
+        self._unconfirmed: dict[str, Report] = {}
+        # Whether the last step was short and only decoded, and the same jobs run in the next.
+        self._steady = False
         metrics.running.set_function(lambda: self._count(parked=False))
         metrics.parked.set_function(lambda: self._count(parked=True))
 
@@ -40,27 +46,50 @@ class Slots:
     def busy(self) -> bool:
         return self._count(parked=False) > 0
 
-    def adopt(self, holdings: Sequence[Holding]) -> None:
-        """Takes Redis's answer to `reports`. Slots are freed before any is filled."""
-        self.reports = {}
+    @property
+    def has_work(self) -> bool:
+        return bool(self.held or self.reports or self._unconfirmed)
+
+    def exchange(self, hand_over: HandOver | None = None, *, may_overlap: bool = False) -> list[Holding]:
+        """Reports the last step and adopts Redis's answer. With `may_overlap`, a short step may run while Redis works,
+        and then leaves its `reports` for the next call. Raises redis.RedisError, after which it is called again."""
+        overlap = may_overlap and self._steady and not self._unconfirmed
+        if not self._unconfirmed:
+            self._unconfirmed, self.reports = self.reports, {}
+        began = time.perf_counter()
+        self._member.send(self._unconfirmed, hand_over)
+        step_s = self.step() if overlap else 0
+        holdings = self._member.receive()
+        self._metrics.exchange.observe(time.perf_counter() - began - step_s)
+        self._unconfirmed = {}
+        self._adopt(holdings)
+        return holdings
+
+    def _adopt(self, holdings: Sequence[Holding]) -> None:
+        """The answer may be one step behind. Slots are freed before any is filled."""
         executions = {job.job_id: job.execution for job in holdings}
         for job in [job for job in self.held.values() if executions.get(job.job_id) != job.execution]:
             self._stepper.release(job.job_id)
             del self.held[job.job_id]
+            self._steady = False
             self._metrics.jobs.labels("released").inc()
             log.info("Job %s was canceled, expired or handed over", job.job_id, extra=_about(job))
         for job in holdings:
             known = self.held.get(job.job_id)
             if known is None:
-                if not job.parked:
+                last_report = self.reports.get(job.job_id)
+                has_ended = last_report is not None and last_report.execution == job.execution
+                if not job.parked and not has_ended:
+                    self._steady = False
                     self._start(job)
             elif known.parked != job.parked:
+                self._steady = False
                 if job.parked:
                     self._stepper.park(job.job_id)
                     self._metrics.preemptions.inc()
                 else:
                     self._stepper.unpark(job.job_id)
-                self.held[job.job_id] = job
+                self.held[job.job_id] = known._replace(parked=job.parked)
 
     def _start(self, job: Holding) -> None:
         try:
@@ -81,15 +110,19 @@ class Slots:
         else:
             log.info("Job %s starts after %.3f s in the queue", job.job_id, assignment.waited_s, extra=_about(job))
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Returns the seconds that it took. The last step's `reports` must have been sent."""
         started = time.perf_counter()
         updates = self._stepper.step()
         step_s = time.perf_counter() - started
         self._metrics.step.observe(step_s)
         if (prefilled := sum(update.prefilled for update in updates)) >= _TIMED_PROMPT_TOKENS:
             self._member.prompt_token_s += (step_s / prefilled - self._member.prompt_token_s) / 4
+        held_before = len(self.held)
         for update in updates:
             self._report(self.held.pop(update.job_id), update.events, update.prefilled)
+        self._steady = step_s < SHORT_STEP_S and bool(updates) and not prefilled and len(self.held) == held_before
+        return time.perf_counter() - started
 
     def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0) -> None:
         self.reports[job.job_id] = Report(job.execution, job.step + 1, events, prefilled)

@@ -60,7 +60,7 @@ class Member:
         # How long this worker takes to read a prompt token, which is what a cache miss is weighed by.
         self.prompt_token_s = _GUESSED_PROMPT_TOKEN_S
         self._connection = connection
-        self._step_link = Link(connection)
+        self._step_link = Link(connection, "step")
         self._version = version.model_dump()
         self._card = card
         self._rq_fields = rq_fields
@@ -92,8 +92,8 @@ class Member:
             self._left = True
             run_script(self._connection, "leave", worker=self.info.name, died=died)
 
-    def exchange(self, reports: Mapping[str, Report], hand_over: HandOver | None = None) -> list[Holding]:
-        """Logs a step's events and returns every job that the worker now holds, parked ones first."""
+    def send(self, reports: Mapping[str, Report], hand_over: HandOver | None = None) -> None:
+        """Has Redis log a step's events. Unless this raises, `receive` must follow."""
         packed = {
             job_id: {
                 "execution": report.execution,
@@ -106,18 +106,16 @@ class Member:
             }
             for job_id, report in reports.items()
         }
-        while True:
-            held = run_script(
-                self._step_link,
-                "step",
-                worker=self.info.name,
-                reports=packed,
-                hand_over=hand_over,
-                prompt_token_s=self.prompt_token_s,
-            )
-            if held is not False:
-                return [Holding(*job) for job in held]
+        self._step_link.send(
+            worker=self.info.name, reports=packed, hand_over=hand_over, prompt_token_s=self.prompt_token_s
+        )
+
+    def receive(self) -> list[Holding]:
+        """Every job that the worker holds after what it sent, parked ones first."""
+        while (held := self._step_link.receive()) is False:
             self.register()
+            self._step_link.send_again()
+        return [Holding(*job) for job in held]
 
     def fetch(self, holding: Holding) -> Assignment | None:
         """None if the job has been taken away since. Raises ForeignJob."""

@@ -54,20 +54,31 @@ def as_bytes(field: str) -> bytes:
 
 
 class Link:
-    """One thread's own connection. Going round the pool and the client halves what a call costs in Python."""
+    """One thread's own connection for one script. The thread may do other work between a call and its answer."""
 
-    def __init__(self, client: redis.Redis) -> None:
-        self._connection = client.connection_pool.make_connection()
+    def __init__(self, client: redis.Redis, name: str) -> None:
+        self._connection: Any = client.connection_pool.make_connection()
+        self._source, self._sha = _script(name)
+        self._packed = b""
 
-    def execute_command(self, *words: str | bytes | int) -> Any:
+    def send(self, **arguments: Any) -> None:
+        self._packed = _pack(arguments)
+        self.send_again()
+
+    def send_again(self) -> None:
         if not self._connection.is_connected:
-            # Sending would connect too, but without asking Sentinel for the master.
-            self._connection.connect()  # type: ignore[no-untyped-call]
-        self._connection.send_command(*words)  # type: ignore[no-untyped-call]
-        return self._connection.read_response()
+            self._connection.connect()  # sending would connect too, but without asking Sentinel for the master
+        self._connection.send_command("EVALSHA", self._sha, 0, self._packed)
+
+    def receive(self) -> Any:
+        try:
+            return _unpack(self._connection.read_response())
+        except NoScriptError:
+            self._connection.send_command("EVAL", self._source, 0, self._packed)
+            return _unpack(self._connection.read_response())
 
 
-def run_script(connection: redis.Redis | Link, name: str, /, **arguments: Any) -> Any:
+def run_script(connection: redis.Redis, name: str, /, **arguments: Any) -> Any:
     source, sha = _script(name)
     packed = _pack(arguments)
     try:

@@ -23,11 +23,10 @@ LEAD, TURN, QUANTUM = 64, 8, 256
 def step_and_count(worker, served):
     """Adds each tenant's service: 1 for a prompt token and 2 for a reply token."""
     tenants = {job.job_id: job.tenant for job in worker.slots.held.values()}
-    if worker.slots.busy:
-        worker.slots.step()
+    worker.turn()
+    tenants |= {job.job_id: job.tenant for job in worker.slots.held.values()}
     for job_id, report in worker.slots.reports.items():
         served[tenants[job_id]] += report.prefilled + 2 * sum(isinstance(event, Tokens) for event in report.events)
-    worker.exchange()
 
 
 async def widest_gap(url, weights, sizes, fleet, steps, seed=0, cached=False):

@@ -54,19 +54,25 @@ class LockstepWorker:
         self.slots = Slots(self.stepper, self.member, WorkerMetrics())
         self.member.register()
 
-    def exchange(self, hand_over=None):
+    def exchange(self, hand_over=None, may_overlap=False):
         try:
-            holdings = self.member.exchange(self.slots.reports, hand_over)
+            self.slots.exchange(hand_over, may_overlap=may_overlap)
         except redis.ConnectionError:  # the test has dropped the connection
-            holdings = self.member.exchange(self.slots.reports, hand_over)
-        self.slots.adopt(holdings)
+            self.slots.exchange(hand_over)
 
     def step(self, steps=1):
         """Each step is reported before this returns."""
         for _ in range(steps):
-            if self.slots.busy:
+            if self.slots.busy and not self.slots.reports:
                 self.slots.step()
             self.exchange()
+
+    def turn(self, turns=1):
+        """As the worker's loop goes: steps overlap their calls where they may."""
+        for _ in range(turns):
+            self.exchange(may_overlap=True)
+            if self.slots.busy and not self.slots.reports:
+                self.slots.step()
 
     def run_dry(self):
         self.exchange()
