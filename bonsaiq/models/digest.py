@@ -1,6 +1,5 @@
 """A digest of a model's weights, remembered so that a restart does not read gigabytes twice."""
 
-import hashlib
 import mmap
 import os
 import re
@@ -9,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+
+from blake3 import blake3
 
 from bonsaiq.models.description import Model
 from bonsaiq.models.files import reading
@@ -23,21 +24,21 @@ def weights_digest(model: Model) -> str:
     for path in model.files:
         with reading(str(path)):
             digests.append(_file_digest(path.resolve()))
-    return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+    return blake3(" ".join(digests).encode()).hexdigest()
 
 
 def _file_digest(path: Path) -> str:
     status = path.stat()
     stamp = f"{status.st_size} {status.st_mtime_ns} {PIECE_BYTES} "
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111, as it never raises
-    entry = cache / "bonsaiq/digests" / hashlib.sha256(bytes(path)).hexdigest()
+    entry = cache / "bonsaiq/digests" / blake3(bytes(path)).hexdigest()
     with suppress(OSError):
         if known := re.fullmatch(stamp + "([0-9a-f]{64})", entry.read_text("latin-1")):
             return known[1]
 
     with ThreadPoolExecutor(_THREADS) as pool:
         pieces = pool.map(partial(_piece_digest, path), range(0, status.st_size, PIECE_BYTES))
-        digest = hashlib.sha256(b"".join(pieces)).hexdigest()
+        digest = blake3(b"".join(pieces)).hexdigest()
     # A cache that cannot be written costs only time.
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
@@ -48,7 +49,8 @@ def _file_digest(path: Path) -> str:
 
 
 def _piece_digest(path: Path, start: int) -> bytes:
-    """One core hashes about a gigabyte a second, so a file is hashed in pieces, on several."""
+    """Pieces spread the work over the cores, and keep the file from counting as resident memory. BLAKE3 is four times
+    as quick as SHA-256, which would take most of a first start."""
     size_bytes = min(PIECE_BYTES, path.stat().st_size - start)
     with path.open("rb") as file, mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ, offset=start) as piece:
-        return hashlib.sha256(piece).digest()
+        return blake3(piece).digest()

@@ -10,7 +10,7 @@ from tests.support import random_models
 from tests.support.paths import SAPLING
 
 # Pinned, since workers of different versions must agree on it.
-DIGEST = "1c9223c186ac059ab25fbf8fce1d995f5751cb8de66d74e50275024a7fa515dc"
+DIGEST = "b74f18f7bfd35ebb5dd98820f224c9ff6f323f22a2521081575475d2a49e5175"
 
 
 @pytest.fixture(autouse=True)
