@@ -17,6 +17,7 @@ from bonsaiq.cli import api, worker
 from bonsaiq.cli.logs import LogFormat, set_up_logging
 from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout
 from bonsaiq.cli.supervisor import Child, StartFailed, Stopped, Supervisor
+from bonsaiq.models.description import Model
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
@@ -74,6 +75,10 @@ def serve(
     set_up_logging(log_format)
     # What can be refused is refused before gigabytes are fetched.
     port = _free_port(host, port)
+    if config:
+        from bonsaiq.api.config import load_config  # slow to import
+
+        load_config(config)
     if redis_url:
         probe_redis(redis_url)
     if device == "cuda":
@@ -87,11 +92,8 @@ def serve(
         "device": device,
         "checkpoints": checkpoints,
     }
-    described = worker.describe(model, mtp, chat_template)
-    # Asking a card for its free memory takes some for good, so there the worker alone plans.
-    if device == "cpu":
-        plan_memory(described, **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers).require_fit()
-    del described  # this process lives long, and a tokenizer is large
+    if workers > 1:
+        _check_model(worker.describe(model, mtp, chat_template), sizing, draft, workers)
 
     api_command = _command(
         "api",
@@ -137,6 +139,13 @@ def serve(
             raise service.explain(failed.child) from None
 
 
+def _check_model(model: Model, sizing: dict[str, Any], draft: str, workers: int) -> None:
+    """Or each worker would fetch it and report its faults. One worker alone does that seconds sooner by itself."""
+    # Asking a card for its free memory takes some for good, so there the workers alone plan.
+    if sizing["device"] == "cpu":
+        plan_memory(model, **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers).require_fit()
+
+
 class _Service:
     def __init__(
         self, supervisor: Supervisor, url: str | None, api_command: list[str], worker_commands: list[list[str]]
@@ -157,10 +166,7 @@ class _Service:
         if self._redis:
             supervisor.start(self._redis)
             supervisor.wait_until(lambda: probe_redis(self.url) is None)
-        # The API goes first: a fault in its settings is then the only thing printed.
-        supervisor.start(self._api)
-        supervisor.wait_until(lambda: _answers(host, port, "/livez"))
-        for child in self._workers:
+        for child in (self._api, *self._workers):
             supervisor.start(child)
         supervisor.wait_until(lambda: all(map(self._is_listed, self._workers)) and _answers(host, port, "/health"))
         supervisor.on_hangup = lambda: self._api.process.send_signal(signal.SIGHUP)

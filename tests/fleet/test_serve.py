@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from tests.support.paths import SAPLING
 from tests.support.redis_server import RedisServer, free_port, wait_until
@@ -111,8 +112,9 @@ def refusal(*words):
     return line
 
 
-def test_what_cannot_start_is_one_line(tmp_path):
-    serve = ["serve", "--port", 0, "--workers", 2, "--model"]
+@pytest.mark.parametrize("workers", [1, 2])
+def test_what_cannot_start_is_one_line(tmp_path, workers):
+    serve = ["serve", "--port", 0, "--workers", workers, "--model"]
     assert "no such file" in refusal(*serve, tmp_path / "missing.gguf")
     assert "are available" in refusal(*serve, SAPLING, "--ctx-size", 2**40)
     assert "missing.toml" in refusal(*serve, SAPLING, "--config", tmp_path / "missing.toml")
