@@ -156,6 +156,7 @@ static void move_heads(void *context, int begin, int end, int thread) {
 bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int32_t count) {
     if (!bq_kv_check(engine, to, count) || !bq_kv_check(engine, from, count)) return false;
     if (engine->gpu) return bq_gpu_move_cells(engine, to, from, count);
+    engine->booked_until = bq_seconds();
     float angles[BQ_MAX_HEAD_SIZE];
     bq_rope_angles(engine, to->position - from->position, angles);
     move job = {engine, to, from, count, to->position == from->position ? NULL : angles};

@@ -90,7 +90,7 @@ struct bq_engine {
     double rope_frequencies[BQ_MAX_HEAD_SIZE / 2];
 
     bool sealed;
-    double stage_seconds[BQ_STAGES];
+    double stage_seconds[BQ_STAGES], booked_until;
     bq_layer layers[]; // the trunk's, then the MTP head's
 };
 
@@ -113,5 +113,5 @@ static inline int bq_conv_channels(const bq_architecture *a) {
 // Copies between pages, states or draft logs, wherever the engine keeps them.
 void bq_copy(bq_engine *engine, void *to, const void *from, size_t bytes);
 
-// Runs a task on the pool and books its time.
+// Runs a task on the pool. The stage gets all the time since `booked_until`, so setting the task up counts too.
 void bq_run(bq_engine *engine, bq_stage stage, bq_task *task, void *context, int items);

@@ -7,8 +7,6 @@
 enum {
     // Four tokens fill a cache line of an activation tile, so threads that take whole fours never share one.
     TOKENS_PER_ITEM = 4,
-    // A small batch reads this many panels at once.
-    STREAMS = 4,
     // Items shrink, down to one panel, until there are this many for each thread.
     ITEMS_PER_THREAD = 3,
     // A large batch is blocked for the caches. A slice of two panels stays in L1 while all tokens pass over it, and a
@@ -141,6 +139,7 @@ static bq_int_tile whole_set(const panel_set *set) {
 // One tile of tokens: the weights stream from memory through the kernel, once.
 static void multiply_few(const panel_set *set) {
     bq_int_tile tile = whole_set(set);
+    tile.prefetch = bq_best_reading().prefetch;
     set->kernels->int_tile(&tile);
 }
 
@@ -266,7 +265,7 @@ bool bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, in
         job.out_columns[m] = panels * BQ_PANEL_ROWS;
         panels += panels_of(&matrices[m]);
     }
-    const int most = input.count <= BQ_TILE_TOKENS ? STREAMS : SLICE_PANELS;
+    const int most = input.count <= BQ_TILE_TOKENS ? bq_best_reading().streams : SLICE_PANELS;
     job.item_panels = bq_max(1, bq_min(most, panels / (ITEMS_PER_THREAD * engine->capacity.threads)));
     int items = 0;
     for (int m = 0; m < count; m++) items += items_of(&job, m);

@@ -63,7 +63,8 @@ static void score_tile(const segment *s, const uint8_t *tile, int first, int len
                                .activations = (uint8_t *)s->buffers->queries + query * query_bytes(s->head_size),
                                .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
                                .groups = s->head_size / BQ_Q8_GROUP,
-                               .ahead = query ? tile : NULL});
+                               .ahead = query ? tile : NULL,
+                               .prefetch = bq_best_reading().prefetch});
     memcpy(s->buffers->value_scales + first, tile + s->key_bytes, BQ_PAGE_TOKENS * sizeof(float));
 }
 

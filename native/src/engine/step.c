@@ -40,9 +40,10 @@ size_t bq_step_workspace_bytes(const bq_architecture *a, const bq_capacity *capa
 
 void bq_run(bq_engine *engine, bq_stage stage, bq_task *task, void *context, int items) {
     if (!items) return;
-    double start = bq_seconds();
     bq_pool_run(engine->pool, task, context, items);
-    engine->stage_seconds[stage] += bq_seconds() - start;
+    const double now = bq_seconds();
+    engine->stage_seconds[stage] += now - engine->booked_until;
+    engine->booked_until = now;
 }
 
 static bool check_span(const bq_engine *engine, const bq_span *span) {
@@ -103,6 +104,7 @@ static bool lay_out_batch(bq_step *step, const bq_span *spans, int span_count) {
 bool bq_step_begin(bq_step *step, bq_engine *engine, const bq_span *spans, int span_count, bq_logits *logits) {
     const bq_architecture *a = &engine->architecture;
     *step = (bq_step){.engine = engine};
+    engine->booked_until = bq_seconds();
     int logit_rows = 0;
     if (!count_rows(engine, spans, span_count, &step->rows, &logit_rows)) return false;
     if (!take_rows(engine, &step->residual, step->rows, a->width)) return false;

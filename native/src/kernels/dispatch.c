@@ -1,4 +1,4 @@
-// Picks the kernel table for this CPU.
+// Picks the kernel table for this CPU, and its way to read memory.
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -76,6 +76,14 @@ const bq_kernel_table *bq_kernels_named(const char *name) {
         length += snprintf(choices + length, sizeof choices - length, "%s%s", i ? ", " : "", usable[i]->name);
     bq_fail("BONSAIQ_ISA asks for '%.40s', but this CPU runs: %s", name ? name : getenv("BONSAIQ_ISA"), choices);
     return NULL;
+}
+
+bq_reading bq_best_reading(void) {
+#if defined(__x86_64__)
+    // On Zen 4 the other plan reads a third slower.
+    if (__builtin_cpu_is("amd")) return (bq_reading){.streams = 2, .prefetch = {.bytes = 8192, .stops_at_l2 = true}};
+#endif
+    return (bq_reading){.streams = 4, .prefetch = {.bytes = 4096}};
 }
 
 const bq_kernel_table *bq_kernels(void) {

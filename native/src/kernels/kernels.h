@@ -6,6 +6,19 @@
 
 #include "kernels/layout.h"
 
+typedef struct {
+    int bytes; // how far ahead, over all streams together
+    bool stops_at_l2;
+} bq_prefetch;
+
+// How a thread reads weights fastest from memory. That depends on who made the CPU, not on its instruction set.
+typedef struct {
+    int streams; // panels that are read in step
+    bq_prefetch prefetch;
+} bq_reading;
+
+bq_reading bq_best_reading(void);
+
 // The same columns of one or more weight panels, times one activation tile.
 typedef struct {
     float *out; // [tokens][BQ_PANEL_ROWS], added to
@@ -21,6 +34,7 @@ typedef struct {
     // already, and it spreads prefetches over `ahead_bytes` from here.
     const uint8_t *ahead;
     size_t ahead_bytes;
+    bq_prefetch prefetch; // of weights that come from memory
 } bq_int_tile;
 
 typedef enum { BQ_ELEMENT_F32, BQ_ELEMENT_F16, BQ_ELEMENT_BF16, BQ_ELEMENT_I8 } bq_element;

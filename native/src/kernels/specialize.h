@@ -25,6 +25,3 @@
 #define BQ_CASE(value, function, ...) case value: function(__VA_ARGS__, value); break;
 #define BQ_CASES_TO_6(...) BQ_EACH_TO_6(BQ_CASE, __VA_ARGS__)
 // clang-format on
-
-// How far ahead of streamed weights the kernels prefetch, over all their streams.
-enum { BQ_PREFETCH_BYTES = 4096 };

@@ -104,7 +104,8 @@ static void check_tile(const uint8_t *panel, const uint8_t *unpacked, const doub
                         .format = format,
                         .activations = activations,
                         .tokens = tokens,
-                        .groups = groups};
+                        .groups = groups,
+                        .prefetch = {.bytes = 4096, .stops_at_l2 = tokens % 2}};
     ON_EVERY_SET(streamed, out_bytes, k->int_tile(&tile));
     for (int t = 0; t < tokens; t++)
         for (int r = 0, at = t * OUT_PITCH; r < OUT_PITCH; r++, at++)

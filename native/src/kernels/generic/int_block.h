@@ -31,6 +31,7 @@ typedef struct {
 
     size_t panel_pitch, chunk_pitch, group_pitch, out_pitch, out_panel_pitch;
     size_t codes_at, factors_bytes, codes_bytes;
+    bool stops_at_l2;
 } int_cursor;
 
 typedef struct {
@@ -57,6 +58,7 @@ BQ_INLINE int_cursor cursor_for(const bq_int_tile *tile, int first_token, int_sh
                         .group_pitch = bq_tile_group_bytes(format.group, tile->tokens),
                         .out_pitch = tile->out_pitch,
                         .out_panel_pitch = tile->out_panel_pitch,
+                        .stops_at_l2 = tile->prefetch.stops_at_l2,
                         .codes_at = bq_codes_at(format),
                         .factors_bytes = bq_factors_bytes(format),
                         .codes_bytes =
@@ -111,6 +113,13 @@ BQ_INLINE void add_run(group_sums *sums, const int_cursor *at, const uint8_t *ru
     }
 }
 
+BQ_INLINE void prefetch_lines(const int_cursor *at, const uint8_t *first, size_t bytes, size_t pitch) {
+    if (at->stops_at_l2)
+        BQ_UNROLL for (size_t line = 0; line < bytes; line += pitch) __builtin_prefetch(first + line, 0, 2);
+    else
+        BQ_UNROLL for (size_t line = 0; line < bytes; line += pitch) __builtin_prefetch(first + line);
+}
+
 // Streaming, it prefetches each line's successor `step` bytes on. Otherwise it prefetches `*ahead` once a run, and
 // moves that on by `step`.
 BQ_INLINE void sum_group(group_sums *sums, const int_cursor *at, const uint8_t *run, const uint8_t **ahead, size_t step,
@@ -125,9 +134,7 @@ BQ_INLINE void sum_group(group_sums *sums, const int_cursor *at, const uint8_t *
     const uint8_t *inputs = at->inputs, *end = run + at->codes_bytes;
     do {
         if (!shape.streams) __builtin_prefetch(*ahead, 0, 2), *ahead += step;
-        BQ_UNROLL for (int line = 0; line < streamed_bytes; line += BQ_QUAD_BYTES / shape.vecs) {
-            __builtin_prefetch(run + step + line);
-        }
+        prefetch_lines(at, run + step, streamed_bytes, BQ_QUAD_BYTES / shape.vecs);
         add_run(sums, at, run, inputs, shape);
         inputs += bq_run_columns(shape.packing) / BQ_CHUNK_COLUMNS * at->chunk_pitch;
         OPAQUE(inputs);
@@ -189,14 +196,14 @@ BQ_INLINE void add_group(block_outputs *kept, float *out, const int_cursor *at, 
 // Weights in memory. The panels advance together, a group at a time.
 BQ_INLINE void streamed_block(const bq_int_tile *tile, int first_token, int_shape shape) {
     int_cursor at = cursor_for(tile, first_token, shape);
-    const size_t panels = bq_max(tile->panels, 1), distance = BQ_PREFETCH_BYTES / panels;
+    const size_t panels = bq_max(tile->panels, 1), distance = tile->prefetch.bytes / panels;
     float *const first_out = tile->out + first_token * at.out_pitch;
     for (int groups = tile->groups; groups; groups--, next_group(&at)) {
         float *out = first_out;
         for (size_t left = panels, offset = 0; left; left--, offset += at.panel_pitch, out += at.out_panel_pitch) {
-            __builtin_prefetch(at.block + offset + distance);
+            prefetch_lines(&at, at.block + offset + distance, 64, 64);
             for (size_t line = 64; bq_may_be_two_level(shape.packing) && line < at.codes_at && !at.factor; line += 64)
-                __builtin_prefetch(at.block + offset + distance + line);
+                prefetch_lines(&at, at.block + offset + distance + line, 64, 64);
             BQ_UNROLL for (int row = 0; row < BQ_PANEL_ROWS; row += shape.vecs * BQ_LANES) {
                 add_group(NULL, out + row, &at, offset, row, NULL, distance, shape);
             }
