@@ -50,7 +50,7 @@ class WorkerMetrics:
         self.preemptions = counter("num_preemptions", "Times that a job was parked.")
         self.resumes = counter("resumes", "Jobs continued from another attempt's log.")
         self.step = histogram("step", "One step of the model.", _STEP_BUCKETS_S)
-        self.exchange = histogram("redis", "The call to Redis that follows a step.", _EXCHANGE_BUCKETS_S)
+        self.exchange = histogram("redis", "A call to Redis, less the steps that ran meanwhile.", _EXCHANGE_BUCKETS_S)
         self.queue_time = histogram("request_queue_time", "From the queue to a slot.", _WAIT_BUCKETS_S)
 
     def _is_in(self, state: State) -> bool:

@@ -140,7 +140,8 @@ class SlotWorker(BaseWorker):
                 self._member.register(draining=True)
                 self._announced_drain = True
                 log.info("Worker %s is draining %d jobs", self.name, len(self._slots.held))
-            holdings = self._slots.exchange(hand_over, may_overlap=not (rung or hand_over or self._in_outage))
+            has_news = rung or hand_over or self._in_outage
+            holdings = self._slots.exchange(hand_over, is_calm=None if has_news else self._bell.empty)
         except redis.RedisError as error:
             if not is_outage(error):
                 raise
@@ -149,7 +150,7 @@ class SlotWorker(BaseWorker):
             self._in_outage = False
             log.info("Redis answers again")
 
-        if self._slots.reports:  # a step has run meanwhile, or a job was refused
+        if self._slots.reports:  # steps have run meanwhile, or a job was refused
             return True
         if self._slots.busy:
             self._slots.step()

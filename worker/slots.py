@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.queue.job import ForeignJob
@@ -16,6 +16,9 @@ log = logging.getLogger(__name__)
 _TIMED_PROMPT_TOKENS = 8
 # Beside a longer step the wait for Redis is too small a part to be worth hearing of a cancel or a claim one step later.
 SHORT_STEP_S = 0.1
+# Still shorter steps share one report, since a call costs worker, Redis and API as much for one token as for four.
+# A reader sees no difference at 20 reports a second. The count keeps the fairness bound tight for tiny models.
+REPORT_EVERY_S, MOST_STEPS_PER_REPORT = 0.05, 4
 
 
 def _about(job: Holding) -> dict[str, str]:
@@ -50,23 +53,33 @@ class Slots:
     def has_work(self) -> bool:
         return bool(self.held or self.reports or self._unconfirmed)
 
-    def exchange(self, hand_over: HandOver | None = None, *, may_overlap: bool = False) -> list[Holding]:
-        """Reports the last step and adopts Redis's answer. With `may_overlap`, a short step may run while Redis works,
-        and then leaves its `reports` for the next call. Raises redis.RedisError, after which it is called again."""
-        overlap = may_overlap and self._steady and not self._unconfirmed
+    def exchange(self, hand_over: HandOver | None = None, *, is_calm: Callable[[], bool] | None = None) -> list[Holding]:
+        """Sends the `reports` and adopts Redis's answer. For as long as `is_calm()`, short steps may run while Redis
+        works, and leave their `reports` for the next call. Raises redis.RedisError, after which it is called again."""
+        may_overlap = self._steady and not self._unconfirmed
         if not self._unconfirmed:
             self._unconfirmed, self.reports = self.reports, {}
         began = time.perf_counter()
         self._member.send(self._unconfirmed, hand_over)
-        step_s = self.step() if overlap else 0
+        step_s = self._decode_on(is_calm) if may_overlap and is_calm else 0
         holdings = self._member.receive()
         self._metrics.exchange.observe(time.perf_counter() - began - step_s)
         self._unconfirmed = {}
         self._adopt(holdings)
         return holdings
 
+    def _decode_on(self, is_calm: Callable[[], bool]) -> float:
+        """Runs the steps of one report. Returns the seconds that they took."""
+        total_s = last_s = 0.0
+        for _ in range(MOST_STEPS_PER_REPORT):
+            if not self._steady or total_s + last_s > REPORT_EVERY_S or not is_calm():
+                break
+            last_s = self.step()
+            total_s += last_s
+        return total_s
+
     def _adopt(self, holdings: Sequence[Holding]) -> None:
-        """The answer may be one step behind. Slots are freed before any is filled."""
+        """The answer may be one report behind. Slots are freed before any is filled."""
         executions = {job.job_id: job.execution for job in holdings}
         for job in [job for job in self.held.values() if executions.get(job.job_id) != job.execution]:
             self._stepper.release(job.job_id)
@@ -111,7 +124,7 @@ class Slots:
             log.info("Job %s starts after %.3f s in the queue", job.job_id, assignment.waited_s, extra=_about(job))
 
     def step(self) -> float:
-        """Returns the seconds that it took. The last step's `reports` must have been sent."""
+        """Adds to the `reports`. Returns the seconds that it took."""
         started = time.perf_counter()
         updates = self._stepper.step()
         step_s = time.perf_counter() - started
@@ -125,7 +138,10 @@ class Slots:
         return time.perf_counter() - started
 
     def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0) -> None:
-        self.reports[job.job_id] = Report(job.execution, job.step + 1, events, prefilled)
+        report = Report(job.execution, job.step + 1, events, prefilled)
+        if (unsent := self.reports.get(job.job_id)) and unsent.execution == job.execution:
+            report = Report(job.execution, unsent.step, [*unsent.events, *events], unsent.prefilled + prefilled)
+        self.reports[job.job_id] = report
         if prefilled:
             self._metrics.prompt_tokens.inc(prefilled)
         for event in events:
@@ -141,7 +157,7 @@ class Slots:
                     self._metrics.jobs.labels("failed").inc()
                     log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code, extra=_about(job))
                     return
-        self.held[job.job_id] = Holding(job.job_id, job.execution, job.tenant, job.step + 1, job.parked)
+        self.held[job.job_id] = Holding(job.job_id, job.execution, job.tenant, report.step, job.parked)
 
     def release_all(self) -> None:
         for job_id in self.held:

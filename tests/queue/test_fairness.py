@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from bonsaiq.protocol.events import Tokens
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.records import Tenant
+from bonsaiq.worker.slots import MOST_STEPS_PER_REPORT
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
 from tests.support.lockstep import LockstepWorker, generation, tokens_of
 from tests.support.redis_server import RedisServer
@@ -64,10 +65,11 @@ def shared_server():
 )
 def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes, workers, slots, places, cached, seed):
     shared_server.client.flushall()
-    chunk, steps = 16, 500
+    chunk, turns = 16, 500
+    steps = turns * MOST_STEPS_PER_REPORT
     fleet = {"workers": workers, "worker": {"slots": slots, "parking_places": places, "chunk": chunk}}
     counted = [(prompt, reply, slots * (steps // reply + 3 * workers) + 20) for prompt, reply in sizes]
-    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, steps, seed, cached))
+    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, turns, seed, cached))
 
     stretch = max(prompt + 2 * reply for prompt, reply in sizes)
     if places > slots:
@@ -77,7 +79,7 @@ def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes,
 
 async def test_ten_times_the_requests_ten_times_as_long_get_no_more(redis_server):
     fleet = {"workers": 1, "worker": {"chunk": 16}}
-    gap, served = await widest_gap(redis_server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=1500)
+    gap, served = await widest_gap(redis_server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=400)
     assert gap <= 2 * (LEAD + 2 * (2 * TURN + 16))
     assert served["b"] > 2500
 
@@ -86,7 +88,7 @@ async def test_ten_times_the_requests_ten_times_as_long_get_no_more(redis_server
 async def test_weights_three_to_one(redis_server, cached):
     fleet = {"workers": 2, "worker": {"chunk": 16}}
     _, served = await widest_gap(
-        redis_server.url, (3, 1), [(20, 30, 300), (100, 300, 30)], fleet, steps=3000, cached=cached
+        redis_server.url, (3, 1), [(20, 30, 900), (100, 300, 30)], fleet, steps=3000, cached=cached
     )
     assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
 

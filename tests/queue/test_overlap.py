@@ -1,4 +1,4 @@
-"""A short step runs while Redis logs the one before, so the answer that the worker adopts is one step behind."""
+"""Short steps run while Redis logs those before, so the answer that the worker adopts is one report behind."""
 
 import random
 
@@ -14,13 +14,14 @@ pytestmark = pytest.mark.anyio
 @pytest.fixture(autouse=True)
 def every_step_is_short(monkeypatch):
     monkeypatch.setattr(slots, "SHORT_STEP_S", 3600)
+    monkeypatch.setattr(slots, "REPORT_EVERY_S", 3600)
 
 
-def overlaps(worker):
-    """Makes one call, and says whether a step ran during it."""
+def overlaps(worker, is_calm=lambda: True):
+    """Makes one call, and says how many steps ran during it."""
     before = worker.stepper.steps
-    worker.exchange(may_overlap=True)
-    return worker.stepper.steps > before
+    worker.exchange(is_calm=is_calm)
+    return worker.stepper.steps - before
 
 
 async def test_only_a_step_that_follows_a_short_decode_step_overlaps(server, submit, monkeypatch):
@@ -41,6 +42,21 @@ async def test_only_a_step_that_follows_a_short_decode_step_overlaps(server, sub
     for _ in range(3):
         worker.slots.step()
         assert not overlaps(worker)
+
+
+async def test_a_report_is_sent_once_it_is_full_or_due_or_there_is_news(server, queue, submit, monkeypatch):
+    worker = LockstepWorker(server.url)
+    [job_id] = await submit("ann", generation(50))
+    worker.exchange()
+    worker.step(2)
+    assert overlaps(worker) == slots.MOST_STEPS_PER_REPORT
+    assert len(tokens_of(await queue.log("ann", job_id))) == 2
+    assert overlaps(worker, is_calm=iter([True, True, False]).__next__) == 2
+    assert len(tokens_of(await queue.log("ann", job_id))) == 2 + slots.MOST_STEPS_PER_REPORT
+
+    monkeypatch.setattr(slots, "REPORT_EVERY_S", 0.015)
+    worker.stepper.step_s = 0.01
+    assert overlaps(worker) == 1, "a second step would end too late"
 
 
 async def test_a_job_that_ends_meanwhile_is_not_started_again(server, queue, submit):

@@ -54,9 +54,9 @@ class LockstepWorker:
         self.slots = Slots(self.stepper, self.member, WorkerMetrics())
         self.member.register()
 
-    def exchange(self, hand_over=None, may_overlap=False):
+    def exchange(self, hand_over=None, is_calm=None):
         try:
-            self.slots.exchange(hand_over, may_overlap=may_overlap)
+            self.slots.exchange(hand_over, is_calm=is_calm)
         except redis.ConnectionError:  # the test has dropped the connection
             self.slots.exchange(hand_over)
 
@@ -70,7 +70,7 @@ class LockstepWorker:
     def turn(self, turns=1):
         """As the worker's loop goes: steps overlap their calls where they may."""
         for _ in range(turns):
-            self.exchange(may_overlap=True)
+            self.exchange(is_calm=lambda: True)
             if self.slots.busy and not self.slots.reports:
                 self.slots.step()
 

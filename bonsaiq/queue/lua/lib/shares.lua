@@ -3,6 +3,8 @@
 local PROMPT_COST, REPLY_COST = 1, 2
 -- A job yields once its tenant has had this much more service than one that waits.
 local LEAD = 64
+-- Others overshoot that lead before they are stopped. A tenant that runs and queues nothing is owed up to this much.
+local MOST_OWED = 256
 -- A token rate may be overdrawn by this many seconds' worth.
 local BURST_S = 60
 local RECENT_S = 60
@@ -57,18 +59,27 @@ local function weight_of(queue)
   return weights[name]
 end
 
--- Service divided by weight. Idling earns no credit beyond LEAD, which is just enough to be served at once.
-local function counter_of(queue)
+local function counter_within(queue, credit)
   local name = queue.name
   counters[name] = counters[name] or tonumber(call('HGET', own('counters', queue.pool), queue.tenant)) or -math.huge
-  return math.max(counters[name], floor_of(queue.pool) - LEAD / weight_of(queue))
+  return math.max(counters[name], floor_of(queue.pool) - credit / weight_of(queue))
+end
+
+-- Service divided by weight. Idling earns no credit beyond LEAD, which is just enough to be served at once.
+local function counter_of(queue)
+  return counter_within(queue, LEAD)
+end
+
+local function set_counter(queue, counter)
+  if counter ~= counters[queue.name] then
+    counters[queue.name] = counter
+    call('HSET', own('counters', queue.pool), queue.tenant, counter)
+  end
 end
 
 local function charge(queue, cost)
-  local counter = counter_of(queue) + cost / weight_of(queue)
-  counters[queue.name] = counter
-  call('HSET', own('counters', queue.pool), queue.tenant, counter)
-  call('ZADD', own('waiting', queue.pool), 'XX', counter, queue.tenant)
+  set_counter(queue, counter_within(queue, MOST_OWED) + cost / weight_of(queue))
+  call('ZADD', own('waiting', queue.pool), 'XX', counter_of(queue), queue.tenant)
 end
 
 -- Lists the tenant as waiting if it has a job that its limits allow to start, and unlists it if not.
@@ -79,6 +90,7 @@ local function review(queue)
     if overdrawn_s(tenant) > 0 then
       call('ZADD', own('resting'), now + overdrawn_s(tenant), queue.name)
     elseif not at_slot_cap(tenant) then
+      set_counter(queue, counter_of(queue))
       if call('ZADD', waiting, counter_of(queue), queue.tenant) == 1 then
         ring(queue.model)
       end
