@@ -86,11 +86,12 @@ def main() -> None:
     args = parser.parse_args()
     model, sizes = smollm("135M"), ("--threads", 2, "--ctx-size", CONTEXT)
     print("| Workload | Server | Prompt tokens | Computed | First token, ms |\n|---|---|---:|---:|---:|")
-    with (
-        bonsaiq_server(model, *sizes, "--slots", 1) as ours,
-        llama_server(Peers.of(args), model, *sizes, "--parallel", 1, "--cache-reuse", 64) as theirs,
-    ):
-        for workload in args.workloads or WORKLOADS:
+    for workload in args.workloads or WORKLOADS:
+        # Fresh servers, since the agent loops read the same pages and one would find them in the other's cache.
+        with (
+            bonsaiq_server(model, *sizes, "--slots", 1) as ours,
+            llama_server(Peers.of(args), model, *sizes, "--parallel", 1, "--cache-reuse", 64) as theirs,
+        ):
             for name, server in (("bonsaiq", ours), ("llama-server", theirs)):
                 sent, computed, wait_s = replay(server, workload)
                 print(f"| {workload} | {name} | {sent:,} | {computed:,} | {1000 * wait_s:,.0f} |", flush=True)

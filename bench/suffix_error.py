@@ -11,9 +11,11 @@ import argparse
 import json
 import random
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from bench.model_files import smollm
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import PAGE_TOKENS, Cells, Engine
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.worker.cache import suffix
 from bonsaiq.worker.cache.stops import message_boundaries
 from bonsaiq.worker.cache.store import CacheStore
 from bonsaiq.worker.loading import build_engine
@@ -30,6 +33,8 @@ from tests.support.paths import DATA, SAPLING
 from tests.support.reference_model import log_softmax
 
 FORCED_TOKENS, CHAINED_EDITS = 64, 20
+# A few edits make most of the first-token change, so its mean needs many samples. Unturned keys show in a few.
+SAMPLES, CONTROLLED_SAMPLES = 16, 4
 Tokens = list[int]
 
 
@@ -122,11 +127,16 @@ class Lab:
         sequence.close()
         return Run(reply, np.array(rows), sequence.moved, drafts_right)
 
-    def forget_moves(self) -> None:
-        """Or the next run would take its cells from the last one."""
-        for entry in self.store.cached:
-            if entry.first_moved is not None:
-                entry.tokens = np.full(entry.computed, -1, np.int32)
+    def run_exactly(self, prompt: Tokens) -> Run:
+        """A cold run's bits, but quicker by the cached system message."""
+        run = self.run(prompt)
+        self.forget_last_run()
+        return run
+
+    def forget_last_run(self) -> None:
+        """Or the next run would take its cells from this one."""
+        entry = next(reversed(self.store.cached))
+        entry.tokens = np.full(entry.computed, -1, np.int32)
 
 
 def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tuple[Tokens, Tokens]]:
@@ -157,16 +167,20 @@ def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run,
         lab.empty_cache()
         for kind, (old, new) in edited_chats(lab, system, random.Random(sample)).items():
             lab.run(old, [])
-            cold = lab.run(new, cache_prompt=False)
+            cold = lab.run_exactly(new)
             if not results:
                 results["control: cold again"].append((cold, lab.run(new, cold.tokens, cache_prompt=False)))
-            for label, memory in ((kind, lab.engine), ("control: keys not turned", Unturned(lab.engine))):
-                lab.store.memory = memory
-                reused = lab.run(new, cold.tokens, suffix_reuse=True)
+            variants = {
+                kind: nullcontext(),
+                "control: heads moved too": patch.object(suffix, "LONGEST_HEAD", 0),
+                "control: keys not turned": patch.object(lab.store, "memory", Unturned(lab.engine)),
+            }
+            for label, variant in list(variants.items())[: None if sample < CONTROLLED_SAMPLES else 2]:
+                with variant:
+                    reused = lab.run(new, cold.tokens, suffix_reuse=True)
                 assert reused.moved > 500, f"{label}: only {reused.moved} tokens were moved, so little is measured"
                 results[label].append((cold, reused))
-                lab.forget_moves()
-            lab.store.memory = lab.engine
+                lab.forget_last_run()
     return results
 
 
@@ -202,7 +216,7 @@ def ask_for_facts(lab: Lab, system: Tokens) -> None:
         prompt, tokens = system + after + rest + lab.question(question) + lab.encode(opening), lab.encode(answer)
         runs = lab.run(prompt, tokens, cache_prompt=False), lab.run(prompt, tokens, suffix_reuse=True)
         assert runs[1].moved > 500
-        lab.forget_moves()
+        lab.forget_last_run()
         cold, reused = (np.exp(run.logprobs[range(len(tokens)), tokens].sum()) for run in runs)
         print(f"| {where} | {answer.strip()} | {cold:.2g} | {reused:.2g} |")
 
@@ -210,11 +224,13 @@ def ask_for_facts(lab: Lab, system: Tokens) -> None:
 def report(label: str, pairs: list[tuple[Run, Run]]) -> None:
     cold, reused = (np.array([pair[side].logprobs for pair in pairs]) for side in (0, 1))
     divergence = (np.exp(cold) * (cold - reused)).sum(-1)
-    first_change = np.abs(np.take_along_axis(cold - reused, cold.argmax(-1)[..., None], -1))[:, 0].mean()
+    first_change = np.abs(np.take_along_axis(cold - reused, cold.argmax(-1)[..., None], -1))[:, 0, 0]
+    error = f" ± {first_change.std(ddof=1) / len(pairs) ** 0.5:.1g}" if len(pairs) > 1 else ""
+    change = f"{first_change.mean():.2g}{error} | {first_change.max():.2g}"
     agreement = (cold.argmax(-1) == reused.argmax(-1)).mean()
     rights = ([right for pair in pairs for right in pair[side].drafts_right] for side in (0, 1))
     drafts = " to ".join(f"{np.mean(right):.0%}" for right in rights if right)
-    figures = f"{first_change:.2g} | {divergence.mean():.2g} | {np.quantile(divergence, 0.99):.2g} | {agreement:.1%}"
+    figures = f"{change} | {divergence.mean():.2g} | {np.quantile(divergence, 0.99):.2g} | {agreement:.1%}"
     print(f"| {label} | {len(pairs)} | {figures} | {drafts} |", flush=True)
 
 
@@ -222,7 +238,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=["smollm", "sapling"])
     parser.add_argument("--kv-type", choices=["q8", "f16"], default="q8")
-    parser.add_argument("--samples", type=int, default=3)
+    parser.add_argument("--samples", type=int, default=SAMPLES)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     lab = Lab(args.model, args.kv_type, args.threads)
@@ -231,8 +247,8 @@ def main() -> None:
     edits = [pair for label, pairs in results.items() if not label.startswith("control") for pair in pairs]
     results |= {"all edits": edits, f"{CHAINED_EDITS} chained edits": [chain(lab, system, 0)]}
     print(
-        "| Edit | Runs | First-token change | Mean KL | p99 KL | Top-1 agrees | MTP accepted |\n|---"
-        + "|---:" * 6
+        "| Edit | Runs | First-token change | Largest | Mean KL | p99 KL | Top-1 agrees | MTP accepted |\n|---"
+        + "|---:" * 7
         + "|"
     )
     for label in sorted(results, key=lambda label: label.startswith("control")):

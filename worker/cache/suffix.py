@@ -14,9 +14,12 @@ MIN_COMMON_START = 64
 MIN_OVERLAP = 0.55
 # This many with the longest common start are tried, and as many of the newest.
 DONORS_TRIED = 8
-# The end of each stretch is computed afresh, so that what follows it has exact neighbours.
+# Both ends of a stretch are computed afresh. Its first tokens took most from the text that stood before them, so they
+# carry most of the error. That head is an eighth of it, within bounds. The tail gives what follows exact neighbours.
+SHORTEST_HEAD, LONGEST_HEAD, HEAD_SHARE = 16, 64, 8
 FRESH_TAIL = 16
 MIN_MOVE = 64
+_MIN_RUN = SHORTEST_HEAD + MIN_MOVE + FRESH_TAIL
 MOST_MOVES = 6
 # Any common run of two windows' length holds one whole window of the old tokens.
 WINDOW = 32
@@ -62,8 +65,13 @@ def plan_moves(old: TokenArray, new: TokenArray, start: int) -> list[Move]:
     while runs and len(chosen) < MOST_MOVES:
         longest = max(runs, key=lambda run: run.length)
         chosen.append(longest)
-        runs = [rest for run in runs if (rest := _beside(run, longest)).length >= MIN_MOVE + FRESH_TAIL]
-    return [Move(start + to, start + source, length - FRESH_TAIL) for to, source, length in sorted(chosen)]
+        runs = [rest for run in runs if (rest := _beside(run, longest)).length >= _MIN_RUN]
+    return [_inner_part(Move(start + to, start + source, length)) for to, source, length in sorted(chosen)]
+
+
+def _inner_part(run: Move) -> Move:
+    head = min(max(run.length // HEAD_SHARE, SHORTEST_HEAD), LONGEST_HEAD)
+    return Move(run.to + head, run.source + head, run.length - head - FRESH_TAIL)
 
 
 def _overlap(a: TokenArray, b: TokenArray) -> float:
@@ -88,7 +96,7 @@ def _equal_runs(old: TokenArray, new: TokenArray) -> list[Move]:
                 reached[source - position] = run.end
                 following = max(following, run.end - WINDOW if run.length >= SKIP_RUNS_FROM else 0)
         position = following
-    return [run for run in runs if run.length >= MIN_MOVE + FRESH_TAIL]
+    return [run for run in runs if run.length >= _MIN_RUN]
 
 
 def _widen(old: TokenArray, new: TokenArray, source: int, to: int) -> Move:

@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from bonsaiq.models.load import load_model
+from bonsaiq.worker.cache.suffix import FRESH_TAIL
 from bonsaiq.worker.loading import load
 from bonsaiq.worker.runner import Runner
 from tests.support.paths import SAPLING
@@ -119,4 +120,4 @@ def test_suffix_reuse_keeps_the_text_after_an_edit_and_taints_no_exact_request(d
     driver.run(request(old))
     done = driver.run(request(new, suffix_reuse=True))[-1]
     assert done.moved_tokens > 700 and len(new) - done.cached_tokens < 400
-    assert computed(driver, new) > 780
+    assert computed(driver, new) >= done.moved_tokens + FRESH_TAIL

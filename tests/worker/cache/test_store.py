@@ -7,7 +7,7 @@ import pytest
 
 from bonsaiq.worker.cache.stops import checkpoint_positions, message_boundaries
 from bonsaiq.worker.cache.store import MAX_ENTRIES
-from bonsaiq.worker.cache.suffix import FRESH_TAIL, Move, plan_moves
+from bonsaiq.worker.cache.suffix import FRESH_TAIL, LONGEST_HEAD, Move, plan_moves
 from tests.worker.cache.simulator import Simulator
 
 both_kinds = pytest.mark.parametrize("recurrent", [False, True], ids=["dense", "hybrid"])
@@ -131,8 +131,8 @@ def test_moved_cells_and_all_after_them_never_serve_an_exact_hit(recurrent):
     simulator.run(before, text(200, 3), after, HEADER)
     edited = (before, text(90, 4), after, HEADER)
     reused = simulator.run(*edited, suffix_reuse=True)
-    assert reused.moved >= 800 - FRESH_TAIL and reused.cached - reused.moved == 1200
-    assert 1200 <= simulator.run(*edited).cached <= 1290
+    assert reused.moved >= 800 - LONGEST_HEAD - FRESH_TAIL and reused.cached - reused.moved == 1200
+    assert 1200 <= simulator.run(*edited).cached <= 1290 + LONGEST_HEAD
 
 
 @both_kinds
@@ -149,19 +149,21 @@ def test_the_donor_is_the_conversation_that_gives_most_not_the_latest(recurrent)
     simulator, system = Simulator(recurrent=recurrent), text(1200, 1)
     for seed in (2, 3):
         simulator.run(system, text(100, seed), text(500, -seed - 10), HEADER)
-    assert simulator.run(system, text(70, 4), text(500, -12), HEADER, suffix_reuse=True).moved > 480
+    reused = simulator.run(system, text(70, 4), text(500, -12), HEADER, suffix_reuse=True)
+    assert reused.moved >= 500 - LONGEST_HEAD - FRESH_TAIL
 
 
 def test_moves_are_the_longest_stretches_in_order():
     a, b, c, short = text(100, 1), text(300, 2), text(200, 3), text(70, 4)
     old = np.array(a + [1] * 50 + b + [2] * 10 + short + [3] + c, np.int32)
     assert plan_moves(old, np.array([*a, *b, 4, *short, 5, *c], np.int32), 100) == [
-        Move(100, 150, 284),
-        Move(472, 531, 184),
+        Move(137, 187, 247),
+        Move(497, 556, 159),
     ]
-    assert plan_moves(old, np.array([*a, *c, *b], np.int32), 100) == [Move(300, 150, 284)]
+    assert plan_moves(old, np.array([*a, *c, *b], np.int32), 100) == [Move(337, 187, 247)]
+    assert plan_moves(np.array([1, *a], np.int32), np.array(a, np.int32), 0) == [Move(16, 17, 68)]
     same = np.zeros(32_000, np.int32)
-    assert plan_moves(same, np.concatenate([np.ones(9, np.int32), same]), 0) == [Move(9, 0, 32_000 - FRESH_TAIL)]
+    assert plan_moves(same, np.concatenate([np.ones(9, np.int32), same]), 0) == [Move(73, 64, 31_920)]
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -174,7 +176,7 @@ def test_text_that_repeats_does_not_hide_the_true_stretch(seed):
     kept = log(400)
     old, new = np.array(log(700) + kept, np.int32), np.array(log(90) + kept, np.int32)
     moves = plan_moves(old, new, 0)
-    assert moves[-1].end == len(new) - FRESH_TAIL and moves[-1].length >= 400 - FRESH_TAIL
+    assert moves[-1].end == len(new) - FRESH_TAIL and moves[-1].length >= 400 - LONGEST_HEAD - FRESH_TAIL
     assert all((old[source : source + n] == new[to : to + n]).all() for to, source, n in moves)
 
 
