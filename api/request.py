@@ -1,5 +1,6 @@
 """What every generating request says besides its prompt, and how that becomes one `Generation` for each choice."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -115,9 +116,9 @@ class GenerationRequest(SettingFields):
         """Common fields that this dialect gives in a form of its own."""
         return {}
 
+    @abstractmethod
     def plan(self, model: ServedModel) -> Plan:
         """Templates, tokenises and checks. That is slow, so call it off the event loop."""
-        raise NotImplementedError
 
     def logprobs_wanted(self) -> int | None:
         """How many alternatives to report beside each token; None for no probabilities at all."""

@@ -1,5 +1,6 @@
 """What the three chat dialects share: planning a reply to messages, and reading it as thought, text and tool calls."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -42,12 +43,12 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
     continue_final_message: bool = True
     add_generation_prompt: bool = True
 
+    @abstractmethod
     def history(self) -> list[JsonObject]:
         """The messages of a `Conversation`."""
-        raise NotImplementedError
 
-    def offer(self) -> ToolOffer:
-        raise NotImplementedError
+    @abstractmethod
+    def offer(self) -> ToolOffer: ...
 
     def thinks_by_default(self) -> bool | None:
         """None leaves it to the template."""
