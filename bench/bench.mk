@@ -5,12 +5,16 @@ bench: .venv/.dev build bench-peers
 	$(BIN)/python -m bench.speed $(or $(ARGS),--publish)
 
 bench-peers: build/peers/venv/bin/python build/peers/llama/bin/llama-server
+ifneq ($(shell grep -s -m1 avx512_vnni /proc/cpuinfo),)
+bench-peers: build/peers/avx2/bin/python
+endif
 
-# pip compiles llama.cpp for this CPU, which takes some minutes.
-build/peers/venv/bin/python:
-	$(PYTHON) -m venv build/peers/venv
-	build/peers/venv/bin/pip install --no-binary llama-cpp-python llama-cpp-python==0.3.38 \
-	    || { rm -rf build/peers/venv; exit 1; }
+# pip compiles llama.cpp, which takes some minutes: for this CPU and, if that has AVX-512, again for AVX2 alone.
+build/peers/avx2/bin/python: PEER_FLAGS := -DGGML_NATIVE=OFF $(foreach set,SSE42 AVX AVX2 BMI2 FMA F16C,-DGGML_$(set)=ON)
+build/peers/%/bin/python:
+	$(PYTHON) -m venv build/peers/$*
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF $(PEER_FLAGS)" build/peers/$*/bin/pip install --no-cache-dir \
+	    --no-binary llama-cpp-python llama-cpp-python==0.3.38 || { rm -rf build/peers/$*; exit 1; }
 
 build/peers/llama/bin/llama-server:
 	@command -v micromamba >/dev/null || { \

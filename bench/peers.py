@@ -1,4 +1,4 @@
-"""Where llama.cpp lies. `make bench-peers` installs it twice: as a library built for this CPU, and as programs."""
+"""Where llama.cpp lies. `make bench-peers` installs it as a library that is compiled here, and as programs."""
 
 import argparse
 import json
@@ -18,6 +18,9 @@ def add_peer_options(parser: argparse.ArgumentParser) -> None:
         "--peer-python", type=Path, default=peers / "venv/bin/python", help="a Python that has llama-cpp-python"
     )
     parser.add_argument(
+        "--avx2-python", type=Path, default=peers / "avx2/bin/python", help="the same, compiled for AVX2 alone"
+    )
+    parser.add_argument(
         "--llama-bin", type=Path, default=peers / "llama/bin", help="the folder of llama-server and llama-quantize"
     )
 
@@ -27,14 +30,18 @@ class Peers:
     """A missing peer ends the benchmark when it is first asked for."""
 
     python_path: Path
+    avx2_python_path: Path
     llama_bin: Path
 
     @classmethod
     def of(cls, options: argparse.Namespace) -> Self:
-        return cls(options.peer_python, options.llama_bin)
+        return cls(options.peer_python, options.avx2_python, options.llama_bin)
 
     def python(self) -> Path:
         return _present(self.python_path, "--peer-python")
+
+    def avx2_python(self) -> Path:
+        return _present(self.avx2_python_path, "--avx2-python")
 
     def program(self, name: str) -> Path:
         return _present(self.llama_bin / name, "--llama-bin")

@@ -59,7 +59,7 @@ def chat(settings: Settings) -> Result:
     with (
         our_server(path, slots=CLIENTS, ctx_size=CTX_SIZE) as ours,
         llama_server(settings.peers, path, *flags) as peer,
-        library(settings.peers, path, "f16", Lengths(decode_steps=0, stream_steps=12, streams=CLIENTS)) as bare,
+        library(settings.peers.python(), path, "f16", Lengths(0, stream_steps=12, streams=CLIENTS)) as bare,
     ):
         peer.stream(ROUTE, REQUESTS[0] | {"max_tokens": 2})
         prompt_tokens = sum(_usage(ours.stream(ROUTE, r | {"max_tokens": 1}))["prompt_tokens"] for r in REQUESTS)

@@ -32,7 +32,12 @@ Samples = dict[str, dict[str, list[float]]]
 class Settings:
     peers: Peers
     rounds: int
+    # The CPU's best, and after AVX-512 also AVX2.
     instruction_sets: Sequence[str]
+
+    def peer_python(self, instruction_set: str) -> Path:
+        """The one whose llama.cpp is compiled for the same instructions."""
+        return self.peers.python() if instruction_set == self.instruction_sets[0] else self.peers.avx2_python()
 
 
 @dataclass(frozen=True)
@@ -136,9 +141,9 @@ def through_http(server: Server, lengths: Lengths) -> Contender:
 
 
 @contextmanager
-def library(peers: Peers, path: Path, kv_type: str, lengths: Lengths) -> Iterator[Contender]:
+def library(python: Path, path: Path, kv_type: str, lengths: Lengths) -> Iterator[Contender]:
     settings = {"path": str(path), "kv_type": kv_type, "threads": THREADS} | asdict(lengths)
-    command = [peers.python(), "-P", Path(__file__).with_name("library_peer.py"), json.dumps(settings)]
+    command = [python, "-P", Path(__file__).with_name("library_peer.py"), json.dumps(settings)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def answer() -> Rates:

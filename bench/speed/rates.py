@@ -68,24 +68,28 @@ def llama_1b(kind: str, settings: Settings) -> Result:
 
 def _compare(settings: Settings, label: str, path: Path, rivals: Sequence[Rival], lengths: Lengths) -> Result:
     model = load_model(str(path))
-    probed: dict[str, list[Limits]] = {name: [] for name in settings.instruction_sets}
+    best = settings.instruction_sets[0]
+    matches = [
+        (name, rival) for name in settings.instruction_sets for rival in rivals if name == best or name in rival.targets
+    ]
+    probed: dict[str, list[Limits]] = {name: [] for name, _ in matches}
     contenders: dict[str, Contender] = {}
     with ExitStack() as stack:
-        for name in reversed(settings.instruction_sets):
+        for name in probed:
             probe = stack.enter_context(open_probe(THREADS, name))
             contenders[f"limit {name}"] = machine(probe, model, lengths, probed[name])
             server = our_server(path, slots=lengths.streams, ctx_size=lengths.depth + 1024, instruction_set=name)
             contenders[name] = through_http(stack.enter_context(server), lengths)
-        for rival in rivals:
-            for kv_type in rival.kv_types:
-                peer = library(settings.peers, rival.path, kv_type, lengths)
-                contenders[f"{rival.name} {kv_type}"] = stack.enter_context(peer)
+            for rival in (rival for its_set, rival in matches if its_set == name):
+                for kv_type in rival.kv_types:
+                    peer = library(settings.peer_python(name), rival.path, kv_type, lengths)
+                    contenders[f"{rival.name} {kv_type} {name}"] = stack.enter_context(peer)
         samples = interleave(
             contenders, ["deep"] if lengths.depth else ["prefill", "decode", "streams"], settings.rounds
         )
 
     def comparison(instruction_set: str, rival: Rival, index: int, measure: str) -> Comparison:
-        by_kv_type = {kv_type: samples[f"{rival.name} {kv_type}"][measure] for kv_type in rival.kv_types}
+        by_kv_type = {kv: samples[f"{rival.name} {kv} {instruction_set}"][measure] for kv in rival.kv_types}
         fastest = max(by_kv_type, key=lambda kv_type: statistics.median(by_kv_type[kv_type]))
         targets = rival.targets.get(instruction_set)
         return Comparison(
@@ -102,8 +106,7 @@ def _compare(settings: Settings, label: str, path: Path, rivals: Sequence[Rival]
     return Result(
         comparisons=[
             comparison(name, rival, index, measure)
-            for name in settings.instruction_sets
-            for rival in rivals
+            for name, rival in matches
             for index, measure in enumerate(samples[name])
         ],
         facts={"Library peer": f"{settings.peers.library_version()}, compiled for this CPU"},

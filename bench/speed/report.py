@@ -38,7 +38,7 @@ def sections(results: Sequence[Result]) -> dict[str, str]:
         "setup": _setup(results),
         "headline": _headline(best),
         "rates": _rates(best),
-        "avx2": _rates(_fastest_only(others[0]) if others else []),
+        "avx2": _rates(others[0] if others else []),
         "checks": _checks([check for result in results for check in result.checks]),
     }
 
@@ -51,10 +51,6 @@ def fill_in(page: str, texts: Mapping[str, str]) -> str:
         page,
         flags=re.DOTALL,
     )
-
-
-def _fastest_only(comparisons: Iterable[Comparison]) -> list[Comparison]:
-    return [comparison for measures in against_the_fastest(comparisons).values() for comparison in measures.values()]
 
 
 def _setup(results: Sequence[Result]) -> str:
