@@ -1,5 +1,6 @@
 """The forward pass. KV pages and recurrent states are opaque here: Python knows only their numbers."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -103,6 +104,8 @@ class Engine(Handle):
         super().__init__(lib.bq_engine_new([architecture], [fields]), lib.bq_engine_free)
         self.vocab_size: int = architecture["vocab_size"]
         self._logits = ffi.new("bq_logits *")
+        # Decode steps leave their logits in one place, and a new view is slow just after weights have filled the caches.
+        self._view_logits = functools.lru_cache(1)(functools.partial(_view_logits, self.vocab_size))
 
     def load(self, layer: int | None, name: str, layout: TensorLayout, data: NDArray[np.uint8]) -> None:
         with ffi.from_buffer(data) as source:
@@ -128,8 +131,7 @@ class Engine(Handle):
         ]
         logits = self._logits
         check(function(self.pointer, fields, len(fields), *options, logits))
-        floats = np.frombuffer(ffi.buffer(logits.values, 4 * logits.rows * logits.pitch), np.float32)
-        return floats.reshape(logits.rows, logits.pitch)[:, : self.vocab_size]
+        return self._view_logits(logits.values, logits.rows, logits.pitch)
 
     def copy_page(self, to: int, source: int) -> None:
         check(lib.bq_engine_copy_page(self.pointer, to, source))
@@ -158,6 +160,10 @@ class Engine(Handle):
     @property
     def instruction_set(self) -> str:
         return str(ffi.string(lib.bq_engine_instruction_set(self.pointer)).decode())
+
+
+def _view_logits(vocab_size: int, values: Any, rows: int, pitch: int) -> NDArray[np.float32]:
+    return np.frombuffer(ffi.buffer(values, 4 * rows * pitch), np.float32).reshape(rows, pitch)[:, :vocab_size]
 
 
 # cffi builds each struct from these for the length of one call. The dictionaries keep the arrays inside them alive.

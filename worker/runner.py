@@ -127,21 +127,21 @@ class Runner:
         return logits, time.perf_counter() - began
 
     def _record(self, batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
-        updates = []
+        updates, row = [], 0
         for job, span in batch:
             prefilled = 0 if job.decoding else len(span.tokens)
             events: list[Event] = []
             try:
-                events.extend(job.record(span, logits[: span.logit_rows]))
+                events.extend(job.record(span, logits[row : row + span.logit_rows]))
             except Exception as error:
                 events.append(_failure(job.id, error))
-            logits = logits[span.logit_rows :]
+            row += span.logit_rows
             updates.append(Update(job.id, events, prefilled))
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
         self._speculator.record(engine_s)
         for update in updates:
-            if update.events and isinstance(update.events[-1], Done | Failed):
+            if update.events and update.events[-1].kind in ("done", "failed"):
                 self.release(update.job_id)
         return updates
 

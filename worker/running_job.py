@@ -90,8 +90,9 @@ class RunningJob:
     def _draw(self, logits: Logits) -> Iterator[Tokens]:
         """Each row was computed as if the drafts before it were right, so it counts only if they were drawn."""
         self._draft_tokens += len(self.drafts)
-        for row, draft in zip_longest(logits, self.drafts):
-            drawn = self.reply.advance(row)
+        # Iterating over an array would end by raising and wording an IndexError.
+        for row, draft in zip_longest(range(len(logits)), self.drafts):
+            drawn = self.reply.advance(logits[row])
             self.sequence.tokens += drawn.tokens
             yield drawn
             if drawn.tokens != (draft,):

@@ -53,7 +53,9 @@ class Slots:
     def has_work(self) -> bool:
         return bool(self.held or self.reports or self._unconfirmed)
 
-    def exchange(self, hand_over: HandOver | None = None, *, is_calm: Callable[[], bool] | None = None) -> list[Holding]:
+    def exchange(
+        self, hand_over: HandOver | None = None, *, is_calm: Callable[[], bool] | None = None
+    ) -> list[Holding]:
         """Sends the `reports` and adopts Redis's answer. For as long as `is_calm()`, short steps may run while Redis
         works, and leave their `reports` for the next call. Raises redis.RedisError, after which it is called again."""
         may_overlap = self._steady and not self._unconfirmed

@@ -1,15 +1,13 @@
 """The line between a worker's two halves: the one that talks to Redis, and the one that runs the model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bonsaiq.protocol.events import Event, Tokens
 from bonsaiq.protocol.generation import Generation
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """What one step did for one job. After a Done or Failed event the job is already released."""
 
     job_id: str

@@ -18,6 +18,8 @@ class StopStrings:
 
     def push(self, text: str) -> str:
         """The text that is now certain to be part of the reply."""
+        if not self._stops:
+            return text
         if self.matched is not None:
             return ""
         text, self._held = self._held + text, ""
