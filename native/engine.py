@@ -104,7 +104,7 @@ class Engine(Handle):
         super().__init__(lib.bq_engine_new([architecture], [fields]), lib.bq_engine_free)
         self.vocab_size: int = architecture["vocab_size"]
         self._logits = ffi.new("bq_logits *")
-        # Decode steps leave their logits in one place, and a new view is slow just after weights have filled the caches.
+        # Decode steps leave their logits in one place, and a new view is slow once weights have filled the caches.
         self._view_logits = functools.lru_cache(1)(functools.partial(_view_logits, self.vocab_size))
 
     def load(self, layer: int | None, name: str, layout: TensorLayout, data: NDArray[np.uint8]) -> None:
