@@ -82,9 +82,9 @@ def run_script(connection: redis.Redis, name: str, /, **arguments: Any) -> Any:
     source, sha = _script(name)
     packed = _pack(arguments)
     try:
-        return _unpack(connection.execute_command("EVALSHA", sha, 0, packed))
+        return _unpack(connection.execute_command("EVALSHA", sha, 0, packed))  # type: ignore[no-untyped-call]
     except NoScriptError:
-        return _unpack(connection.execute_command("EVAL", source, 0, packed))
+        return _unpack(connection.execute_command("EVAL", source, 0, packed))  # type: ignore[no-untyped-call]
 
 
 class AsyncScripts:
