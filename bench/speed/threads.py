@@ -10,18 +10,19 @@ from bench.speed.contenders import THREADS, Lengths, Settings, interleave, our_s
 from bench.speed.rates import EIGHTH, EIGHTH_LENGTHS, SMOLLM, SMOLLM_LENGTHS
 from bench.speed.results import Check, Result
 
-TOO_MANY = 8
+TOO_MANY, DECODE_ROUNDS = 8, 5
 GAIN_TARGET, KEPT_TARGET = 1.85, 0.7
 
 
 def threads(settings: Settings) -> Result:
     return Result(
-        checks=_scaling(settings, EIGHTH, model_files.bonsai_eighth(), EIGHTH_LENGTHS)
-        + _scaling(settings, SMOLLM, model_files.smollm(), SMOLLM_LENGTHS)
+        checks=_scaling(settings.rounds + 2, EIGHTH, model_files.bonsai_eighth(), EIGHTH_LENGTHS)
+        # Its prompt is read in a fifth of a second, which one hiccup of the machine can double.
+        + _scaling(5 * settings.rounds, SMOLLM, model_files.smollm(), SMOLLM_LENGTHS)
     )
 
 
-def _scaling(settings: Settings, label: str, path: Path, lengths: Lengths) -> list[Check]:
+def _scaling(rounds: int, label: str, path: Path, lengths: Lengths) -> list[Check]:
     two_cores = ["taskset", "--cpu-list", ",".join(map(str, sorted(os.sched_getaffinity(0))[:THREADS]))]
     with ExitStack() as stack:
         contenders = {
@@ -30,9 +31,9 @@ def _scaling(settings: Settings, label: str, path: Path, lengths: Lengths) -> li
             )
             for count in (1, THREADS, TOO_MANY)
         }
-        prefill = interleave(contenders, ["prefill"], settings.rounds + 2)
+        prefill = interleave(contenders, ["prefill"], rounds)
         del contenders["1"]
-        decode = interleave(contenders, ["decode"], settings.rounds)
+        decode = interleave(contenders, ["decode"], min(rounds, DECODE_ROUNDS))
     prefill_rates = {int(count): statistics.median(rates["prefill"]) for count, rates in prefill.items()}
     decode_rates = {int(count): statistics.median(rates["decode"]) for count, rates in decode.items()}
 
