@@ -29,6 +29,8 @@ app = typer.Typer(add_completion=False)
 
 # What a child gets to exit by itself before it is killed.
 _EXIT_S = 3.0
+# What the API gets to pass on the last tokens of workers that have left.
+_DELIVERY_S = 1.0
 _EXAMPLE = {
     "messages": [{"role": "user", "content": "Is a bonsai a real tree?"}],
     "grammar": 'root ::= ("Yes" | "No") ", " [a-z ,]{20,160} "."',
@@ -180,7 +182,9 @@ class _Service:
             if drain_s:
                 self._supervisor.stop(self._workers, signal.SIGTERM, drain_s)
             self._supervisor.stop(self._workers, signal.SIGINT, _EXIT_S)
-            self._supervisor.wait_for_exit([self._api], _EXIT_S)
+            # Only on a shared Redis can other workers take what is still queued. A second signal has the API refuse it.
+            self._supervisor.wait_for_exit([self._api], _DELIVERY_S if self._redis else max(drain_s, _DELIVERY_S))
+            self._supervisor.stop([self._api], signal.SIGTERM, _EXIT_S)
 
     def explain(self, child: Child) -> Exception:
         if child is self._redis:

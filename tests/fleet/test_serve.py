@@ -3,12 +3,15 @@
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
 import psutil
 import pytest
+from rq.suspension import suspend
 
+from bonsaiq.queue.connection import connect
 from tests.support.paths import SAPLING
 from tests.support.redis_server import RedisServer, free_port, wait_until
 from tests.support.service import BONSAIQ, Serve, Worker
@@ -97,6 +100,15 @@ def test_sigterm_lets_an_open_reply_finish():
             next(lines)
             assert_nothing_is_left(serve, signal.SIGTERM, 0)
             assert '"tokens_predicted":1000' in [line for line in lines if line][-1]
+
+
+def test_sigterm_gives_a_request_that_is_still_queued_an_error():
+    with Serve() as serve, connect(serve.redis_url) as client, ThreadPoolExecutor(1) as pool:
+        suspend(client)
+        answer = pool.submit(serve.http.post, "/completion", json=REQUEST)
+        wait_until(lambda: client.keys("rq:job:*"), "the job to be queued")
+        assert_nothing_is_left(serve, signal.SIGTERM, 0)
+        assert answer.result().status_code == 503
 
 
 def test_even_sigkill_leaves_no_process_behind():
