@@ -151,7 +151,7 @@ def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tupl
     def kept(length: int) -> tuple[Tokens, Tokens]:
         return (tokens := lab.message("user", length, rng)), tokens
 
-    return {
+    chats = {
         "replace": pair((text(200), text(72)), kept(400), kept(380)),
         "delete": pair((text(192), []), kept(400), kept(380)),
         "insert": pair(([], text(128)), kept(400), kept(380)),
@@ -159,6 +159,11 @@ def edited_chats(lab: Lab, system: Tokens, rng: random.Random) -> dict[str, tupl
             (text(100), text(36)), kept(250), (text(128), []), kept(250), (text(36), text(100)), kept(250)
         ),
     }
+    if lab.plan.recurrent:  # a state that is a few tokens off shows only where the question itself is moved
+        passage = lab.message("user", 700, rng)[: -len(lab.encode("<|im_end|>\n"))]
+        asked = passage + lab.question(" " + rng.choice(lab.questions))[len(lab.encode("<|im_start|>user\n")) :]
+        chats["question in a long message"] = system + text(200) + asked, system + text(72) + asked
+    return chats
 
 
 def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run, Run]]]:
@@ -178,7 +183,7 @@ def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run,
             for label, variant in list(variants.items())[: None if sample < CONTROLLED_SAMPLES else 2]:
                 with variant:
                     reused = lab.run(new, cold.tokens, suffix_reuse=True)
-                assert reused.moved > 500, f"{label}: only {reused.moved} tokens were moved, so little is measured"
+                assert reused.moved > 400, f"{label}: only {reused.moved} tokens were moved, so little is measured"
                 results[label].append((cold, reused))
                 lab.forget_last_run()
     return results

@@ -32,7 +32,7 @@ class TokenSequence(Entry):
         wants_checkpoints = store.recurrent and generation.cache_prompt
         self._stops = set(checkpoint_positions(self.prompt_length, boundaries) if wants_checkpoints else ())
         self._moves: list[Move] = []
-        # For each move, the donor's first checkpoint that has seen it.
+        # For each move, the donor's checkpoint at its end.
         self._states_after: dict[Move, Checkpoint] = {}
         store.open(self, shared=generation.cache_prompt)
 
@@ -129,13 +129,15 @@ class TokenSequence(Entry):
         for leader, common in sorted(matches, key=lambda match: -match.common):
             if common - hit < WORTH_WAITING_TOKENS:
                 break
-            if isinstance(leader, TokenSequence) and leader in in_slots and leader._will_reach(common):
-                return True
+            if isinstance(leader, TokenSequence) and leader in in_slots:
+                is_exact = not leader._moves and leader.first_moved is None
+                if (is_exact or self._reuses_suffix) and leader._will_reach(common):
+                    return True
         return False
 
     def _will_reach(self, position: int) -> bool:
-        """Whether it is on its way to computing exactly up to `position`. If so, it will checkpoint near there."""
-        if not self._looked_up or self._moves or self.first_moved is not None or position > self.prompt_length:
+        """Whether it is on its way to computing up to `position`. If so, it will checkpoint near there."""
+        if not self._looked_up or position > self.prompt_length:
             return False
         if self._store.recurrent:
             near = [stop for stop in self._stops if position - END_SLACK_TOKENS <= stop <= position]
@@ -173,9 +175,8 @@ class TokenSequence(Entry):
             store.memory.move_cells(Cells(self.pages, move.to), Cells(donor.pages, move.source), move.length)
         self._moves = moves
         for move in moves if store.recurrent else ():
-            position = min(position for position in donor.checkpoints if position >= move.source + move.length)
-            self._states_after[move] = donor.checkpoints[position]
-            store.states.touch(donor.checkpoints[position])
+            self._states_after[move] = donor.checkpoints[move.source + move.length]
+            store.states.touch(self._states_after[move])
 
     def _splice(self) -> None:
         """Each splice loads a state. One kept from the first would end on the last edit, and not on this text."""

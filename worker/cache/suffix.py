@@ -1,7 +1,7 @@
 """Suffix reuse: which stretches of a cached sequence come again in a new prompt, after an edit."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,28 +50,41 @@ def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recu
     closest = sorted(newest, key=lambda match: -match.common)
     offers = []
     for donor, _ in dict.fromkeys(closest[:DONORS_TRIED] + newest[:DONORS_TRIED]):
-        # Moved tokens never pass through a recurrent state, so they need one that has already seen them.
-        known = donor.checkpoint_before(donor.computed) if recurrent else donor.computed
-        old = np.asarray(donor.tokens[:known], np.int32)
-        if _overlap(old, prompt) >= MIN_OVERLAP and (moves := plan_moves(old, prompt, start)):
+        old = np.asarray(donor.tokens[: donor.computed], np.int32)
+        checkpoints = donor.checkpoints if recurrent else None
+        if _overlap(old, prompt) >= MIN_OVERLAP and (moves := plan_moves(old, prompt, start, checkpoints)):
             offers.append(Reuse(donor, moves))
     return max(offers, key=lambda offer: _tokens_in(offer.moves), default=None)
 
 
-def plan_moves(old: TokenArray, new: TokenArray, start: int) -> list[Move]:
-    """The longest stretches of old[start:] that stand, in the same order, in new[start:]."""
-    runs = _equal_runs(old[start:], new[start:])
+def plan_moves(old: TokenArray, new: TokenArray, start: int, checkpoints: Collection[int] | None = None) -> list[Move]:
+    """What to keep of old[start:] for new[start:]. With a recurrent model, give old's `checkpoints`."""
+    # These are not exact, since they follow an earlier move. But nothing before them has changed since.
+    unedited = Move(start, start, common_prefix(old[start:], new[start:]))
+    moves, edit = [_cut_end(unedited, 0, checkpoints)], unedited.end
+    for to, source, length in _longest_runs_in_order(old[edit:], new[edit:]):
+        head = min(max(length // HEAD_SHARE, SHORTEST_HEAD), LONGEST_HEAD)
+        moves.append(_cut_end(Move(edit + to + head, edit + source + head, length - head), FRESH_TAIL, checkpoints))
+    return [move for move in moves if move.length >= MIN_MOVE]
+
+
+def _cut_end(run: Move, tail: int, checkpoints: Collection[int] | None) -> Move:
+    """Moved tokens never pass through a recurrent state, so they must end where the donor has left one. A later one
+    would have read text that is gone, or that is about to be read again."""
+    if checkpoints is None:
+        return run._replace(length=run.length - tail)
+    end = max((position for position in checkpoints if position <= run.source + run.length), default=0)
+    return run._replace(length=end - run.source)
+
+
+def _longest_runs_in_order(old: TokenArray, new: TokenArray) -> list[Move]:
+    runs = _equal_runs(old, new)
     chosen: list[Move] = []
     while runs and len(chosen) < MOST_MOVES:
         longest = max(runs, key=lambda run: run.length)
         chosen.append(longest)
         runs = [rest for run in runs if (rest := _beside(run, longest)).length >= _MIN_RUN]
-    return [_inner_part(Move(start + to, start + source, length)) for to, source, length in sorted(chosen)]
-
-
-def _inner_part(run: Move) -> Move:
-    head = min(max(run.length // HEAD_SHARE, SHORTEST_HEAD), LONGEST_HEAD)
-    return Move(run.to + head, run.source + head, run.length - head - FRESH_TAIL)
+    return sorted(chosen)
 
 
 def _overlap(a: TokenArray, b: TokenArray) -> float:

@@ -10,7 +10,8 @@ from tests.support.runner import generation
 
 
 class TracingMemory:
-    """A cell is (token, digest of all before it). A move spoils the digest, and so every later one."""
+    """A cell is (token, digest of all before it). A move spoils the digest, and so every later one.
+    A state is (position, digest, the last token that it read)."""
 
     def __init__(self, recurrent):
         self.recurrent = recurrent
@@ -30,7 +31,7 @@ class TracingMemory:
             self.cells[_cell(to.pages, to.position + i)] = self.cells[_cell(source.pages, source.position + i)][0], 0
 
     def move_state(self, state, position):
-        self.states[state] = position, 0
+        self.states[state] = position, 0, self.recurrent and self.states[state][2]
 
     def step(self, span, sequence):
         """Checks that everything which the span reads is what a cold run would have left, up to any move."""
@@ -43,12 +44,12 @@ class TracingMemory:
         if sequence.first_moved is not None:
             digest = 0
         if self.recurrent and span.position:
-            assert self.states[span.state][0] == span.position
+            assert self.states[span.state][::2] == (span.position, sequence.tokens[span.position - 1])
             assert sequence.first_moved is not None or self.states[span.state][1] == digest
         for position, token in enumerate(span.tokens, span.position):
             digest = hash((digest, token))
             self.cells[_cell(span.pages, position)] = token, digest
-        self.states[span.state] = span.position + len(span.tokens), digest
+        self.states[span.state] = span.position + len(span.tokens), digest, span.tokens[-1]
         self.computed += len(span.tokens)
 
 

@@ -136,6 +136,33 @@ def test_moved_cells_and_all_after_them_never_serve_an_exact_hit(recurrent):
 
 
 @both_kinds
+def test_a_stretch_that_ends_between_checkpoints_takes_no_state_from_the_text_after_it(recurrent):
+    simulator, system, kept, cut = Simulator(recurrent=recurrent), text(200, 1), text(600, 2), text(400, 3)
+    simulator.run(system, text(50, 4), kept, cut, HEADER)
+    reused = simulator.run(system, text(30, 5), kept, cut[:200], HEADER, suffix_reuse=True)
+    # On a hybrid the last checkpoint inside the stretch is where `kept` ends.
+    assert reused.moved == (600 if recurrent else 800 - FRESH_TAIL) - LONGEST_HEAD
+
+
+@both_kinds
+def test_what_was_computed_after_a_move_is_not_computed_again(recurrent):
+    simulator, system, kept = Simulator(recurrent=recurrent), text(500, 1), text(800, 2)
+    simulator.run(system, text(200, 3), kept, HEADER)
+    edited = (system, text(90, 4), kept, text(400, 5), HEADER)
+    simulator.memory.computed = 0
+    choices = [simulator.start(*edited, suffix_reuse=True) for _ in range(3)]
+    while any(choice.pending for choice in choices):
+        simulator.step(choices)
+    # A hybrid reads the head a second time, to leave a checkpoint where the exact cells end.
+    ends = LONGEST_HEAD + (LONGEST_HEAD if recurrent else FRESH_TAIL)
+    assert simulator.memory.computed <= 90 + ends + 400 + 3 * len(HEADER)
+    for choice in choices:
+        choice.close()
+    again = simulator.run(*edited, suffix_reuse=True)
+    assert again.prompt_length - again.cached <= len(HEADER)
+
+
+@both_kinds
 def test_another_conversation_is_no_donor(recurrent):
     simulator, document = Simulator(recurrent=recurrent), text(900, 1)
     simulator.run(text(30, 2), text(50, 3), document)
