@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import shutil
 import subprocess
+import threading
 
 import pytest
 import redis
@@ -13,22 +14,35 @@ from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.connection import connect, probe_redis, redact
 from bonsaiq.queue.records import Tenant
-from tests.support.fake_worker import FakeStepper, FakeWorker, hashed_tokens
+from tests.support.fake_worker import FakeStepper, FakeWorker, hashed_reply, hashed_tokens
 from tests.support.lockstep import generation, tokens_of
 from tests.support.redis_server import RedisServer, free_port, server_binary, wait_until
 
 
 def run_job(url, midway=lambda job_id: None, tokens=3):
+    """The second half of the reply waits until `midway` has returned."""
+    past_midway = threading.Event()
+
+    def reply(generation):
+        for position, event in enumerate(hashed_reply(generation)):
+            if position == tokens // 2:
+                past_midway.wait()
+            yield event
+
     async def run(fingerprint):
         async with QueueClient(url) as queue:
             [job_id], _ = await queue.enqueue(fingerprint, Tenant(), [generation(tokens)])
             events = queue.events("default", job_id)
             first = await anext(events)
             await asyncio.to_thread(midway, job_id)
+            past_midway.set()
             return [first, *[entry async for entry in events]]
 
-    with FakeWorker(url, FakeStepper(step_s=0.005)) as worker:
-        return asyncio.run(run(worker.fingerprint))
+    with FakeWorker(url, FakeStepper(reply, step_s=0.005)) as worker:
+        try:
+            return asyncio.run(run(worker.fingerprint))
+        finally:
+            past_midway.set()
 
 
 def test_a_password_is_used_and_never_shown():
