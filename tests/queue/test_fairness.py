@@ -178,6 +178,30 @@ async def test_a_slot_cap_holds_across_workers_and_classes(server, queue, submit
     assert {job.status for job in (await queue.jobs("ann")).jobs} == {"finished"}
 
 
+@pytest.mark.parametrize("slots", [1, 2, 4])
+@pytest.mark.parametrize("cap", [1, 2])
+async def test_at_its_slot_cap_a_tenants_background_yields_to_its_interactive_job(server, queue, submit, slots, cap):
+    worker, capped = LockstepWorker(server.url, slots=slots), Tenant(name="ann", max_slots=cap)
+    background = await submit(capped, *[generation(50)] * 3, priority="background")
+    worker.step(2)
+    [urgent] = await submit(capped, generation(5))
+    worker.step()
+    assert urgent in worker.running and (len(worker.running), len(worker.parked)) == (min(slots, cap), 1)
+    worker.run_dry()
+    assert len(worker.stepper.started) == 4
+    for job_id in background:
+        assert tokens_of([entry async for entry in queue.events("ann", job_id)]) == hashed_tokens(generation(50))
+
+
+async def test_background_at_the_cap_runs_on_with_no_parking_place(server, queue, submit):
+    worker, capped = LockstepWorker(server.url, parking_places=0), Tenant(name="ann", max_slots=1)
+    background = await submit(capped, generation(50), priority="background")
+    worker.step(2)
+    await submit(capped, generation(5))
+    worker.step(2)
+    assert (worker.running, worker.parked) == (background, [])
+
+
 async def test_a_worker_takes_only_what_fits_its_context(server, queue, submit):
     small = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}))
     large = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 1000}))
