@@ -96,6 +96,7 @@ class GenerationRequest(SettingFields):
     user: str | None = None
     n: Integer = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     post_sampling_probs: bool = False
+    timings_per_token: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -1,9 +1,10 @@
-"""What a finished reply cost, in the shapes that several dialects share."""
+"""What a reply cost, in the shapes that several dialects share."""
 
+import time
 from collections.abc import Sequence
 
 from bonsaiq.api.body import JsonObject
-from bonsaiq.protocol.events import Done
+from bonsaiq.protocol.events import Done, Progress
 
 
 def finish_reason(done: Done) -> str:
@@ -34,13 +35,36 @@ def usage(endings: Sequence[Done], choices_per_prompt: int = 1) -> JsonObject:
 
 def timings(done: Done) -> JsonObject:
     return {
-        "cache_n": done.cached_tokens,
-        "moved_n": done.moved_tokens,
-        **_phase("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_ms),
+        **_prompt_timings(done.prompt_tokens, done.cached_tokens, done.moved_tokens, done.prompt_ms),
         **_phase("predicted", done.completion_tokens, done.predicted_ms),
         "draft_n": done.draft_tokens,
         "draft_n_accepted": done.accepted_draft_tokens,
     }
+
+
+class TimingsSoFar:
+    """Of a reply under way. The worker reports its own clock only at the end, so tokens are timed as they come here."""
+
+    def __init__(self) -> None:
+        self._prompt = _prompt_timings(0, 0, 0, 0)
+        self._tokens = 0
+        self._first_token_at = 0.0
+
+    def read_progress(self, progress: Progress) -> None:
+        self._prompt = _prompt_timings(progress.processed, progress.cached, progress.moved, progress.elapsed_ms)
+
+    def tokens_came(self, count: int) -> None:
+        if not self._tokens:
+            self._first_token_at = time.perf_counter()
+        self._tokens += count
+
+    def now(self) -> JsonObject:
+        elapsed_ms = 1000 * (time.perf_counter() - self._first_token_at) if self._tokens > 1 else 0.0
+        return self._prompt | _phase("predicted", self._tokens, elapsed_ms)
+
+
+def _prompt_timings(tokens: int, cached: int, moved: int, milliseconds: float) -> JsonObject:
+    return {"cache_n": cached, "moved_n": moved, **_phase("prompt", tokens - cached, milliseconds)}
 
 
 def _phase(name: str, tokens: int, milliseconds: float) -> JsonObject:

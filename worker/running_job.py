@@ -78,6 +78,7 @@ class RunningJob:
                 processed=self.sequence.computed,
                 total=len(self._generation.prompt),
                 cached=self.sequence.cached,
+                moved=self.sequence.moved,
                 elapsed_ms=self._prompt_ms,
                 logprobs=scores,
             )

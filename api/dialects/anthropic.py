@@ -234,5 +234,6 @@ def _usage(done: Done) -> JsonObject:
         "input_tokens": done.prompt_tokens - done.cached_tokens,
         "cache_read_input_tokens": done.cached_tokens,
         "cache_creation_input_tokens": 0,
+        "moved_input_tokens": done.moved_tokens,
         "output_tokens": done.completion_tokens,
     }

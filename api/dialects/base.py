@@ -13,6 +13,7 @@ from bonsaiq.api.errors import ApiError
 from bonsaiq.api.model import ServedModel
 from bonsaiq.api.request import GenerationRequest
 from bonsaiq.api.tools.parser import CallDelta
+from bonsaiq.api.usage import TimingsSoFar
 from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)
@@ -52,12 +53,18 @@ class Dialect(ABC, Generic[RequestT]):
         self.plan = request.plan(model)
         self.generations = self.plan.generations
         self.created = int(time.time())
+        self._timings = [TimingsSoFar() for _ in self.generations]
 
     def read(self, index: int, event: Tokens) -> Delta:
+        self._timings[index].tokens_came(len(event.tokens))
         return Delta(event.text, tokens=event.tokens, logprobs=event.logprobs or ())
 
     def read_progress(self, index: int, progress: Progress) -> None:
-        return None
+        self._timings[index].read_progress(progress)
+
+    def timings_so_far(self, index: int) -> JsonObject:
+        """Further fields for each chunk of a stream, if the request asks for them."""
+        return {"timings": self._timings[index].now()} if self.request.timings_per_token else {}
 
     def flush(self, index: int) -> Delta | None:
         """At the end of a choice: what `read` was still holding back."""

@@ -52,6 +52,7 @@ class Completions(OpenAiDialect[CompletionsRequest]):
             self._echoes = {index: [None] for index in range(len(self.generations))}
 
     def read_progress(self, index: int, progress: Progress) -> None:
+        super().read_progress(index, progress)
         if progress.logprobs:
             # By position, since a job that moves to another worker reads its prompt again.
             end = min(progress.processed + 1, progress.total)

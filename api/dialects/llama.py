@@ -43,7 +43,7 @@ class Llama(Dialect[LlamaRequest]):
 
     def _chunk(self, index: int, delta: Delta, **extra: JsonObject) -> bytes:
         fields = {"index": index, "content": delta.content, "tokens": delta.tokens, "stop": False}
-        return sse.frame(fields | self._probabilities(delta) | extra)
+        return sse.frame(fields | self._probabilities(delta) | self.timings_so_far(index) | extra)
 
     def _result(self, index: int, reply: Delta, done: Done) -> JsonObject:
         generation = self.generations[index]

@@ -58,6 +58,7 @@ class OpenAiDialect(Dialect[RequestT]):
         return super().read(index, event)
 
     def chunk(self, index: int, choice: JsonObject, **extra: JsonObject) -> bytes:
+        extra = self.timings_so_far(index) | extra
         options = self.request.stream_options
         if options.include_usage and options.continuous_usage_stats:
             extra["usage"] = token_usage(self._prompt_tokens, self._tokens_read)

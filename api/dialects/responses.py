@@ -266,7 +266,7 @@ class Responses(ConversationDialect[ResponsesRequest]):
         is_cut = done.reason == "limit"
         usage = {
             "input_tokens": done.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": done.cached_tokens},
+            "input_tokens_details": {"cached_tokens": done.cached_tokens, "moved_tokens": done.moved_tokens},
             "output_tokens": done.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.thought_tokens(0)},
             "total_tokens": done.prompt_tokens + done.completion_tokens,

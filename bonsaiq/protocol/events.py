@@ -19,8 +19,9 @@ class Progress(Record):
     kind: Literal["progress"] = "progress"
     processed: int
     total: int
-    # Of `processed`, those that came from the cache.
+    # Of `processed`, those that came from the cache, and those of them that suffix reuse moved.
     cached: int = 0
+    moved: int = 0
     elapsed_ms: float
     # If asked for: those of the prompt's tokens that this step predicted, the last at min(processed, total - 1).
     logprobs: tuple[Logprobs, ...] = ()

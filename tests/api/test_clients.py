@@ -305,6 +305,22 @@ def test_a_second_turn_reuses_the_first_ones_prompt(sapling, request_of):
     assert cached >= 0.9 * length
 
 
+def test_every_dialect_says_how_many_tokens_were_moved(sapling):
+    def moved(path, count_of):
+        counts = []
+        for note in ("Be brief.", "Answer at length, please."):
+            turns = [instructions(path), note, instructions("a later turn"), "Noted.", WEATHER]
+            messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+            reply = whole(sapling, path, messages=messages, input=messages, max_tokens=2, suffix_reuse=True)
+            counts.append(count_of(reply["usage"]))
+        assert counts[0] == 0
+        return counts[1]
+
+    assert moved(CHAT, lambda usage: usage["prompt_tokens_details"]["moved_tokens"]) > 64
+    assert moved("/v1/responses", lambda usage: usage["input_tokens_details"]["moved_tokens"]) > 64
+    assert moved("/v1/messages", lambda usage: usage["moved_input_tokens"]) > 64
+
+
 def test_a_call_names_its_namespace(sapling):
     path, body = codex(0)
     body |= {"instructions": None, "input": WEATHER, "max_output_tokens": 99, **COLD}

@@ -56,6 +56,20 @@ def test_continuous_usage(api):
     assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == [1, 2, 3, 3, 3]
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/completion"])
+def test_timings_per_token(api, path):
+    body = {"messages": user("What is the capital of Peru?"), "prompt": [1] * 17, "max_tokens": 4}
+    first, *_ = api.stream(path, **body)
+    assert "timings" not in first
+    *so_far, last = [
+        chunk["timings"] for chunk in api.stream(path, timings_per_token=True, **body) if chunk != "[DONE]"
+    ]
+    assert {(timing["prompt_n"], timing["prompt_ms"], timing["cache_n"]) for timing in so_far} == {(17, 1, 0)}
+    assert sorted({timing["predicted_n"] for timing in so_far}) == [1, 2, 3, 4]
+    assert so_far[0]["predicted_ms"] == 0 < so_far[-1]["predicted_ms"]
+    assert (last["predicted_n"], last["predicted_ms"]) == (4, 20)
+
+
 def test_reasoning_format_none_leaves_the_tags(api):
     message = api.whole(CHAT, messages=user("Hi"), reasoning_format="none")["choices"][0]["message"]
     assert message == {"role": "assistant", "content": RAW_REPLY}
