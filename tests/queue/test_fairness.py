@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from bonsaiq.protocol.events import Tokens
 from bonsaiq.queue.client import QueueClient
+from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.records import Tenant
 from bonsaiq.worker.slots import MOST_STEPS_PER_REPORT
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
@@ -200,6 +201,99 @@ async def test_background_at_the_cap_runs_on_with_no_parking_place(server, queue
     await submit(capped, generation(5))
     worker.step(2)
     assert (worker.running, worker.parked) == (background, [])
+
+
+async def test_background_leaves_the_cap_to_a_parked_interactive_job(server, queue, submit):
+    first, second = (LockstepWorker(server.url, slots=1) for _ in range(2))
+    capped = Tenant(name="ann", max_slots=1)
+    urgent = await submit(capped, generation(500))
+    first.step(60)
+    await submit("carl", generation(2))
+    second.step()
+    await submit("bob", generation(4))
+    first.step()
+    assert first.parked == urgent
+    await submit(capped, generation(50), generation(50), priority="background")
+    second.step(5)
+    first.step(6)
+    assert (first.running, second.running) == (urgent, [])
+    first.run_dry()
+    assert {job.status for job in (await queue.jobs("ann")).jobs} == {"finished"}
+
+
+async def test_background_leaves_the_cap_to_a_job_that_waits_for_its_cache(server, submit):
+    warm, cold = (LockstepWorker(server.url, slots=1, chunk=4096) for _ in range(2))
+    capped, cold.member.prompt_token_s = Tenant(name="ann", max_slots=1), 60
+    await submit(capped, generation(2, 200))
+    warm.run_dry()
+    background = await submit(capped, generation(50, first=7), priority="background")
+    cold.step(2)
+    urgent = await submit(capped, generation(5, 300))
+    cold.step(2)
+    warm.step()
+    assert (warm.running, cold.parked) == (urgent, background)
+
+    with server.client.pubsub() as bell:
+        bell.subscribe(f"rq:pubsub:{cold.name}")
+        assert bell.get_message(timeout=5)["type"] == "subscribe"
+        warm.run_dry()
+        assert bell.get_message(timeout=5), "the idle worker hears that its parked job may go on"
+    cold.step()
+    assert cold.running == background
+
+
+async def test_background_at_the_cap_yields_on_a_draining_worker(server, submit):
+    leaving, staying = (LockstepWorker(server.url) for _ in range(2))
+    capped = Tenant(name="ann", max_slots=1)
+    background = await submit(capped, generation(50), priority="background")
+    leaving.step(2)
+    leaving.member.register(draining=True)
+    urgent = await submit(capped, generation(5))
+    leaving.step()
+    staying.step()
+    assert (staying.running, leaving.parked) == (urgent, background)
+
+
+@pytest.mark.parametrize("obstacle", ["fits no worker", "token rate", "suspended", "can end nowhere else"])
+async def test_background_at_the_cap_does_not_yield_in_vain(server, submit, obstacle):
+    worker = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 200}))
+    capped = Tenant(name="ann", max_slots=1, tokens_per_minute=100_000)
+    background = await submit(capped, generation(150, 8), priority="background")
+    worker.step(2)
+    if obstacle == "fits no worker":
+        larger = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 1000}))
+        await submit(capped, generation(500))
+        larger.die()
+    else:
+        await submit(capped, generation(5))
+    if obstacle == "token rate":
+        server.client.hincrbyfloat(f"{OWN_PREFIX}tenant:ann", "paid_until", 3600)
+    if obstacle == "suspended":
+        server.client.set("rq:suspended", 1)
+    if obstacle == "can end nowhere else":
+        LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}))
+        worker.member.register(draining=True)
+    worker.step(4)
+    assert worker.running == background
+
+
+@pytest.mark.parametrize("seed", range(6))
+async def test_capped_tenants_of_both_classes_keep_their_caps_and_all_finish(server, queue, submit, seed):
+    draw = random.Random(seed)
+    workers = [
+        LockstepWorker(server.url, slots=draw.randint(1, 2), parking_places=draw.randint(0, 3)) for _ in range(3)
+    ]
+    tenants = [Tenant(name=f"cap{cap}", max_slots=cap) for cap in (1, 2, 3)]
+    for _ in range(40):
+        job = generation(draw.choice([3, 20, 90])).model_copy(update={"cache_prompt": False})
+        await submit(draw.choice(tenants), job, priority=draw.choice(["interactive", "background"]))
+        for worker in draw.choices(workers, k=draw.randint(0, 12)):
+            worker.step()
+            assert all(server.client.scard(f"{OWN_PREFIX}running:{t.name}") <= t.max_slots for t in tenants)
+    for _ in range(40):
+        for worker in workers:
+            worker.run_dry()
+    assert [job.status for tenant in tenants for job in (await queue.jobs(tenant.name)).jobs] == ["finished"] * 40
 
 
 async def test_a_worker_takes_only_what_fits_its_context(server, queue, submit):

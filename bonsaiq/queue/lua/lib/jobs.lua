@@ -35,11 +35,29 @@ local function append(job, packed, tokens)
   call('PUBLISH', log, previous .. ' ' .. id .. ' ' .. packed)
 end
 
+local function parked_jobs(queue)
+  local jobs = {}
+  for _, execution in ipairs(call('ZRANGE', rq('wip', queue.name), 0, -1)) do
+    local job = load_job(string.match(execution, '^[^:]*'), queue)
+    if job and job.parked then
+      jobs[#jobs + 1] = job
+    end
+  end
+  return jobs
+end
+
 local function vacate_slot(job)
   local queue = job.queue
   call('SREM', own('running', queue.tenant), job.id)
-  review(queue_of(queue.model, queue.tenant, false))
-  review(queue_of(queue.model, queue.tenant, true))
+  local is_capped = load_tenant(queue.tenant).max_slots > 0
+  for _, background in ipairs({ false, true }) do
+    local class = queue_of(queue.model, queue.tenant, background)
+    review(class)
+    -- A job that only the cap holds back may be parked on a worker that has gone idle.
+    for _, waiting in ipairs(is_capped and parked_jobs(class) or {}) do
+      wake(waiting.worker or '')
+    end
+  end
 end
 
 -- Takes the job from its worker, which can write nothing more to it.

@@ -58,8 +58,34 @@ local function appraise(job)
   return (count(f[7]) >= MAX_PASSES or runs_alone(job)) and math.huge or saved
 end
 
+local function is_suspended()
+  return call('EXISTS', rq('suspended')) == 1
+end
+
+-- What is left of a tenant's slot cap for background jobs. An interactive job that could run has its place kept, even
+-- if it waits for another worker; so this is negative while background jobs are in its way.
+local function room_for_background(name)
+  local tenant = load_tenant(name)
+  if tenant.max_slots == 0 then
+    return math.huge
+  end
+  local queue = queue_of(worker.model, name, false)
+  local room = tenant.max_slots - call('SCARD', own('running', name)) - #parked_jobs(queue)
+  local queued = call('LRANGE', queue.key, 0, JOBS_SCANNED - 1)
+  if #queued > 0 and overdrawn_s(tenant) <= 0 and not is_suspended() then
+    local context = ready_context(worker.model) or superseded and worker.context_limit or -1
+    for _, id in ipairs(queued) do
+      local job = load_job(id, queue)
+      if job and count(call('HGET', job.key, 'need')) <= context then
+        room = room - 1
+      end
+    end
+  end
+  return room
+end
+
 local function may_claim(queue)
-  return call('EXISTS', rq('suspended')) == 0 and review(queue)
+  return not is_suspended() and review(queue) and (not queue.background or room_for_background(queue.tenant) > 0)
 end
 
 -- The first job of a queue that this worker should take, and the blocks that it saves. False if the jobs that fit
@@ -133,6 +159,9 @@ local function contenders(background, ceiling, with_queued)
 end
 
 local function may_resume(job)
+  if job.queue.background then
+    return room_for_background(job.queue.tenant) > 0
+  end
   return not at_slot_cap(load_tenant(job.queue.tenant))
 end
 

@@ -92,16 +92,10 @@ local function preempt()
   end
 end
 
--- A tenant at its slot cap is on no waiting list, so its own background job has to make way unasked.
+-- A tenant at its slot cap is on no waiting list, so its own background job has to make way unasked. One that can
+-- end nowhere else runs on, since a draining worker has no time to lose.
 local function blocks_own_tenant(job)
-  local next_id = job.queue.background and call('LINDEX', queue_of(worker.model, job.queue.tenant, false).key, 0)
-  local waiting = next_id and load_job(next_id)
-  if not waiting then
-    return false
-  end
-  local tenant = load_tenant(job.queue.tenant)
-  return at_slot_cap(tenant) and overdrawn_s(tenant) <= 0
-    and count(call('HGET', waiting.key, 'need')) <= worker.context_limit
+  return job.queue.background and room_for_background(job.queue.tenant) < 0 and not (worker.draining and stranded(job))
 end
 
 local function isolated()
@@ -109,7 +103,7 @@ local function isolated()
 end
 
 for i = #running, 1, -1 do
-  if taking and #parked < worker.parking_places and not isolated() and blocks_own_tenant(running[i]) then
+  if #parked < worker.parking_places and not isolated() and blocks_own_tenant(running[i]) then
     park(running[i])
   end
 end
