@@ -147,6 +147,7 @@ class GenerationRequest(SettingFields):
                 stop=tuple(filter(None, self.stop)),
                 top_logprobs=top_logprobs and min(top_logprobs, model.card.vocab_size),
                 post_sampling_probs=self.post_sampling_probs,
+                timed_tokens=self.timings_per_token,
                 cache_prompt=self.cache_prompt,
                 suffix_reuse=self.suffix_reuse,
                 **fields,

@@ -1,10 +1,9 @@
 """What a reply cost, in the shapes that several dialects share."""
 
-import time
 from collections.abc import Sequence
 
 from bonsaiq.api.body import JsonObject
-from bonsaiq.protocol.events import Done, Progress
+from bonsaiq.protocol.events import Done, Progress, Tokens
 
 
 def finish_reason(done: Done) -> str:
@@ -43,24 +42,22 @@ def timings(done: Done) -> JsonObject:
 
 
 class TimingsSoFar:
-    """Of a reply under way. The worker reports its own clock only at the end, so tokens are timed as they come here."""
+    """Of a reply under way."""
 
     def __init__(self) -> None:
         self._prompt = _prompt_timings(0, 0, 0, 0)
         self._tokens = 0
-        self._first_token_at = 0.0
+        self._predicted_ms = 0.0
 
     def read_progress(self, progress: Progress) -> None:
         self._prompt = _prompt_timings(progress.processed, progress.cached, progress.moved, progress.elapsed_ms)
 
-    def tokens_came(self, count: int) -> None:
-        if not self._tokens:
-            self._first_token_at = time.perf_counter()
-        self._tokens += count
+    def read_tokens(self, event: Tokens) -> None:
+        self._tokens += len(event.tokens)
+        self._predicted_ms = event.elapsed_ms or 0.0
 
     def now(self) -> JsonObject:
-        elapsed_ms = 1000 * (time.perf_counter() - self._first_token_at) if self._tokens > 1 else 0.0
-        return self._prompt | _phase("predicted", self._tokens, elapsed_ms)
+        return self._prompt | _phase("predicted", self._tokens, self._predicted_ms)
 
 
 def _prompt_timings(tokens: int, cached: int, moved: int, milliseconds: float) -> JsonObject:

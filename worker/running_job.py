@@ -95,7 +95,9 @@ class RunningJob:
         for row, draft in zip_longest(range(len(logits)), self.drafts):
             drawn = self.reply.advance(logits[row])
             self.sequence.tokens += drawn.tokens
-            yield drawn
+            yield (
+                drawn.model_copy(update={"elapsed_ms": self._predicted_ms}) if self._generation.timed_tokens else drawn
+            )
             if drawn.tokens != (draft,):
                 return
             self._accepted_draft_tokens += 1

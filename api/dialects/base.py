@@ -56,7 +56,7 @@ class Dialect(ABC, Generic[RequestT]):
         self._timings = [TimingsSoFar() for _ in self.generations]
 
     def read(self, index: int, event: Tokens) -> Delta:
-        self._timings[index].tokens_came(len(event.tokens))
+        self._timings[index].read_tokens(event)
         return Delta(event.text, tokens=event.tokens, logprobs=event.logprobs or ())
 
     def read_progress(self, index: int, progress: Progress) -> None:

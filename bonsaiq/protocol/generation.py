@@ -43,6 +43,8 @@ class Generation(Record):
     post_sampling_probs: bool = False
     # Progress events also report the prompt's log-probabilities, which needs `cache_prompt` off.
     prompt_logprobs: bool = False
+    # Tokens events carry the reply's time so far.
+    timed_tokens: bool = False
     # DRY is off from the first of these tokens to the second: a tool's arguments must often copy the prompt.
     verbatim: tuple[Token, Token] | None = None
     # False neither reads the worker's cache nor adds to it.

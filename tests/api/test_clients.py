@@ -305,6 +305,14 @@ def test_a_second_turn_reuses_the_first_ones_prompt(sapling, request_of):
     assert cached >= 0.9 * length
 
 
+def test_timings_so_far_lead_up_to_the_final_ones(sapling):
+    body = {"prompt": "Once upon a time", "n_predict": 12, "ignore_eos": True, "timings_per_token": True}
+    *so_far, last = [chunk["timings"] for chunk in chunks(sapling, "/completion", **body)]
+    times = [timing["predicted_ms"] for timing in so_far]
+    assert times == sorted(times) and times[0] == 0 < times[-1] <= last["predicted_ms"]
+    assert {timing["prompt_ms"] for timing in so_far} == {last["prompt_ms"]}
+
+
 def test_every_dialect_says_how_many_tokens_were_moved(sapling):
     def moved(path, count_of):
         counts = []

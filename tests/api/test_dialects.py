@@ -66,7 +66,6 @@ def test_timings_per_token(api, path):
     ]
     assert {(timing["prompt_n"], timing["prompt_ms"], timing["cache_n"]) for timing in so_far} == {(17, 1, 0)}
     assert sorted({timing["predicted_n"] for timing in so_far}) == [1, 2, 3, 4]
-    assert so_far[0]["predicted_ms"] == 0 < so_far[-1]["predicted_ms"]
     assert (last["predicted_n"], last["predicted_ms"]) == (4, 20)
 
 
