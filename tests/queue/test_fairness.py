@@ -277,6 +277,24 @@ async def test_background_at_the_cap_does_not_yield_in_vain(server, submit, obst
     assert worker.running == background
 
 
+async def test_a_capped_tenants_backlog_adds_nothing_to_a_step(server, submit):
+    worker, capped = LockstepWorker(server.url), Tenant(name="ann", max_slots=1)
+    background = await submit(capped, generation(50), priority="background")
+    worker.step(2)
+    await submit(capped, generation(50), generation(50))
+    worker.step(3)
+    assert worker.parked == background
+
+    def records_read_in_a_step():
+        before = server.client.info("commandstats")["cmdstat_hmget"]["calls"]
+        worker.step()
+        return server.client.info("commandstats")["cmdstat_hmget"]["calls"] - before
+
+    with_one_queued = records_read_in_a_step()
+    await submit(capped, *[generation(50)] * 20)
+    assert records_read_in_a_step() == with_one_queued
+
+
 @pytest.mark.parametrize("seed", range(6))
 async def test_capped_tenants_of_both_classes_keep_their_caps_and_all_finish(server, queue, submit, seed):
     draw = random.Random(seed)

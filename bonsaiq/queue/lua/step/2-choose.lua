@@ -75,6 +75,9 @@ local function room_for_background(name)
   if #queued > 0 and overdrawn_s(tenant) <= 0 and not is_suspended() then
     local context = ready_context(worker.model) or superseded and worker.context_limit or -1
     for _, id in ipairs(queued) do
+      if room < 0 then
+        break -- this runs at every step, and the sign is all that counts
+      end
       local job = load_job(id, queue)
       if job and count(call('HGET', job.key, 'need')) <= context then
         room = room - 1
