@@ -43,6 +43,7 @@ class Settings:
     drain_s: float
     suffix_reuse: bool
     keep_alive_s: int
+    announce: bool = True
 
 
 def run(settings: Settings) -> None:
@@ -82,8 +83,9 @@ async def _serve(settings: Settings, config: Config, listener: socket.socket) ->
     async with QueueClient(settings.redis_url) as queue:
         service = Service(queue, config, settings.result_ttl_s, settings.suffix_reuse, settings.keep_alive_s)
         server = _Server(service, settings)
-        host, port = listener.getsockname()[:2]
-        log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        if settings.announce:
+            host, port = listener.getsockname()[:2]
+            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # What imports made never dies, and scanning it would pause every stream.
 
         # The probes answer meanwhile. A Redis that can never work, as with a wrong password, stops the server.

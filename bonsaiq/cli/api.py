@@ -67,10 +67,16 @@ def api(
     suffix_reuse: SuffixReuse = False,
     keep_alive: KeepAlive = DEFAULT_KEEP_ALIVE,
     log_format: LogFormat = "text",
+    # For `serve`, which gives the address itself once the model has loaded. Until then the start may still fail.
+    unannounced: Annotated[bool, typer.Option("--unannounced", hidden=True)] = False,
 ) -> None:
     """Run the HTTP API. It needs no model file, and any number may share one Redis."""
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # A reload that is asked for during the start must not end it.
     from bonsaiq.api.server import Settings, run
 
     set_up_logging(log_format)
-    run(Settings(redis_url, host, port, config, no_auth, result_ttl, drain_timeout, suffix_reuse, keep_alive))
+    run(
+        Settings(
+            redis_url, host, port, config, no_auth, result_ttl, drain_timeout, suffix_reuse, keep_alive, not unannounced
+        )
+    )

@@ -108,6 +108,7 @@ def serve(
         keep_alive=keep_alive,
         drain_timeout=drain_timeout,
         log_format=log_format,
+        unannounced=True,
     )
     worker_commands = [
         _command(

@@ -137,6 +137,11 @@ def test_what_cannot_start_is_one_line(tmp_path, workers):
         assert "already in use" in refusal(*serve, SAPLING, "--port", taken.getsockname()[1])
 
 
+def test_the_address_is_announced_only_once_all_is_ready():
+    with Serve("--threads", 1) as serve:
+        assert "http://127.0.0.1" in serve.log and "Listening" not in serve.log
+
+
 def test_a_worker_waits_for_redis_serves_metrics_and_sleeps_when_idle():
     port = free_port()
     with RedisServer() as redis:
