@@ -72,6 +72,10 @@ def test_a_rollout_under_load_fails_no_request_and_mixes_no_reply(fleet):
     old_workers = fleet.start_workers(2, "--drain-timeout", 0.05)
     old = [fleet.run(body) for body in bodies]
     replies, stop = [], []
+    # The short replies may all end within the drain timeout. This one will not, so its worker is stopped first.
+    long_job = fleet.submit(request(9, max_tokens=800))
+    holder = wait_until(lambda: fleet.job(long_job)["worker"], "the long job to start")
+    old_workers.sort(key=lambda worker: worker.name != holder)
 
     def keep_asking(number):
         for index in itertools.count(number):
@@ -93,7 +97,8 @@ def test_a_rollout_under_load_fails_no_request_and_mixes_no_reply(fleet):
     new = [fleet.run(body) for body in bodies]
     assert all(before != after for before, after in zip(old, new, strict=True))
     assert {[old[index], new[index]].index(reply) for index, reply in replies} == {0, 1}
-    assert "resumes at token" in old_workers[1].log, "the first worker handed a reply over to the second"
+    assert f"Job {long_job} resumes at token" in old_workers[1].log, "the first worker handed it over to the second"
+    assert fleet.job(long_job)["status"] == "finished"
     assert "resumes at token" not in new_worker.log
 
 
