@@ -11,9 +11,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Dialect
-from bonsaiq.api.errors import api_error
+from bonsaiq.api.http.errors import api_error
+from bonsaiq.api.http.openapi import describe_api
 from bonsaiq.api.metrics import Metrics
-from bonsaiq.api.openapi import describe_api
 from bonsaiq.api.routes import jobs, models, operations, page, replies, text
 from bonsaiq.api.service import Service, json_response
 

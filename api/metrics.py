@@ -17,7 +17,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bonsaiq.api.auth import account_of
+from bonsaiq.api.access.auth import account_of
 from bonsaiq.queue.records import ModelTotals, Priority, Snapshot
 
 # A token takes milliseconds on a small model, and a prompt many minutes on a large one.

@@ -16,8 +16,8 @@ from pathlib import Path
 import uvicorn
 import uvloop
 
+from bonsaiq.api.access.config_file import Config, ConfigError, load_config
 from bonsaiq.api.app import create_app
-from bonsaiq.api.config import Config, ConfigError, load_config
 from bonsaiq.api.service import Service
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.client import QueueClient

@@ -12,14 +12,14 @@ import pydantic_core
 from starlette.requests import Request
 from starlette.responses import Response
 
-from bonsaiq.api.auth import Caller, authenticate
-from bonsaiq.api.catalog import Catalog
-from bonsaiq.api.config import Config
-from bonsaiq.api.connections import Connections
+from bonsaiq.api.access.auth import Caller, authenticate
+from bonsaiq.api.access.config_file import Config
+from bonsaiq.api.catalog.models import Catalog
+from bonsaiq.api.catalog.presets import Preset
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.http.connections import Connections
 from bonsaiq.api.metrics import Metrics
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.presets import Preset
-from bonsaiq.api.request import GenerationRequest
+from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable

@@ -18,8 +18,8 @@ from bench.peers import Peers, add_peer_options
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import KvType, Span
-from bonsaiq.worker.loading import build_engine
-from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.model.loading import build_engine
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support import random_models
 from tests.support.gguf_writer import plain_tensor, write_gguf
 from tests.support.reference_model import ReferenceModel, log_softmax

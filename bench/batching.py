@@ -10,8 +10,8 @@ from contextlib import closing
 import numpy as np
 
 from bonsaiq.models.load import load_model
-from bonsaiq.worker.loading import load
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.loading import load
 from tests.support.runner import Driver, Log, generation
 
 DECODE_STEPS = 40

@@ -14,7 +14,7 @@ from contextlib import closing
 from bench.model_files import cached
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import PAGE_TOKENS, Engine, Span
-from bonsaiq.worker.loading import load
+from bonsaiq.worker.model.loading import load
 from tests.support.bonsai_shape import write_bonsai_shape
 
 DEPTH = 4

@@ -24,8 +24,8 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from bench.masks_workload import Vocabulary, bits, json_walk, random_walk
 from bench.peers import Peers, add_peer_options
 from bonsaiq.protocol.constraint import GbnfSource
-from bonsaiq.worker.constraints.base import ConstraintError
-from bonsaiq.worker.constraints.gbnf import GbnfCompiler
+from bonsaiq.worker.reply.constraints.base import ConstraintError
+from bonsaiq.worker.reply.constraints.gbnf import GbnfCompiler
 
 HERE = Path(__file__).parent
 

@@ -14,7 +14,7 @@ import numpy as np
 from bonsaiq.models.description import TensorType
 from bonsaiq.models.layout import tensor_shapes
 from bonsaiq.native.engine import Capacity, Engine, Span, TensorLayout, instruction_sets
-from bonsaiq.worker.geometry import engine_geometry
+from bonsaiq.worker.model.geometry import engine_geometry
 from tests.support.random_models import llama
 
 SHAPE = llama(4, width=2048, ffn_width=8192, heads=32, kv_heads=8, head_size=64)

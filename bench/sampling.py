@@ -20,8 +20,8 @@ from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Failed
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.protocol.sampling import Sampling
-from bonsaiq.worker.loading import load
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.loading import load
 from tests.support.sampling import make_sampler, pack_mask
 
 VOCAB = 248_320

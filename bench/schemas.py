@@ -19,8 +19,8 @@ from bonsaiq.grammar.schema.engine import HEADER
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.constraint import LarkSource
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.worker.constraints.base import ConstraintError
-from bonsaiq.worker.constraints.guidance import GuidanceCompiler
+from bonsaiq.worker.reply.constraints.base import ConstraintError
+from bonsaiq.worker.reply.constraints.guidance import GuidanceCompiler
 from tests.support.paths import SMOLLM
 from tests.support.schemas import PRINTERS, dumps, judge, real_schemas, suite_groups
 

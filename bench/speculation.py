@@ -14,8 +14,8 @@ from bonsaiq.models.load import load_model
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
-from bonsaiq.worker.loading import load
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.loading import load
 from tests.support.runner import Driver, generation
 
 

@@ -26,9 +26,9 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache import suffix
 from bonsaiq.worker.cache.stops import message_boundaries
 from bonsaiq.worker.cache.store import CacheStore
-from bonsaiq.worker.loading import build_engine
-from bonsaiq.worker.memory_plan import plan_memory
-from bonsaiq.worker.sequence import TokenSequence
+from bonsaiq.worker.generate.sequence import TokenSequence
+from bonsaiq.worker.model.loading import build_engine
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.paths import DATA, SAPLING
 from tests.support.reference_model import log_softmax
 

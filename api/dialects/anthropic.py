@@ -6,18 +6,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from bonsaiq.api import sse
-from bonsaiq.api.body import Fields, Integer, JsonObject
-from bonsaiq.api.constraints import ResponseFormat
-from bonsaiq.api.conversation import past_call
+from bonsaiq.api.chat.conversation import past_call
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.parser import Call
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.blocks import Block, Blocks, Change
 from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, join_parts
-from bonsaiq.api.errors import ApiError
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.request import Effort
-from bonsaiq.api.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
-from bonsaiq.api.tools.parser import Call
+from bonsaiq.api.http import sse
+from bonsaiq.api.http.body import Fields, Integer, JsonObject
+from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.request.constraints import ResponseFormat
+from bonsaiq.api.request.generations import Effort
 from bonsaiq.protocol.events import Done
 
 # Claude Code opens its system prompt with this line, which changes with every request and would spoil the cache.

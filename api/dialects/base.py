@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, ClassVar, Generic, TypeVar
 
-from bonsaiq.api import sse
-from bonsaiq.api.body import JsonObject
-from bonsaiq.api.errors import ApiError
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.request import GenerationRequest
-from bonsaiq.api.tools.parser import CallDelta
-from bonsaiq.api.usage import TimingsSoFar
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.chat.tools.parser import CallDelta
+from bonsaiq.api.dialects.usage import TimingsSoFar
+from bonsaiq.api.http import sse
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 
 RequestT = TypeVar("RequestT", bound=GenerationRequest)

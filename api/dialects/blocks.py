@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bonsaiq.api.chat.tools.parser import Call
 from bonsaiq.api.dialects.base import Delta
-from bonsaiq.api.tools.parser import Call
 
 
 @dataclass

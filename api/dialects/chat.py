@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from bonsaiq.api.body import Fields, JsonObject
-from bonsaiq.api.conversation import past_call
+from bonsaiq.api.chat.conversation import past_call
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.parser import CallDelta
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, join_parts
 from bonsaiq.api.dialects.openai import OpenAiDialect, OpenAiRequest
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.request import TopLogprobs
-from bonsaiq.api.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
-from bonsaiq.api.tools.parser import CallDelta
+from bonsaiq.api.http.body import Fields, JsonObject
+from bonsaiq.api.request.generations import TopLogprobs
 from bonsaiq.protocol.events import Done
 
 

@@ -6,11 +6,11 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
-from bonsaiq.api.body import Integer, JsonObject
+from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.openai import OpenAiDialect, OpenAiRequest
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.request import Plan, PromptRequest, TopLogprobs
+from bonsaiq.api.http.body import Integer, JsonObject
+from bonsaiq.api.request.generations import Plan, PromptRequest, TopLogprobs
 from bonsaiq.protocol.events import Logprobs, Progress
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from bonsaiq.api.body import JsonObject
-from bonsaiq.api.conversation import Conversation, chat_prompt
+from bonsaiq.api.chat.conversation import Conversation, chat_prompt
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.chat.prompt import Prompt
+from bonsaiq.api.chat.reasoning import ReasoningSplitter
+from bonsaiq.api.chat.tools.grammar import call_grammar
+from bonsaiq.api.chat.tools.offer import ToolOffer
+from bonsaiq.api.chat.tools.parser import CallParser
 from bonsaiq.api.dialects.base import Delta, Dialect
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.prompt import Prompt
-from bonsaiq.api.reasoning import ReasoningSplitter
-from bonsaiq.api.request import GenerationRequest, Plan, ThinkingFields
-from bonsaiq.api.tools.grammar import call_grammar
-from bonsaiq.api.tools.offer import ToolOffer
-from bonsaiq.api.tools.parser import CallParser
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.request.generations import GenerationRequest, Plan, ThinkingFields
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Tokens
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from bonsaiq.api import sse
-from bonsaiq.api.body import JsonObject
+from bonsaiq.api.chat.prompt import is_prompt_list
 from bonsaiq.api.dialects.base import Delta, Dialect
-from bonsaiq.api.prompt import is_prompt_list
-from bonsaiq.api.request import PromptRequest, TopLogprobs
-from bonsaiq.api.usage import timings
+from bonsaiq.api.dialects.usage import timings
+from bonsaiq.api.http import sse
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.request.generations import PromptRequest, TopLogprobs
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Progress
 from bonsaiq.protocol.generation import Generation

@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import ClassVar, TypeVar
 
-from bonsaiq.api import sse
-from bonsaiq.api.body import Fields, JsonObject
+from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.base import Delta, Dialect
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.request import GenerationRequest
-from bonsaiq.api.usage import finish_reason, timings, token_usage, usage
+from bonsaiq.api.dialects.usage import finish_reason, timings, token_usage, usage
+from bonsaiq.api.http import sse
+from bonsaiq.api.http.body import Fields, JsonObject
+from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.protocol.events import Done, Tokens
 
 

@@ -7,15 +7,15 @@ from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from bonsaiq.api import sse
-from bonsaiq.api.body import JsonObject, parse_json, read_body
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.completions import CompletionsRequest
-from bonsaiq.api.errors import job_error
-from bonsaiq.api.openapi import parameters, request_body
-from bonsaiq.api.request import GenerationRequest
+from bonsaiq.api.dialects.usage import finish_reason, timings, token_usage, usage
+from bonsaiq.api.http import sse
+from bonsaiq.api.http.body import JsonObject, parse_json, read_body
+from bonsaiq.api.http.errors import job_error
+from bonsaiq.api.http.openapi import parameters, request_body
+from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit, json_response
-from bonsaiq.api.usage import finish_reason, timings, token_usage, usage
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Logprobs, Progress, Tokens
 from bonsaiq.queue.events import event_order

@@ -6,10 +6,10 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 
-from bonsaiq.api.body import JsonObject
-from bonsaiq.api.errors import ApiError
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.openapi import parameters
+from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.http.openapi import parameters
 from bonsaiq.api.service import admit, json_response
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.sampling import Sampling

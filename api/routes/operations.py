@@ -6,10 +6,10 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from bonsaiq.api.auth import account_of
-from bonsaiq.api.body import JsonObject
-from bonsaiq.api.catalog import NO_WORKER
-from bonsaiq.api.errors import ApiError
+from bonsaiq.api.access.auth import account_of
+from bonsaiq.api.catalog.models import NO_WORKER
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.service import admit, json_response, service_of
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.records import Snapshot

@@ -8,17 +8,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from bonsaiq.api.body import parse_json, read_body
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
 from bonsaiq.api.dialects.responses import Responses
-from bonsaiq.api.errors import job_error
-from bonsaiq.api.openapi import request_body
+from bonsaiq.api.http.body import parse_json, read_body
+from bonsaiq.api.http.errors import job_error
+from bonsaiq.api.http.openapi import request_body
+from bonsaiq.api.http.sse import EventStream
 from bonsaiq.api.service import Service, admit, json_response
-from bonsaiq.api.sse import EventStream
 from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
 from bonsaiq.queue.records import Entry
 

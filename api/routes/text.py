@@ -6,12 +6,12 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from bonsaiq.api.body import Fields, JsonObject, parse_json, read_body
+from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.anthropic import MessagesRequest
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.conversational import ConversationRequest
-from bonsaiq.api.model import ServedModel
-from bonsaiq.api.openapi import request_body
+from bonsaiq.api.http.body import Fields, JsonObject, parse_json, read_body
+from bonsaiq.api.http.openapi import request_body
 from bonsaiq.api.service import admit, json_response
 
 MAX_TOKENIZE_CHARS = 2 << 20

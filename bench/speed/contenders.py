@@ -12,9 +12,9 @@ from pathlib import Path
 
 from bench.peers import Peers
 from bench.servers import Json, Server, Stream, Word, bonsaiq_server
+from bonsaiq.diagnostics.limits import Limits, StepShape, measure_limits, step_cost
 from bonsaiq.models.description import Model
 from bonsaiq.native.probe import Probe
-from bonsaiq.worker.limits import Limits, StepShape, measure_limits, step_cost
 
 THREADS = 2
 # Streams begin a step or two apart, and only the time in which all run is counted.

@@ -19,8 +19,8 @@ from bench.speed.contenders import (
     through_http,
 )
 from bench.speed.results import Comparison, Result
+from bonsaiq.diagnostics.limits import Limits, open_probe
 from bonsaiq.models.load import load_model
-from bonsaiq.worker.limits import Limits, open_probe
 
 EIGHTH, SMOLLM = "An eighth of the 27B", "SmolLM2-360M Q8_0"
 EIGHTH_LENGTHS = Lengths(decode_steps=24, stream_steps=10)

@@ -12,10 +12,10 @@ from bench.servers import Server, bonsaiq_server
 from bench.speed.contenders import THREADS, Lengths, Settings, interleave, our_server, through_http
 from bench.speed.rates import EIGHTH_LENGTHS
 from bench.speed.results import Check, Result
-from bonsaiq.cli.worker import DEFAULT_PARKING_PLACES
+from bonsaiq.cli.commands.worker import DEFAULT_PARKING_PLACES
 from bonsaiq.models.load import load_model
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
-from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.model.memory_plan import plan_memory
 
 SLOTS, CTX_SIZE = 2, 4096
 FLAGS = ("--slots", SLOTS, "--ctx-size", CTX_SIZE, "--threads", THREADS)

@@ -8,7 +8,6 @@ import typer
 from bonsaiq.native.handle import NativeError
 from bonsaiq.protocol.errors import BonsaiqError
 
-# Each module bonsaiq.cli.NAME holds a Typer called `app`.
 COMMANDS = {
     "serve": "Run Redis, a worker and the API on this machine.",
     "worker": "Serve a model from the queue.",
@@ -35,7 +34,7 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or [""]
     try:
         if name in COMMANDS:
-            app = importlib.import_module(f"bonsaiq.cli.{name}").app
+            app = importlib.import_module(f"bonsaiq.cli.commands.{name}").app
             # Called as a plain command, so that its errors reach the handler below.
             command = typer.main.get_command(app)
             command(arguments, prog_name=f"bonsaiq {name}", auto_envvar_prefix="BONSAIQ")

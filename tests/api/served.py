@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from bonsaiq.api.model import ModelText, ServedModel
+from bonsaiq.api.chat.model import ModelText, ServedModel
 from bonsaiq.models.load import load_model
 from bonsaiq.queue.routing import Route
 from tests.support.paths import DATA, SAPLING

@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
-from bonsaiq.api.config import hash_key
-from bonsaiq.cli.batch import batch
+from bonsaiq.api.access.config_file import hash_key
 from bonsaiq.cli.batch_files import open_results
-from bonsaiq.cli.status import status
+from bonsaiq.cli.commands.batch import batch
+from bonsaiq.cli.commands.status import status
 from bonsaiq.protocol.errors import BonsaiqError
 from tests.api.harness import ANSWER, ENDLESS, Api
 from tests.api.served import user

@@ -5,7 +5,7 @@ import pytest
 from bench import model_files
 from bench.servers import bonsaiq_server
 from bench.speed.real_size import FLAGS, MEMORY_TARGET_BYTES, fullest_worker_bytes, worker_peak_bytes
-from bonsaiq.worker.machine import usable_memory_bytes
+from bonsaiq.worker.model.machine import usable_memory_bytes
 
 
 @pytest.mark.slow

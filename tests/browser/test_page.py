@@ -4,7 +4,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from bonsaiq.api.config import hash_key
+from bonsaiq.api.access.config_file import hash_key
 from tests.api.harness import ANSWER, BREAK, ENDLESS, Api, scripted_worker
 from tests.support.redis_server import RedisServer
 

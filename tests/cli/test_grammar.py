@@ -6,7 +6,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from bonsaiq.cli.grammar import app
+from bonsaiq.cli.commands.grammar import app
 
 GRAMMAR = '# A price\nroot ::= "€" digits\n\ndigits ::= [0-9]+\n'
 SCHEMA = '{"type": "array", "items": {"type": "integer"}, "maxItems": 2}'

@@ -14,12 +14,12 @@ from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import NativeError
-from bonsaiq.worker.loading import load
+from bonsaiq.worker.model.loading import load
 from tests.support.bonsai_shape import write_bonsai_shape
 from tests.support.paths import ROOT
 
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--timeout=3600"]
-SELF_CHECK = [sys.executable, "-c", "from bonsaiq.worker.gpu_self_check import check_kernels; check_kernels()"]
+SELF_CHECK = [sys.executable, "-c", "from bonsaiq.worker.model.gpu_self_check import check_kernels; check_kernels()"]
 ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("engine_parity", "engine_promise", "moved_cells")]
 
 

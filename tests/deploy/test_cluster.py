@@ -8,9 +8,9 @@ import subprocess
 
 import pytest
 
-from bonsaiq.cli.worker import DEFAULT_PARKING_PLACES, draft_rows
+from bonsaiq.cli.commands.worker import DEFAULT_PARKING_PLACES, draft_rows
 from bonsaiq.models.load import load_model
-from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.deploy.tools import KUBERNETES, run, status_of
 from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts
 from tests.support.gguf_writer import write_gguf

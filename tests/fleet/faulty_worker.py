@@ -10,7 +10,7 @@ import threading
 import time
 
 from bonsaiq.cli.main import main
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
 
 COMMAND = [sys.executable, "-m", "tests.fleet.faulty_worker"]
 # A job with this seed kills its worker in its first step.

@@ -13,7 +13,7 @@ import pytest
 from bonsaiq.models.gguf_file import read_gguf
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span
-from bonsaiq.worker.loading import load
+from bonsaiq.worker.model.loading import load
 from tests.support.bonsai_shape import bonsai_architecture, bonsai_shape_parts, bonsai_tensors
 from tests.support.gguf_writer import write_gguf
 from tests.support.paths import DATA, SAPLING, public_data

@@ -7,7 +7,7 @@ import pytest
 
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span
-from bonsaiq.worker.loading import load
+from bonsaiq.worker.model.loading import load
 from tests.support.paths import SAPLING
 from tests.support.reference_model import ReferenceModel, log_softmax
 from tests.support.sapling_requests import CHATS

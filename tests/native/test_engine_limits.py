@@ -10,7 +10,7 @@ import pytest
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Capacity, Cells, Engine, Span, measure
 from bonsaiq.native.handle import NativeError, live_handles
-from bonsaiq.worker.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout
 from tests.support.engines import MAX_ROWS, all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import SAPLING
 

@@ -8,8 +8,8 @@ import pytest
 from bonsaiq.models.description import Tensor, TensorType
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span, TensorLayout, instruction_sets
-from bonsaiq.worker.loading import build_engine
-from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.model.loading import build_engine
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.random_models import llama, write_random_gguf
 from tests.support.reference_model import dequantise
 

@@ -12,7 +12,7 @@ from bonsaiq.protocol.events import Tokens
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.records import Tenant
-from bonsaiq.worker.slots import MOST_STEPS_PER_REPORT
+from bonsaiq.worker.fleet.slots import MOST_STEPS_PER_REPORT
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
 from tests.support.lockstep import LockstepWorker, generation, tokens_of
 from tests.support.redis_server import RedisServer

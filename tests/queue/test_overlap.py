@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from bonsaiq.worker import slots
+from bonsaiq.worker.fleet import slots
 from tests.support.fake_worker import hashed_tokens
 from tests.support.lockstep import LockstepWorker, generation, tokens_of
 

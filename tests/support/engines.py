@@ -7,8 +7,8 @@ import numpy as np
 
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import PAGE_TOKENS, Span
-from bonsaiq.worker.loading import build_engine
-from bonsaiq.worker.memory_plan import plan_memory
+from bonsaiq.worker.model.loading import build_engine
+from bonsaiq.worker.model.memory_plan import plan_memory
 
 CONTEXT = 1024
 PAGES = CONTEXT // PAGE_TOKENS

@@ -11,7 +11,7 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.connection import connect
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import run_script
-from bonsaiq.worker.rq_worker import SlotWorker, WorkerSettings
+from bonsaiq.worker.fleet.rq_worker import SlotWorker, WorkerSettings
 from bonsaiq.worker.stepper import Update
 from tests.support.redis_server import wait_until
 

@@ -10,8 +10,8 @@ from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.member import Member
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.scripts import run_script
-from bonsaiq.worker.metrics import WorkerMetrics
-from bonsaiq.worker.slots import Slots
+from bonsaiq.worker.fleet.slots import Slots
+from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from tests.support.fake_worker import FAKE_CARD, FakeStepper, hashed_reply, version_of
 
 _numbers = itertools.count()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bonsaiq.protocol.sampling import Sampling
-from bonsaiq.worker.samplers import SamplerFactory
+from bonsaiq.worker.reply.samplers import SamplerFactory
 
 
 def make_sampler(vocab_size, history=(), *, choice=0, room=0, end_tokens=(), **settings):

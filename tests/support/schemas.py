@@ -14,8 +14,8 @@ from bonsaiq.grammar.schema.compile import schema_gbnf, schema_source
 from bonsaiq.grammar.schema.engine import TextMatcher
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.worker.constraints.factory import ConstraintFactory
-from bonsaiq.worker.constraints.gbnf import first_mismatch
+from bonsaiq.worker.reply.constraints.factory import ConstraintFactory
+from bonsaiq.worker.reply.constraints.gbnf import first_mismatch
 
 
 class Letters:

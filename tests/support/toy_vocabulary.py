@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from bonsaiq.protocol.constraint import GbnfSource
-from bonsaiq.worker.constraints.gbnf import GbnfCompiler
+from bonsaiq.worker.reply.constraints.gbnf import GbnfCompiler
 
 _SPECIAL = [b"<|end|>", b"<|eot|>", b"<|call|>", b"<think>", b"</think>", b"", b"\0a"]
 _WORDS = [

@@ -6,12 +6,12 @@ from typing import NamedTuple, TypeVar
 
 from bonsaiq.native.handle import NativeError
 from bonsaiq.native.sampler import Logits
-from bonsaiq.worker.answer_gate import AnswerGate
-from bonsaiq.worker.constraints.base import ConstraintError, Mask
 from bonsaiq.worker.drafts import odds
 from bonsaiq.worker.drafts.forced import allows, forced_guess
 from bonsaiq.worker.drafts.lookup import Lookup
-from bonsaiq.worker.reply import Reply, ReplyTools
+from bonsaiq.worker.reply.answer_gate import AnswerGate
+from bonsaiq.worker.reply.constraints.base import ConstraintError, Mask
+from bonsaiq.worker.reply.reply import Reply, ReplyTools
 
 T = TypeVar("T")
 

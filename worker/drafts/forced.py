@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bonsaiq.worker.constraints.base import Mask
+from bonsaiq.worker.reply.constraints.base import Mask
 
 # A mask with more non-zero words than this leaves a real choice.
 NARROW_WORDS = 48

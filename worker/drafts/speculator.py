@@ -9,8 +9,8 @@ from bonsaiq.native.engine import Engine
 from bonsaiq.worker.drafts.costs import RowCosts
 from bonsaiq.worker.drafts.drafter import Drafter
 from bonsaiq.worker.drafts.odds import Source
-from bonsaiq.worker.reply import ReplyTools
-from bonsaiq.worker.running_job import RunningJob
+from bonsaiq.worker.generate.running_job import RunningJob
+from bonsaiq.worker.reply.reply import ReplyTools
 
 # No row is so cheap that a guess less likely than this would pay for it.
 LEAST_CHANCE = 0.04

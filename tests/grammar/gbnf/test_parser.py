@@ -7,7 +7,7 @@ import pytest
 from bonsaiq.grammar.gbnf.errors import GrammarError
 from bonsaiq.grammar.gbnf.parser import MAX_BYTES, MAX_DEPTH, MAX_PARTS, parse
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.worker.constraints.gbnf import first_mismatch
+from bonsaiq.worker.reply.constraints.gbnf import first_mismatch
 
 EXPRESSION = "\nexpr ::= term ([-+*/] term)*\nterm ::= [0-9]+"
 RICH_EXPRESSION = r"""

@@ -5,7 +5,7 @@ from collections import Counter
 from bonsaiq.native.engine import PAGE_TOKENS
 from bonsaiq.worker.cache.entry import pages_for
 from bonsaiq.worker.cache.store import CacheStore
-from bonsaiq.worker.sequence import TokenSequence
+from bonsaiq.worker.generate.sequence import TokenSequence
 from tests.support.runner import generation
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from bonsaiq.models.load import load_model
 from bonsaiq.worker.cache.suffix import FRESH_TAIL
-from bonsaiq.worker.loading import load
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.loading import load
 from tests.support.paths import SAPLING
 from tests.support.random_models import llama, write_random_gguf
 from tests.support.runner import Driver, generation

@@ -10,11 +10,11 @@ import pytest
 from bonsaiq.models.load import load_model
 from bonsaiq.native.handle import live_handles
 from bonsaiq.protocol.constraint import GbnfSource
-from bonsaiq.worker.constraints.base import ConstraintError
-from bonsaiq.worker.constraints.gbnf_matching import GbnfConstraint
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
-from bonsaiq.worker.loading import load
-from bonsaiq.worker.runner import Runner
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.loading import load
+from bonsaiq.worker.reply.constraints.base import ConstraintError
+from bonsaiq.worker.reply.constraints.gbnf_matching import GbnfConstraint
 from tests.support.paths import DATA, SAPLING
 from tests.support.runner import Driver, generation
 from tests.support.sapling_requests import CHATS, COUNT, ICELAND, NO_END, PERU, REQUESTS, STORY

@@ -1,0 +1,113 @@
+"""The --config file: keys, tenants and presets."""
+
+import hashlib
+import re
+import tomllib
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from bonsaiq.api.catalog.presets import Preset
+from bonsaiq.api.http.body import describe
+from bonsaiq.api.request.generations import MAX_DEADLINE_S
+from bonsaiq.protocol.errors import BonsaiqError
+
+
+class ConfigError(BonsaiqError):
+    pass
+
+
+def hash_key(key: str) -> str:
+    """Keys are long and random, so a fast hash without salt is enough."""
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def check_tenant_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+        raise ValueError("a tenant's name has 1 to 64 letters, digits, _ and -")
+    return name
+
+
+def _check_digest(digest: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", digest):
+        raise ValueError("should be the 64 hex digits of the key's SHA-256, not the key; `bonsaiq key` makes both")
+    return digest.lower()
+
+
+TenantName = Annotated[str, AfterValidator(check_tenant_name)]
+
+
+class _Table(BaseModel):
+    # A misspelt limit that was ignored would be no limit.
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class Limits(_Table):
+    weight: float = Field(1.0, ge=0.001, le=1000)
+    max_queued: int = Field(1000, ge=1, le=10**6)
+    max_slots: int | None = Field(None, ge=1, le=10**6)
+    tokens_per_minute: int | None = Field(None, ge=1, le=10**12)
+    # Seconds from enqueue to the end of the reply. A request may ask for less.
+    deadline: float | None = Field(None, gt=0, le=MAX_DEADLINE_S)
+
+
+class Key(_Table):
+    sha256: Annotated[str, AfterValidator(_check_digest)]
+    tenant: TenantName
+    front_end: bool = False
+    admin: bool = False
+
+
+class Config(_Table):
+    defaults: Limits = Limits()
+    tenants: dict[TenantName, Limits] = {}
+    presets: dict[Annotated[str, Field(min_length=1, max_length=200)], Preset] = {}
+    keys: list[Key] = []
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        spelling = {name.lower(): name for name in self.tenants}
+        seen = set()
+        for index, key in enumerate(self.keys):
+            if key.sha256 in seen:
+                raise ValueError(f"keys[{index}].sha256: this key is listed twice")
+            seen.add(key.sha256)
+            if key.tenant not in self.tenants and (other := spelling.get(key.tenant.lower())):
+                raise ValueError(f"keys[{index}].tenant: {key.tenant} and [tenants.{other}] differ only in case")
+        return self
+
+    @cached_property
+    def key_by_digest(self) -> dict[str, Key]:
+        return {key.sha256: key for key in self.keys}
+
+    @cached_property
+    def tenant_names(self) -> frozenset[str]:
+        return frozenset(self.tenants) | {key.tenant for key in self.keys}
+
+    def limits(self, tenant: str) -> Limits:
+        own = self.tenants.get(tenant)
+        return self.defaults.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.defaults
+
+
+def parse_config(text: str, path: Path) -> Config:
+    try:
+        return Config.model_validate(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    except ValidationError as error:
+        raise ConfigError(f"{path}: {describe(error).replace('.[key]', '')}") from None
+
+
+def read_config_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path}: not UTF-8 text at byte {error.start}; save it as UTF-8") from None
+
+
+def load_config(path: Path) -> Config:
+    return parse_config(read_config_text(path), path)

@@ -1,0 +1,1 @@
+"""The names that a request may ask for: models and presets."""

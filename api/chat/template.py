@@ -1,0 +1,108 @@
+"""A model's chat template, run in a sandbox under the conventions of Hugging Face's transformers."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from bonsaiq.api.chat.tools.offer import CALL_START, CallSyntax
+from bonsaiq.protocol.errors import InvalidRequest
+
+MAX_RENDERED_CHARS = 16 << 20
+
+# From least to most. A template knows only some of these names, and raises on the others.
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing in the prompt."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+_ENVIRONMENT = ImmutableSandboxedEnvironment(
+    trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+)
+_ENVIRONMENT.filters["tojson"] = _to_json
+_ENVIRONMENT.globals["raise_exception"] = _raise_exception
+_ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftime(pattern)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, constants: Mapping[str, str]) -> None:
+        self._source = source
+        self._constants = constants
+        self._probed: dict[tuple[str, ...], bool] = {}
+        self.has_tools = CALL_START in source
+        self.call_syntax = CallSyntax.XML if self.has_tools and "<function=" in source else CallSyntax.JSON
+
+    @cached_property
+    def _compiled(self) -> jinja2.Template:
+        try:
+            return _ENVIRONMENT.from_string(self._source)
+        except jinja2.TemplateSyntaxError as error:
+            raise InvalidRequest(f"the model's chat template is broken at line {error.lineno}: {error}") from None
+
+    def check(self) -> None:
+        """Raises InvalidRequest for a syntax error."""
+        _ = self._compiled
+
+    def render(self, variables: Mapping[str, Any]) -> str:
+        template = self._compiled
+        parts, length = [], 0
+        try:
+            for part in template.generate({**variables, **self._constants}):
+                parts.append(part)
+                length += len(part)
+                if length > MAX_RENDERED_CHARS:
+                    raise OverflowError(f"its output is over {MAX_RENDERED_CHARS} characters")
+        except Exception as error:  # A template is a program: it can raise anything.
+            raise InvalidRequest(f"the model's chat template refused the request: {error}") from None
+        return "".join(parts)
+
+    def takes(self, *roles: str) -> bool:
+        """Whether it renders messages of these roles, in this order, and drops none of them."""
+        if roles not in self._probed:
+            messages = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
+            try:
+                prompt = self.render({"messages": messages, "add_generation_prompt": True})
+            except InvalidRequest:
+                prompt = ""
+            self._probed[roles] = all(message["content"] in prompt for message in messages)
+        return self._probed[roles]
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        def is_accepted(effort: str) -> bool:
+            try:
+                self.render({"messages": [{"role": "user", "content": "?"}], "reasoning_effort": effort})
+            except InvalidRequest:
+                return False
+            return True
+
+        return [effort for effort in EFFORTS if is_accepted(effort)]
+
+    def nearest_effort(self, effort: str) -> str:
+        """The least effort from `effort` up that this template knows, else its greatest."""
+        higher = [known for known in self._efforts if EFFORTS.index(known) >= EFFORTS.index(effort)]
+        return (higher or self._efforts[::-1] or [effort])[0]

@@ -1,0 +1,71 @@
+"""The tools that a request offers, whatever its dialect."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import pydantic_core
+from pydantic import AfterValidator, AliasChoices, Field
+
+from bonsaiq.api.http.body import Fields, JsonObject
+from bonsaiq.protocol.errors import InvalidRequest
+
+MAX_TOOLS = 512
+
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+
+
+class CallSyntax(enum.Enum):
+    """What stands between CALL_START and CALL_END."""
+
+    XML = enum.auto()  # <function=NAME><parameter=KEY>VALUE</parameter></function>, as Bonsai and Qwen3.5 write it
+    JSON = enum.auto()  # {"name": NAME, "arguments": {...}}, as Hermes and earlier Qwen models write it
+
+
+def _check_name(name: str) -> str:
+    if not (0 < len(name) <= 128 and name.isprintable()) or set(name) & set(' <>"\\'):
+        raise ValueError('should have 1 to 128 characters, and no space, <, >, " or \\')
+    return name
+
+
+class Tool(Fields):
+    name: Annotated[str, AfterValidator(_check_name)]
+    description: str | None = None
+    parameters: JsonObject | None = Field(None, validation_alias=AliasChoices("parameters", "input_schema"))
+    strict: bool = False
+
+    def for_template(self) -> JsonObject:
+        fields = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": {name: value for name, value in fields.items() if value is not None}}
+
+
+@dataclass(frozen=True)
+class ToolOffer:
+    tools: Sequence[Tool] = ()
+    choice: Literal["auto", "none", "required"] = "auto"
+    # The one tool that must be called, once.
+    named: str | None = None
+    parallel: bool = True
+
+    def callable_tools(self) -> list[Tool]:
+        names = [tool.name for tool in self.tools]
+        if len(names) > MAX_TOOLS:
+            raise InvalidRequest(f"tools: a request may offer {MAX_TOOLS} at most")
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise InvalidRequest(f"tools: two of them are called {repeated}")
+        tools = [tool for tool in self.tools if self.choice != "none" and self.named in (None, tool.name)]
+        if self.choice == "required" and not tools:
+            missing = "a tool" if self.named is None else f"{self.named!r:.140}"
+            raise InvalidRequest(f"tool_choice: it asks for {missing}, which `tools` does not hold")
+        return tools
+
+
+def read_arguments(arguments: Any) -> JsonObject:
+    """The object in a call's JSON text. A call that was cut off keeps what it had; a broken one has no arguments."""
+    if isinstance(arguments, str):
+        try:
+            arguments = pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial="trailing-strings")
+        except ValueError:
+            return {}
+    return arguments if isinstance(arguments, dict) else {}

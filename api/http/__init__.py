@@ -1,0 +1,1 @@
+"""HTTP itself: bodies, refusals, event streams and connections."""

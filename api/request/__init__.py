@@ -1,0 +1,1 @@
+"""The fields that every dialect shares, and how they become jobs."""

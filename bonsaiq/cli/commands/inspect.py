@@ -1,0 +1,105 @@
+"""`bonsaiq inspect`."""
+
+from collections import Counter
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from bonsaiq.cli.commands import worker as options
+from bonsaiq.models.description import Model
+from bonsaiq.models.load import load_model
+from bonsaiq.native.engine import instruction_sets
+from bonsaiq.native.gpu import open_gpu
+from bonsaiq.worker.model.memory_plan import PROCESS_BYTES, MemoryPlan, plan_memory
+
+app = typer.Typer(add_completion=False)
+
+
+@app.command()
+def inspect(
+    model: Annotated[
+        str,
+        typer.Argument(
+            envvar="BONSAIQ_MODEL", help="A .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT."
+        ),
+    ],
+    mtp: options.Mtp = None,
+    slots: options.Slots = options.DEFAULT_SLOTS,
+    parking_places: options.ParkingPlaces = options.DEFAULT_PARKING_PLACES,
+    ctx_size: options.CtxSize = None,
+    threads: options.Threads = None,
+    kv_type: options.KvType = "q8",
+    device: options.Device = "cpu",
+    checkpoints: options.Checkpoints = None,
+    draft: options.Draft = "auto",
+) -> None:
+    """Show a model, and the memory that a worker with these flags would plan. No weights are loaded."""
+    described = load_model(model, mtp=mtp)
+    plan = plan_memory(
+        described,
+        slots=slots,
+        parking_places=parking_places,
+        ctx_size=ctx_size,
+        threads=threads,
+        kv_type=kv_type,
+        device=device,
+        checkpoints=checkpoints,
+        max_draft_rows=options.draft_rows(draft),
+    )
+    # Names come from the model's file, so they are never read as markup.
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(_model_table(described), "", _plan_table(plan), "")
+    if device == "cuda":
+        console.print(f"The memory is that of {open_gpu().name}.")
+    else:
+        console.print(f"{plan.threads} threads; this CPU runs {', '.join(instruction_sets())}.")
+    console.print("It fits." if plan.fits else f"It does not fit here: {plan.advice}.")
+
+
+def _model_table(model: Model) -> Table:
+    a, card = model.architecture, model.card
+    weights_by_type: Counter[str] = Counter()
+    for tensor in model.tensors.values():
+        weights_by_type[tensor.type.name] += tensor.rows * tensor.columns
+    recurrent = sum(a.recurrent_layers)
+    layers = [f"{len(a.recurrent_layers) - recurrent} attention"]
+    layers += [f"{recurrent} DeltaNet"] * bool(recurrent) + ["an MTP head"] * a.draft_head
+    ends = (f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens)
+    facts = {
+        "Model": card.name,
+        "Architecture": f"{a.name}, width {a.width:,}, feed-forward {a.ffn_width:,}",
+        "Layers": ", ".join(layers),
+        "Attention": f"{a.heads} heads of {a.head_size} on {a.kv_heads} KV heads",
+        "Weights": ", ".join(f"{count:,} {name}" for name, count in weights_by_type.most_common()),
+        "Hadamard": f"blocks of {model.hadamard.block_size}" if model.hadamard else "none",
+        "Vocabulary": f"{a.vocab_size:,} tokens",
+        "End tokens": ", ".join(ends),
+        "Trained context": f"{card.trained_context:,} tokens",
+        "Chat template": "yes" if card.chat_template else "none",
+        "Sampling": ", ".join(f"{name} {value:g}" for name, value in card.sampling_defaults.items()) or "no defaults",
+    }
+    table = Table.grid("", "", padding=(0, 2))
+    for label, fact in facts.items():
+        table.add_row(label, "".join(letter if letter.isprintable() else "?" for letter in fact))
+    return table
+
+
+def _plan_table(plan: MemoryPlan) -> Table:
+    parts = {
+        "Weights": plan.weight_bytes,
+        f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
+        f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
+        "Scratch": plan.sizes.scratch_bytes,
+        "Graphs and the driver" if plan.device == "cuda" else "Python, tokenizer and grammars": PROCESS_BYTES,
+        "Total": plan.total_bytes,
+        "Available": plan.available_bytes,
+    }
+    table = Table("Memory plan", box=None, pad_edge=False)
+    table.add_column("bytes", justify="right")
+    table.add_column("GiB", justify="right")
+    for label, size in parts.items():
+        if size:
+            table.add_row(label, f"{size:,}", f"{size / 2**30:.2f}")
+    return table

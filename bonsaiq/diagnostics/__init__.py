@@ -1,0 +1,1 @@
+"""Measures and checks a model on this machine, outside any service."""

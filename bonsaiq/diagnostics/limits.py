@@ -1,0 +1,90 @@
+"""The fastest that a step could be here: the longer of reading what it must read and multiplying what it must."""
+
+import statistics
+from dataclasses import dataclass
+from typing import Literal
+
+from bonsaiq.models.description import Model
+from bonsaiq.native.engine import PAGE_TOKENS, Capacity, KvType, measure
+from bonsaiq.native.probe import Probe
+from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
+from bonsaiq.worker.model.machine import usable_memory_bytes
+
+_PROBE_BYTES = 2**30
+# The last layer runs these only for the rows whose logits are wanted.
+_AFTER_THE_MIXER = ("attn_output", "ssm_out", "ffn_gate", "ffn_up", "ffn_down")
+
+Bound = Literal["memory", "products"]
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """Each sequence feeds `tokens` tokens after `depth` earlier ones, and wants the logits of the last."""
+
+    sequences: int
+    tokens: int
+    depth: int
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.tokens
+
+
+@dataclass(frozen=True)
+class StepCost:
+    rows: int
+    read_bytes: int
+    multiply_adds: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    read_bytes_per_s: float
+    multiply_adds_per_s: float
+
+    def tokens_per_s(self, cost: StepCost) -> float:
+        return cost.rows / max(self._seconds(cost).values())
+
+    def bound(self, cost: StepCost) -> Bound:
+        seconds = self._seconds(cost)
+        return max(seconds, key=seconds.__getitem__)
+
+    def _seconds(self, cost: StepCost) -> dict[Bound, float]:
+        return {
+            "memory": cost.read_bytes / self.read_bytes_per_s,
+            "products": cost.multiply_adds / self.multiply_adds_per_s,
+        }
+
+
+def open_probe(threads: int, instruction_set: str | None = None) -> Probe:
+    return Probe(threads, min(_PROBE_BYTES, usable_memory_bytes() // 4), instruction_set)
+
+
+def measure_limits(probe: Probe, passes: int = 5) -> Limits:
+    return Limits(
+        statistics.median(probe.read_bytes_per_s() for _ in range(passes)),
+        statistics.median(probe.multiply_adds_per_s() for _ in range(passes)),
+    )
+
+
+def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
+    """Counts weights, keys, values and recurrent states. Writes, norms and the DeltaNet rule count as free."""
+    model = without_draft_head(model)
+    a = model.architecture
+    last_layer = len(a.recurrent_layers) - 1
+    head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
+    for_logit_rows = {head, *(f"blk.{last_layer}.{name}.weight" for name in _AFTER_THE_MIXER)}
+
+    read_bytes = multiply_adds = 0
+    for name, tensor in model.tensors.items():
+        if name == head or name != "token_embd.weight":  # of which a token needs one row
+            read_bytes += min(tensor.size_bytes, tensor_layout(model, name).loaded_bytes)
+            rows = shape.sequences if name in for_logit_rows else shape.rows
+            multiply_adds += rows * tensor.rows * tensor.columns if tensor.rows > 1 else 0
+
+    sizes = measure(engine_geometry(model), Capacity(kv_type, threads=1, max_rows=1, max_logit_rows=1))
+    read_bytes += shape.sequences * (sizes.state_bytes + shape.depth * sizes.page_bytes // PAGE_TOKENS)
+    # A query meets each key and each value up to its own position.
+    pairs = shape.sequences * (shape.tokens * shape.depth + shape.tokens * (shape.tokens + 1) // 2)
+    multiply_adds += 2 * pairs * a.recurrent_layers.count(False) * a.heads * a.head_size
+    return StepCost(shape.rows, read_bytes, multiply_adds)

@@ -1,0 +1,132 @@
+"""The API process: starting, losing Redis, several models and replicas, stopping."""
+
+import json
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from bonsaiq.api.http.errors import api_error
+from bonsaiq.api.server import Settings, run
+from bonsaiq.protocol.errors import BonsaiqError
+from tests.api.harness import ANSWER, ENDLESS, Api, api_command, named_events, scripted_worker
+from tests.support.redis_server import RedisServer, wait_until
+
+
+def probes(api):
+    return [api.http.get(path).status_code for path in ("/livez", "/readyz", "/health")]
+
+
+def test_without_redis_workers_or_a_choice_of_model(redis_server):
+    redis_server.stop()
+    with Api(redis_server.url) as api:
+        assert probes(api) == [200, 503, 503]
+        refused = api.post("/v1/completions", prompt="Hi", stream=True)
+        assert (refused.status_code, refused.json()["error"]["type"]) == (503, "unavailable_error")
+        assert "retry-after" in refused.headers
+        assert api.post("/v1/completions", prompt="Hi", top_k="x").status_code == 400
+
+        redis_server.start()
+        wait_until(lambda: probes(api) == [200, 200, 503])
+        assert api.post("/v1/jobs", prompt="Hi").status_code == 503
+
+        with scripted_worker(redis_server.url, name="org/one"), scripted_worker(redis_server.url, name="two"):
+            assert probes(api) == [200, 200, 200]
+            assert [model["id"] for model in api.http.get("/v1/models").json()["data"]] == ["org/one", "two"]
+            assert api.http.get("/v1/models/org/one").json()["id"] == "org/one"
+            assert api.whole("/v1/completions", prompt="Hi", model="two")["model"] == "two"
+            unknown, unnamed = api.post("/completion", prompt="Hi", model="3"), api.post("/completion", prompt="Hi")
+            assert (unknown.status_code, unnamed.status_code) == (404, 400)
+            assert "org/one, two" in unknown.text
+
+        # A fleet that has scaled to zero still takes jobs.
+        assert probes(api) == [200, 200, 503]
+        job_id = api.whole("/v1/jobs", prompt="Hi", model="two")["id"]
+        with scripted_worker(redis_server.url, name="two"):
+            assert api.await_status(job_id, "finished")["text"] == ANSWER
+
+            with api.http.stream("POST", "/completion", json={"prompt": ENDLESS, "stream": True}) as response:
+                lines = filter(None, response.iter_lines())
+                next(lines)
+                redis_server.restart()
+                assert "Redis no longer holds this job" in list(lines)[-1]
+            wait_until(lambda: api.post("/completion", prompt="Hi").is_success, "the fleet to serve again")
+
+
+def test_stopping_a_replica(api, worker, shared_redis):
+    """A job's reader goes on at another replica. A short reply ends well, and an endless one with an error."""
+    headers = {"X-Tenant": "drained"}
+    with Api(shared_redis.url, "--drain-timeout", 600, "--suffix-reuse") as replica:
+        for server, fields in [(api, {}), (replica, {"suffix_reuse": None}), (replica, {"suffix_reuse": False})]:
+            server.whole("/completion", prompt="Hi", cache_prompt=server is replica, **fields)
+        settings = [(job.cache_prompt, job.suffix_reuse) for _, job in worker.stepper.started[-3:]]
+        assert settings == [(False, False), (True, True), (True, False)]
+
+        job_id = replica.whole("/v1/jobs", headers=headers, prompt=ENDLESS)["id"]
+        body = {"prompt": ENDLESS, "stream": True}
+        with (
+            replica.http.stream("GET", f"/v1/jobs/{job_id}/events", headers=headers) as following,
+            replica.http.stream("POST", "/completion", json=body, headers=headers) as waiting,
+        ):
+            events, frames = named_events(following.iter_lines()), filter(None, waiting.iter_lines())
+            seen = [next(events), next(events)]
+            replica.process.send_signal(signal.SIGTERM)
+            seen += events
+
+            count = api.jobs(headers)[0]["usage"]["completion_tokens"]
+            assert all('"stop":false' in next(frames) for _ in range(count + 20))
+            replica.process.send_signal(signal.SIGTERM)
+            assert "shutting down" in json.loads(list(frames)[-1].removeprefix("data: "))["error"]["message"]
+        assert replica.process.wait(60) == 0
+
+    assert [job["status"] for job in api.jobs(headers)] == ["canceled", "running"]
+    job = api.http.delete(f"/v1/jobs/{job_id}", headers=headers).json()
+    rest = api.http.get(f"/v1/jobs/{job_id}/events", headers=headers | {"Last-Event-ID": seen[-1][0]})
+    seen += named_events(rest.iter_lines())
+    assert [token for _, name, data in seen if name == "token" for token in data["tokens"]] == job["tokens"]
+
+
+def test_a_wrong_redis_password_is_one_line():
+    with RedisServer(options=["--requirepass", "right"]) as redis:
+        result = subprocess.run(api_command(f"{redis.url}?password=wrong-one"), capture_output=True, text=True)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("bonsaiq: cannot use Redis")
+    assert "wrong-one" not in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def settings(host="127.0.0.1", port=0, config=None, no_auth=False):
+    return Settings("unix:///nonexistent", host, port, config, no_auth, 60, 0, False, 0)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])
+def test_without_keys_it_refuses_to_listen_beyond_loopback(host, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(0, "it got as far as binding")
+
+    monkeypatch.setattr(socket, "create_server", refuse)
+    config = tmp_path / "bonsaiq.toml"
+    config.write_text("[tenants.ann]")
+    with pytest.raises(BonsaiqError, match="--no-auth"):
+        run(settings(host, config=config))
+    config.write_text(f'[[keys]]\ntenant = "ann"\nsha256 = "{"0" * 64}"')
+    for allowed in (settings(host, no_auth=True), settings(host, config=config)):
+        with pytest.raises(BonsaiqError, match="as far as binding"):
+            run(allowed)
+
+
+def test_a_port_in_use(api):
+    with pytest.raises(BonsaiqError, match=f"^cannot listen on 127.0.0.1 port {api.port}: Address already in use$"):
+        run(settings(port=api.port))
+
+
+def test_an_unexpected_error_reveals_its_place_and_not_its_text(caplog):
+    prompt = "confidential"
+    try:
+        int(prompt)
+    except ValueError as error:
+        answer = api_error(error)
+    assert answer.status == 500
+    assert "int(prompt)" in caplog.text
+    assert prompt not in caplog.text + str(answer.fields)

@@ -1,0 +1,215 @@
+"""One RQ worker with several slots over one resident model."""
+
+import contextlib
+import json
+import logging
+import os
+import queue
+import re
+import secrets
+import signal
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import redis
+from rq.utils import now
+from rq.worker import BaseWorker
+
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.queue.connection import connect, is_outage
+from bonsaiq.queue.job import GenerationJob, GenerationQueue, MsgpackSerializer
+from bonsaiq.queue.keys import default_queue_name
+from bonsaiq.queue.member import HandOver, Member
+from bonsaiq.queue.records import WorkerInfo
+from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.worker.fleet.lease import LeaseKeeper, beat_s
+from bonsaiq.worker.fleet.slots import Slots
+from bonsaiq.worker.monitoring.metrics import State, WorkerMetrics
+from bonsaiq.worker.stepper import Stepper
+
+log = logging.getLogger(__name__)
+
+_RETRY_S = 0.1
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    redis_url: str
+    slots: int
+    parking_places: int
+    lease_s: float
+    drain_timeout_s: float
+
+
+class SlotWorker(BaseWorker):
+    """RQ's own loop runs one job at a time, and its dequeue and its handlers are neither atomic nor fenced. So this
+    loop replaces them with Lua scripts, which keep RQ's records as RQ would."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        stepper: Stepper,
+        card: ModelCard,
+        version: ModelVersion,
+        metrics: WorkerMetrics | None = None,
+    ) -> None:
+        host, pid = socket.gethostname(), os.getpid()
+        super().__init__(
+            [default_queue_name(version.fingerprint)],
+            name=f"{re.sub(r'[^A-Za-z0-9_-]', '-', host)}-{pid}-{secrets.token_hex(3)}",
+            connection=connect(settings.redis_url),
+            queue_class=GenerationQueue,
+            job_class=GenerationJob,
+            serializer=MsgpackSerializer,
+            prepare_for_work=False,  # it would talk to a Redis that may not be up
+        )
+        self.hostname, self.pid = host, pid
+        self.birth_date = self.last_heartbeat = now()
+        info = WorkerInfo(
+            name=self.name,
+            model=version.fingerprint,
+            host=host,
+            pid=pid,
+            slots=settings.slots,
+            parking_places=settings.parking_places,
+            context_limit=card.context_limit,
+            lease_s=settings.lease_s,
+        )
+        self._settings = settings
+        self._metrics = metrics or WorkerMetrics()
+        self._metrics.slots.labels(version.name, version.fingerprint).set(settings.slots)
+        self._member = Member(self.connection, info, version, card, self.serialize())
+        self._slots = Slots(stepper, self._member, self._metrics)
+        self._turns = 0
+        self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
+        # A SimpleQueue, unlike an Event, may be used from a signal handler.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._drain_ends_at: float | None = None
+        self._leave_now = False
+        self._announced_drain = False
+        self._in_outage = False
+        self._gone = threading.Event()
+        self._metrics.state = self._condition
+
+    def _condition(self) -> State:
+        """For the probes, from any thread. RQ has the name `state` for a thing of its own."""
+        if self._in_outage and self._drain_ends_at is None:
+            return "connecting"  # first, since waiting for a silent Redis also stops the pulse
+        if self._lease.lapsed:
+            return "stuck"
+        if self._drain_ends_at is not None:
+            return "draining"
+        return "serving" if self._turns else "connecting"
+
+    @property
+    def connection_timeout(self) -> int:
+        return 0  # keeps the URL's socket timeout, which RQ would raise to minutes for its blocking dequeue
+
+    def work(self, *_: Any, **__: Any) -> bool:
+        """Serves until it is stopped. Off the main thread no signal handler is installed."""
+        if threading.current_thread() is threading.main_thread():
+            self._install_signal_handlers()  # type: ignore[no-untyped-call]
+        self.subscribe()
+        self._lease.start()
+        died = True
+        try:
+            while self._turn():
+                self._turns += 1
+            died = False
+        finally:
+            self._gone.set()
+            self._lease.stop()
+            with contextlib.suppress(redis.RedisError):  # then the lease lapses instead
+                self._member.leave(died=died)
+            self._slots.release_all()
+        log.info("Worker %s has stopped", self.name)
+        return True
+
+    def _turn(self) -> bool:
+        """Report the last step, adopt the answer, run the next step. False when it is time to exit."""
+        rung = not self._bell.empty()
+        while not self._bell.empty():
+            self._bell.get()
+        hand_over = self._hand_over()
+        try:
+            if self._drain_ends_at is not None and not self._announced_drain:
+                self._member.register(draining=True)
+                self._announced_drain = True
+                log.info("Worker %s is draining %d jobs", self.name, len(self._slots.held))
+            has_news = rung or hand_over or self._in_outage
+            holdings = self._slots.exchange(hand_over, is_calm=None if has_news else self._bell.empty)
+        except redis.RedisError as error:
+            if not is_outage(error):
+                raise
+            return self._sit_out(error, hand_over)
+        if self._in_outage:
+            self._in_outage = False
+            log.info("Redis answers again")
+
+        if self._slots.reports:  # steps have run meanwhile, or a job was refused
+            return True
+        if self._slots.busy:
+            self._slots.step()
+        elif self._announced_drain and not holdings:
+            return False
+        else:
+            with contextlib.suppress(queue.Empty):  # the timeout stands in for a bell that was lost
+                self._bell.get(timeout=beat_s(self._settings.lease_s))
+        return True
+
+    def _sit_out(self, error: redis.RedisError, hand_over: HandOver | None) -> bool:
+        """Nothing is computed during an outage, and nothing is dropped."""
+        if not self._in_outage:
+            self._in_outage = True
+            log.warning("Waiting for Redis: %s", error)
+        time.sleep(_RETRY_S)
+        return self._drain_ends_at is None or (self._slots.has_work and hand_over is None)
+
+    def _hand_over(self) -> HandOver | None:
+        if self._leave_now:
+            return "all"
+        if self._drain_ends_at is not None and time.monotonic() >= self._drain_ends_at:
+            return "resumable"
+        return None
+
+    def request_stop(self, signum: int = signal.SIGTERM, frame: FrameType | None = None) -> None:
+        """SIGTERM drains. SIGINT, or a second signal, hands every job back after the step under way."""
+        self._leave_now = signum == signal.SIGINT or self._drain_ends_at is not None
+        if self._drain_ends_at is None:
+            self._drain_ends_at = time.monotonic() + self._settings.drain_timeout_s
+        self._bell.put(None)
+
+    def subscribe(self) -> None:
+        threading.Thread(target=self._listen, name="commands", daemon=True).start()
+
+    def _listen(self) -> None:
+        while not self._gone.is_set():
+            pubsub = self.connection.pubsub()
+            with contextlib.suppress(redis.RedisError), pubsub:
+                pubsub.subscribe(self.pubsub_channel_name)
+                while not self._gone.is_set():
+                    message = pubsub.get_message(timeout=5)
+                    if message is None:
+                        pubsub.ping()  # finds a link that died in silence
+                    elif message["type"] != "pong":
+                        if message["type"] == "message":
+                            self.handle_payload(message)
+                        self._bell.put(None)
+            self._gone.wait(_RETRY_S)
+
+    def handle_payload(self, message: dict[str, Any]) -> None:
+        """RQ's commands. Our own `claim` needs nothing but the bell that every message rings."""
+        try:
+            payload = json.loads(message["data"])
+        except ValueError:
+            return
+        match payload:
+            case {"command": "shutdown"}:
+                self.request_stop()
+            case {"command": "stop-job" | "stop-execution", "job_id": str(job_id)}:
+                if holding := self._slots.held.get(job_id):
+                    self._member.cancel(holding)

@@ -1,0 +1,1 @@
+"""A model in this process: its memory plan, its loading and the engine's handle."""

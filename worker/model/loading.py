@@ -1,0 +1,77 @@
+"""Brings a model into memory, ready to step."""
+
+import logging
+from dataclasses import dataclass
+
+from bonsaiq.models.description import Model
+from bonsaiq.native.engine import Capacity, Device, Engine, KvType
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.text.tokenizer import Tokenizer
+from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
+from bonsaiq.worker.model.gpu_self_check import check_kernels
+from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    engine: Engine
+    card: ModelCard
+    tokenizer: Tokenizer
+    plan: MemoryPlan
+
+    def close(self) -> None:
+        self.engine.close()
+
+
+def load(
+    model: Model,
+    *,
+    slots: int,
+    parking_places: int,
+    ctx_size: int | None,
+    threads: int | None,
+    kv_type: KvType,
+    checkpoints: int | None = None,
+    max_draft_rows: int = 0,
+    share: float = 1.0,
+    device: Device = "cpu",
+) -> LoadedModel:
+    plan = plan_memory(
+        model,
+        slots=slots,
+        parking_places=parking_places,
+        ctx_size=ctx_size,
+        threads=threads,
+        kv_type=kv_type,
+        checkpoints=checkpoints,
+        max_draft_rows=max_draft_rows,
+        share=share,
+        device=device,
+    )
+    plan.require_fit()
+    if device == "cuda":
+        check_kernels()
+    if plan.ctx_size > model.card.trained_context:
+        log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
+    card = model.card.model_copy(update={"context_limit": plan.ctx_size})
+    return LoadedModel(build_engine(model, plan.capacity), card, model.tokenizer, plan)
+
+
+def build_engine(model: Model, capacity: Capacity, instruction_set: str | None = None) -> Engine:
+    model = model if capacity.max_draft_rows else without_draft_head(model)
+    engine = Engine(engine_geometry(model), capacity, instruction_set)
+    try:
+        # One tensor is mapped at a time, so the file never adds more than that to resident memory.
+        for name, tensor in model.tensors.items():
+            match name.split(".", 2):
+                case ["blk", layer, role]:
+                    engine.load(int(layer), role, tensor_layout(model, name), tensor.map())
+                case _:
+                    engine.load(None, name, tensor_layout(model, name), tensor.map())
+        engine.seal()
+    except BaseException:
+        engine.close()
+        raise
+    return engine

@@ -1,0 +1,167 @@
+"""Sizes everything that a worker will hold, before any of it is allocated."""
+
+from dataclasses import dataclass, replace
+
+from bonsaiq.models.description import Model
+from bonsaiq.native.engine import PAGE_TOKENS, Capacity, Device, KvType, Sizes, measure
+from bonsaiq.native.gpu import open_gpu
+from bonsaiq.protocol.errors import ModelError
+from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
+from bonsaiq.worker.model.machine import usable_cores, usable_memory_bytes
+
+LARGEST_DEFAULT_CONTEXT = 32_768
+# A default context below this would refuse most chats, so a machine that small is told so at start.
+SMALLEST_DEFAULT_CONTEXT = 512
+# Past this many prompt rows, a larger step is no faster.
+PREFILL_ROWS = 256
+# Past this many, drafts cost more than they can gain.
+MOST_DRAFT_ROWS_IN_A_STEP = 256
+# By default, checkpoints grow with the context, and a model whose states are small gets many at any context.
+TOKENS_PER_CHECKPOINT = 8192
+CHEAP_CHECKPOINT_BYTES = 128 * 2**20
+MOST_DEFAULT_CHECKPOINTS = 256
+# Python, the tokenizer and compiled grammars. On a GPU: graphs, and what the driver adds to each allocation.
+PROCESS_BYTES = 512 * 2**20
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    ctx_size: int
+    # Slots and parking places. Each has a recurrent state and pages for a whole context, so none ever lacks one.
+    states: int
+    # Further recurrent states, for checkpoints alone.
+    checkpoints: int
+    kv_type: KvType
+    threads: int
+    max_rows: int
+    max_logit_rows: int
+    max_draft_rows: int
+    draft_head: bool
+    weight_bytes: int
+    sizes: Sizes
+    available_bytes: int
+    # Whose memory all these bytes are.
+    device: Device = "cpu"
+
+    @property
+    def recurrent(self) -> bool:
+        return self.sizes.state_bytes > 0
+
+    @property
+    def pages(self) -> int:
+        return self.states * -(-self.ctx_size // PAGE_TOKENS)
+
+    @property
+    def kv_bytes(self) -> int:
+        return self.pages * self.sizes.page_bytes
+
+    @property
+    def state_bytes(self) -> int:
+        return (self.states + self.checkpoints) * self.sizes.state_bytes + self.states * self.sizes.draft_log_bytes
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.kv_bytes + self.state_bytes + self.sizes.scratch_bytes + PROCESS_BYTES
+
+    @property
+    def fits(self) -> bool:
+        return self.total_bytes <= self.available_bytes
+
+    @property
+    def largest_context(self) -> int:
+        spare_bytes = self.available_bytes - (self.total_bytes - self.kv_bytes)
+        return max(0, spare_bytes // max(1, self.states * self.sizes.page_bytes) * PAGE_TOKENS)
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(
+            self.kv_type,
+            self.threads,
+            self.max_rows,
+            self.max_logit_rows,
+            pages=self.pages,
+            states=self.states + self.checkpoints,
+            weight_bytes=self.weight_bytes,
+            drafting_states=self.states,
+            max_draft_rows=self.max_draft_rows,
+            device=self.device,
+        )
+
+    @property
+    def advice(self) -> str:
+        """For a plan that does not fit."""
+        if self.largest_context:
+            return f"use --ctx-size {self.largest_context} or less, or fewer slots or parking places"
+        return "use fewer slots, parking places or checkpoints, or a smaller model"
+
+    def require_fit(self) -> None:
+        if not self.fits:
+            memory = "memory" if self.device == "cpu" else "GPU memory"
+            raise ModelError(
+                f"the model with {self.states} contexts of {self.ctx_size:,} tokens needs {self.total_bytes:,} bytes "
+                f"of {memory}, but {self.available_bytes:,} are available; {self.advice}"
+            )
+
+
+def plan_memory(
+    model: Model,
+    *,
+    slots: int,
+    parking_places: int,
+    ctx_size: int | None,
+    threads: int | None,
+    kv_type: KvType,
+    checkpoints: int | None = None,
+    max_draft_rows: int = 0,
+    share: float = 1.0,
+    device: Device = "cpu",
+) -> MemoryPlan:
+    """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it."""
+    model = model if max_draft_rows else without_draft_head(model)
+    threads = threads or max(1, int(usable_cores() * share + 1e-9))
+    decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
+    capacity = Capacity(
+        kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
+    )
+    plan = MemoryPlan(
+        ctx_size=ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT),
+        states=slots + parking_places,
+        checkpoints=checkpoints or 0,
+        kv_type=kv_type,
+        threads=threads,
+        max_rows=capacity.max_rows,
+        max_logit_rows=capacity.max_logit_rows,
+        max_draft_rows=max_draft_rows,
+        draft_head=model.architecture.draft_head,
+        sizes=measure(engine_geometry(model), capacity),
+        weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
+        available_bytes=_available_bytes(device, share),
+        device=device,
+    )
+    if ctx_size is None and not plan.fits:
+        plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
+    if checkpoints is None and plan.recurrent:
+        plan = replace(plan, checkpoints=_default_checkpoints(plan))
+    return plan
+
+
+def _tensor_bytes(model: Model, name: str, device: Device) -> int:
+    layout = tensor_layout(model, name)
+    if device == "cpu":
+        return layout.loaded_bytes
+    if not layout.gpu_bytes:
+        raise ModelError(f"tensor {name} is {layout.type}, which no GPU kernel reads; use a Q8_0 file, or --device cpu")
+    return layout.gpu_bytes
+
+
+def _available_bytes(device: Device, share: float) -> int:
+    if device == "cpu":
+        return int(usable_memory_bytes() * share)
+    free_bytes, total_bytes = open_gpu().memory()
+    return min(free_bytes, int(total_bytes * share))
+
+
+def _default_checkpoints(plan: MemoryPlan) -> int:
+    each_bytes = plan.sizes.state_bytes
+    wanted = max(plan.states * (plan.ctx_size // TOKENS_PER_CHECKPOINT), CHEAP_CHECKPOINT_BYTES // each_bytes)
+    return max(0, min(wanted, MOST_DEFAULT_CHECKPOINTS, (plan.available_bytes - plan.total_bytes) // each_bytes))

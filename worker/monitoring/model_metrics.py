@@ -1,0 +1,55 @@
+"""The figures that engine, cache and drafters keep anyway. They are read at each scrape, so a step pays nothing."""
+
+from collections.abc import Iterator
+from importlib.metadata import version
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from bonsaiq.native.engine import Engine
+from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.monitoring.metrics import PREFIX
+
+
+class ModelMetrics(Collector):
+    def __init__(self, engine: Engine, runner: Runner) -> None:
+        self._engine = engine
+        self._runner = runner
+        self._build = {"version": version("bonsaiq"), "instruction_set": engine.instruction_set}
+
+    def collect(self) -> Iterator[Metric]:
+        yield InfoMetricFamily(f"{PREFIX}build", "The release, and the kernels that it chose.", self._build)
+        times, cache, drafts = self._runner.times, self._runner.cache, self._runner.draft_counts
+        stages = CounterMetricFamily(f"{PREFIX}stage_seconds", "Time in each stage of a step.", labels=["stage"])
+        for stage, seconds in {
+            **self._engine.stage_seconds(),
+            "sampling": times.sample_s,
+            "mask": times.mask_s,
+            "draft": times.draft_s,
+        }.items():
+            stages.add_metric([stage], seconds)
+        yield stages
+
+        pages = cache.pages
+        for name, summary, count in (
+            ("kv_cache_usage_perc", "The part of the KV pages that jobs hold, from 0 to 1.", cache.pages_of_jobs),
+            ("kv_cache_filled_perc", "The part that jobs or the prefix cache hold.", pages.size - pages.free),
+        ):
+            yield GaugeMetricFamily(PREFIX + name, summary, count / pages.size)
+        for name, summary, count in (
+            ("prefix_cache_queries", "Prompt tokens looked up in the cache.", cache.stats.queried_tokens),
+            ("prefix_cache_hits", "Prompt tokens found there.", cache.stats.hit_tokens),
+            ("suffix_moved_tokens", "Prompt tokens moved by suffix reuse.", cache.stats.moved_tokens),
+            ("cache_evicted_pages", "KV pages evicted.", cache.stats.evicted_pages),
+            ("cache_evicted_checkpoints", "Recurrent checkpoints evicted.", cache.states.evictions),
+        ):
+            yield CounterMetricFamily(PREFIX + name, summary, count)
+
+        for name, summary, counts in (
+            ("draft_tokens", "Drafted tokens that a step verified.", drafts.verified),
+            ("draft_accepted_tokens", "Drafted tokens that the sampler drew too.", drafts.accepted),
+        ):
+            family = CounterMetricFamily(PREFIX + name, summary, labels=["source", "depth"])
+            for (source, depth), count in sorted(counts.copy().items()):
+                family.add_metric([source, str(depth)], count)
+            yield family

@@ -1,0 +1,1 @@
+"""How one reply's tokens are chosen: sampling, constraints and stops."""

@@ -1,0 +1,166 @@
+"""One job's reply: how its next token is chosen, and all that follows from accepting one."""
+
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import Literal
+
+from bonsaiq.native.sampler import Logits
+from bonsaiq.protocol.events import Logprobs, Tokens
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.text.detokenizer import Detokenizer
+from bonsaiq.text.stops import StopStrings
+from bonsaiq.text.tokenizer import Tokenizer
+from bonsaiq.worker.reply.answer_gate import AnswerGate, GateTokens, wakes_on_thought
+from bonsaiq.worker.reply.constraints.factory import ConstraintFactory
+from bonsaiq.worker.reply.samplers import SamplerFactory
+from bonsaiq.worker.reply.thought_budget import ThoughtBudget
+
+
+@dataclass
+class StageTimes:
+    """Running totals. `step_s` is all of `Runner.step`, and so holds the others."""
+
+    steps: int = 0
+    step_s: float = 0.0
+    engine_s: float = 0.0
+    # Masking and advancing constraints.
+    mask_s: float = 0.0
+    # The sampler chain, the draw and log-probabilities.
+    sample_s: float = 0.0
+    # Making drafts, the MTP head included.
+    draft_s: float = 0.0
+
+
+class ReplyTools:
+    """What the replies of one model share."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+        self.tokenizer = tokenizer
+        self.end_tokens = frozenset(end_tokens)
+        self.gate_tokens = GateTokens(tokenizer.pieces, end_tokens)
+        self.samplers = SamplerFactory(tokenizer, end_tokens)
+        self.constraints = ConstraintFactory(tokenizer, end_tokens)
+        self.times = StageTimes()
+
+    def close(self) -> None:
+        self.constraints.close()
+        self.samplers.close()
+
+
+class Reply:
+    """Live and replayed tokens take the same path, so a resumed reply is in the state that the lost one was in."""
+
+    def __init__(self, generation: Generation, tenant: str, tools: ReplyTools) -> None:
+        """May run on any thread, and may take a second for a large grammar or many sequence breakers."""
+        self._generation = generation
+        self._tools = tools
+        self._detokenizer = Detokenizer(tools.tokenizer)
+        self._stops = StopStrings(generation.stop)
+        reasoning = generation.reasoning
+        self._thought_marks = () if reasoning is None else (reasoning.start_token, reasoning.end_token)
+        self._budget = None
+        if reasoning is not None and reasoning.budget is not None:
+            self._budget = ThoughtBudget(reasoning, reasoning.budget)
+        with ExitStack() as owned:
+            capacity = len(generation.prompt) + generation.max_tokens
+            self.sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
+            self.sampler.accept(generation.prompt)
+            self._gate = None
+            if generation.constraint is not None:
+                if reasoning is not None and wakes_on_thought(generation.constraint, reasoning, tools.tokenizer):
+                    reasoning = None
+                constraint = tools.constraints.create(generation.constraint, tenant)
+                self._gate = owned.enter_context(closing(AnswerGate(constraint, reasoning, tools.gate_tokens)))
+            self._owned = owned.pop_all()
+        self.length = 0
+        self.end: Literal["eos", "word", "limit"] | None = None if generation.max_tokens else "limit"
+
+    @property
+    def stop_word(self) -> str | None:
+        return self._stops.matched
+
+    @property
+    def room(self) -> int:
+        """How many more tokens the limit allows."""
+        return self._generation.max_tokens - self.length
+
+    def copy_gate(self) -> AnswerGate | None:
+        """The copy is closed with this reply."""
+        return None if self._gate is None else self._owned.enter_context(closing(self._gate.copy()))
+
+    def replay(self, history: Sequence[Tokens]) -> None:
+        for event in history:
+            for token in event.tokens:
+                self._accept(token)
+            if event.mirostat_mu is not None:
+                self.sampler.mu = event.mirostat_mu
+
+    def advance(self, logits: Logits) -> Tokens:
+        """Choose the next token and accept it."""
+        began = time.perf_counter()
+        mask = None if self._gate is None else self._gate.mask()
+        masked = time.perf_counter()
+        due = None if self._budget is None else self._budget.due_token()
+        token = self.sampler.draw(logits, mask) if due is None else due
+        count = self._generation.top_logprobs
+        logprobs = None if count is None else (self._logprobs(logits, token, count, is_drawn=due is None),)
+        self._tools.times.mask_s += masked - began
+        self._tools.times.sample_s += time.perf_counter() - masked
+        mu = self.sampler.mu if self._generation.sampling.mirostat else None
+        return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu)
+
+    def score(self, logits: Logits, token: int) -> Logprobs:
+        """The model's own log-probabilities at a token that it did not choose."""
+        self.sampler.candidates.load(logits)
+        chosen, top = self.sampler.candidates.logprobs(token, self._generation.top_logprobs or 0)
+        return Logprobs(chosen=chosen, top=top)
+
+    def close(self) -> None:
+        self._owned.close()
+
+    def _logprobs(self, logits: Logits, token: int, count: int, *, is_drawn: bool) -> Logprobs:
+        if not self._generation.post_sampling_probs:
+            return self.score(logits, token)
+        chosen, top = self.sampler.candidates.logprobs(token, count) if is_drawn else (0.0, ((token, 0.0),)[:count])
+        return Logprobs(chosen=chosen, top=top)
+
+    def _accept(self, token: int) -> str:
+        """The text that `token` makes certain. The last token brings all that was still held back."""
+        self.sampler.accept((token,))
+        self.length += 1
+        if self._budget is not None:
+            self._budget.accept(token)
+        if (verbatim := self._generation.verbatim) and token in verbatim:
+            self.sampler.pause_dry(token == verbatim[0])
+        if token in self._tools.end_tokens:
+            return self._finish("eos")
+        text = self._spell(token)
+        if self._may_stop_at(token):
+            text = self._stops.push(text)
+        if self._stops.matched is not None:
+            self.end = "word"
+        elif not self.room:
+            text += self._finish("limit")
+        return text
+
+    def _spell(self, token: int) -> str:
+        if token in self._thought_marks:
+            # Also where they are control tokens: the API finds the thought by them.
+            return self._detokenizer.flush() + self._tools.tokenizer.decode((token,))
+        return self._detokenizer.push(token)
+
+    def _may_stop_at(self, token: int) -> bool:
+        """Advances the constraint. Until a constrained answer has begun, no stop string may cut the reply short."""
+        if self._gate is None:
+            return True
+        began = time.perf_counter()
+        in_answer = self._gate.accept(token)
+        self._tools.times.mask_s += time.perf_counter() - began
+        return in_answer
+
+    def _finish(self, reason: Literal["eos", "limit"]) -> str:
+        text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+        self.end = reason if self._stops.matched is None else "word"
+        return text
