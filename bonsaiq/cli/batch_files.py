@@ -7,14 +7,15 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pydantic_core
 
+from bonsaiq.cli.batch_replies import Expected, cut_off, expected_of
 from bonsaiq.protocol.errors import BonsaiqError
 
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion")
@@ -30,6 +31,22 @@ class Line:
     route: str = ""
     body: dict[str, Any] | None = None
     fault: str | None = None
+
+
+class Indexed(NamedTuple):
+    """What is held of every line at once: not its body."""
+
+    number: int
+    custom_id: str
+    expected: Expected
+
+
+Index = Mapping[str, Indexed]
+
+
+def index_lines(file: IO[bytes]) -> Index:
+    lines = read_lines(file)
+    return {line.id: Indexed(line.number, json.dumps(line.custom_id), expected_of(line.body or {})) for line in lines}
 
 
 def read_lines(file: IO[bytes]) -> Iterator[Line]:
@@ -77,15 +94,16 @@ def _request(record: Any) -> tuple[str, dict[str, Any]]:
 class Results:
     """The output file. A run keeps the replies of earlier runs, and tries their failed lines again."""
 
-    def __init__(self, file: IO[bytes], answered: set[str]) -> None:
+    def __init__(self, file: IO[bytes], answered: set[str], set_aside: int = 0) -> None:
         self._file = file
         self.answered = answered
+        self.set_aside = set_aside
         self.failures: list[str] = []
 
     def add(self, line: Line, *, response: dict[str, Any] | None = None, error: tuple[str, str] | None = None) -> None:
         fault = error and {"code": error[0], "message": f"line {line.number}: {error[1]}"}
         record = {"id": line.id, "custom_id": line.custom_id, "line": line.number, "response": response, "error": fault}
-        self._file.write(json.dumps(record).encode() + b"\n")
+        self._file.write(_row(record))
         self._file.flush()
         if fault:
             self.failures.append(fault["message"])
@@ -93,24 +111,44 @@ class Results:
             self.answered.add(line.id)
 
 
+def aside_path(output: Path) -> Path:
+    """Where the earlier replies to mended lines go. They may have taken hours, so none is deleted."""
+    return output.with_name(output.name + ".old")
+
+
 @contextmanager
-def open_results(path: Path) -> Iterator[Results]:
+def open_results(path: Path, index: Index) -> Iterator[Results]:
     with _open_locked(path) as file:
-        answered, stale = _scan(file, path)
-        if not stale:
+        custom_ids = {record["id"]: json.dumps(record.get("custom_id")) for record in _replies(file, path, index)}
+        answered = custom_ids.keys() & index.keys()
+        if not file.tell():
             yield Results(file, answered)
             return
+
+        # A line that is gone was mended if another has its `custom_id`. Without one, any new line may be its successor.
+        taken = {line.custom_id for key, line in index.items() if line.custom_id != "null" or key not in answered}
+        stale = {key for key, custom_id in custom_ids.items() if key not in index and custom_id in taken}
+        if stale:
+            with _open_locked(aside_path(path)) as aside:
+                _write_durably(aside, (row for row in _replies(file, path, index) if row["id"] in stale), like=path)
         # Replaced in one step, so that an interruption here loses no reply.
         path = path.resolve()
         with _open_locked(path.with_name(path.name + ".tmp")) as copy:
             copy.truncate(0)
-            os.fchmod(copy.fileno(), path.stat().st_mode)
-            file.seek(0)
-            copy.writelines(raw for number, raw in enumerate(file, 1) if number not in stale)
-            copy.flush()
-            os.fsync(copy.fileno())
+            _write_durably(copy, (row for row in _replies(file, path, index) if row["id"] not in stale), like=path)
             Path(copy.name).replace(path)
-            yield Results(copy, answered)
+            yield Results(copy, answered, len(stale))
+
+
+def _row(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _write_durably(file: IO[bytes], records: Iterator[dict[str, Any]], like: Path) -> None:
+    os.fchmod(file.fileno(), like.stat().st_mode)
+    file.writelines(map(_row, records))
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
@@ -125,9 +163,8 @@ def _open_locked(path: Path) -> Iterator[IO[bytes]]:
         yield file
 
 
-def _scan(file: IO[bytes], path: Path) -> tuple[set[str], set[int]]:
-    """The ids that have a reply, and the numbers of the lines to drop: errors, and a last line that was cut off."""
-    answered, stale = set(), set()
+def _replies(file: IO[bytes], path: Path, index: Index) -> Iterator[dict[str, Any]]:
+    """The rows that hold a whole reply: not errors, nor a last row that was cut off as it was written."""
     file.seek(0)
     for number, raw in enumerate(file, 1):
         raw = raw.removeprefix(codecs.BOM_UTF8)
@@ -136,15 +173,14 @@ def _scan(file: IO[bytes], path: Path) -> tuple[set[str], set[int]]:
         except (ValueError, RecursionError):
             record = None
         match record:
-            case {"id": str(line_id), "line": int(), "error": None}:
-                answered.add(line_id)
-                if not raw.endswith(b"\n"):
-                    file.write(b"\n")
-                    file.flush()
+            case {"id": str(line_id), "line": int(), "error": None, "response": {"body": reply}}:
+                if line_id not in index:
+                    yield record
+                elif not cut_off(index[line_id].expected, reply):
+                    yield record | {"line": index[line_id].number}
             case {"id": str(), "line": int(), "error": dict()}:
-                stale.add(number)
+                pass
             case None if not raw.strip() or (not raw.endswith(b"\n") and _RESULT_START.startswith(raw[:18])):
-                stale.add(number)
+                pass
             case _:
                 raise BonsaiqError(f"{path}: line {number} is not a result of `bonsaiq batch`; name another output")
-    return answered, stale

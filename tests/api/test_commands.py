@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 from bonsaiq.api.access.config_file import hash_key
-from bonsaiq.cli.batch_files import open_results
+from bonsaiq.cli.batch_files import aside_path, open_results
 from bonsaiq.cli.commands.batch import batch
 from bonsaiq.cli.commands.status import status
 from bonsaiq.protocol.errors import BonsaiqError
@@ -79,6 +80,62 @@ def test_an_interrupted_run_does_only_what_is_missing(api, files):
     assert len(api.jobs(headers)) == 5
 
 
+def test_a_mended_line_has_one_row_and_its_old_reply_is_set_aside(api, files):
+    write(files[0], CHAT, {"prompt": "Kept"}, {"prompt": "Tpyo"}, CHAT | {"custom_id": "removed"})
+    batch(*files, url=api.url)
+    old_chat, kept, old_plain, removed = results(files[1])
+    files[1].chmod(0o600)
+
+    write(files[0], {"prompt": "Kept"}, CHAT | {"body": {"messages": user("Mended")}}, {"prompt": "Typo"})
+    batch(*files, url=api.url)
+    moved, chat, plain, gone = results(files[1])
+    assert (moved, gone) == (kept | {"line": 1}, removed)
+    assert (chat["custom_id"], chat["line"], plain["line"]) == ("chat", 2, 3)
+    assert results(aside_path(files[1])) == [old_chat, old_plain]
+    assert aside_path(files[1]).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_reply_cut_off_inside_its_form_is_a_failure(sapling, files):
+    schema = {"type": "object", "properties": {"key": {"const": "one, two, three"}}, "required": ["key"]}
+    schema["additionalProperties"] = False
+    form = {"type": "json_schema", "name": "n", "schema": schema}
+    chat = {"messages": user("Hi"), "chat_template_kwargs": {"enable_thinking": False}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    requests = [
+        ("/v1/chat/completions", chat | {"response_format": form}),
+        ("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": "required"}),
+        ("/v1/completions", {"prompt": "Hi", "json_schema": schema}),
+        ("/v1/completions", {"prompt": "Hi", "regex": "(one two ){4}"}),
+        ("/completion", {"prompt": ["Hi", "Ho"], "grammar": 'root ::= "one two "{4}'}),
+        ("/v1/messages", chat | {"output_config": {"format": form}}),
+        ("/v1/responses", {"input": "Hi", "text": {"format": form}, "reasoning": {"effort": "none"}}),
+    ]
+
+    def run(limit, *more):
+        limits = [{"max_output_tokens" if url == "/v1/responses" else "max_tokens": limit} for url, _ in requests]
+        lines = [{"url": url, "body": body | limit} for (url, body), limit in zip(requests, limits, strict=True)]
+        write(files[0], *lines, *more)
+        batch(*files, url=sapling.url)
+
+    prose, stopped = {"prompt": "Hi", "max_tokens": 1}, {"prompt": "Hi", "json_schema": schema, "stop": ["two"]}
+    with pytest.raises(typer.Exit):
+        run(3, stopped, prose)
+    *cut, whole = results(files[1])
+    assert [result["error"]["code"] for result in cut] == ["cut_off"] * 8
+    assert cut[0]["response"]["body"]["choices"][0]["finish_reason"] == "length"
+    assert whole["error"] is None
+
+    # A file in which such rows stand as successes is mended too.
+    write(files[1], *[result | {"error": None} for result in cut], whole)
+    with pytest.raises(typer.Exit):
+        run(3, stopped, prose)
+    assert [bool(result["error"]) for result in results(files[1])] == [True] * 8 + [False]
+
+    requests[1][1]["parallel_tool_calls"] = False
+    run(200)
+    assert [result["error"] for result in results(files[1])] == [None] * 7
+
+
 def test_a_file_saved_on_windows(api, files):
     files[0].write_bytes(codecs.BOM_UTF8 + b'{"prompt": "a"}\r\n\r\n {"prompt": "b\xe2\x80\xa8"} ')
     batch(*files, url=f"{api.url}/v1/")
@@ -109,7 +166,7 @@ def test_it_overwrites_no_other_file_and_shares_none(api, files):
     with pytest.raises(BonsaiqError, match="line 1 is not a result"):
         batch(files[0], files[0], url=api.url)
     assert files[0].read_bytes() == before
-    with open_results(files[1]), pytest.raises(BonsaiqError, match="another run"):
+    with open_results(files[1], {}), pytest.raises(BonsaiqError, match="another run"):
         batch(*files, url=api.url)
 
 

@@ -12,7 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from bonsaiq.cli.batch_files import Line, Results, open_results, read_lines
+from bonsaiq.cli.batch_files import Line, Results, aside_path, index_lines, open_results, read_lines
+from bonsaiq.cli.batch_replies import cut_off, expected_of
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
 from bonsaiq.protocol.errors import BonsaiqError
 
@@ -44,15 +45,17 @@ def batch(
         with requests.open("rb") as source:
             if not source.seekable():
                 raise BonsaiqError(f"{requests}: the input must be a plain file, since it is read twice")
-            ids = {line.id for line in read_lines(source)}
-            if not ids:
+            index = index_lines(source)
+            if not index:
                 raise BonsaiqError(f"{requests}: it holds no requests")
             with (
-                open_results(output) as results,
+                open_results(output, index) as results,
                 Progress(*columns, TimeElapsedColumn(), TimeRemainingColumn(), console=console) as progress,
             ):
-                earlier = len(ids & results.answered)
-                bar = progress.add_task("requests", total=len(ids), completed=earlier)
+                if results.set_aside:
+                    console.print(f"Earlier replies to mended lines ({results.set_aside}): {aside_path(output)}")
+                earlier = len(results.answered)
+                bar = progress.add_task("requests", total=len(index), completed=earlier)
                 missing = (line for line in read_lines(source) if line.id not in results.answered)
                 asyncio.run(_run(missing, results, options, parallel, lambda: progress.advance(bar)))
     except OSError as error:
@@ -63,8 +66,8 @@ def batch(
 
     for message in results.failures[:_SHOWN_FAILURES]:
         console.print(message)
-    answered, failed = len(ids & results.answered), len(results.failures)
-    console.print(f"{answered} of {len(ids)} answered ({earlier} in earlier runs), {failed} failed: {output}")
+    answered, failed = len(results.answered), len(results.failures)
+    console.print(f"{answered} of {len(index)} answered ({earlier} in earlier runs), {failed} failed: {output}")
     if failed:
         raise typer.Exit(1)
 
@@ -78,8 +81,12 @@ async def _run(
                 results.add(line, error=("invalid_line", line.fault))
             else:
                 response = await sender.send(line)
-                error = None if response.is_success else (f"http_{response.status_code}", error_message(response))
-                results.add(line, response={"status_code": response.status_code, "body": _body(response)}, error=error)
+                body, error = _body(response), None
+                if not response.is_success:
+                    error = (f"http_{response.status_code}", error_message(response))
+                elif cause := cut_off(expected_of(line.body or {}), body):
+                    error = ("cut_off", cause)
+                results.add(line, response={"status_code": response.status_code, "body": body}, error=error)
             advance()
 
     # A background job may wait for hours, so only connecting has a time limit.
