@@ -69,4 +69,4 @@ _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="k
 
 
 def unpack_event(packed: bytes) -> Event:
-    return _EVENT.validate_python(unpack_fields(packed))
+    return _EVENT.validate_python(unpack_fields(packed), extra="ignore")

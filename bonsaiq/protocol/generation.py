@@ -1,10 +1,11 @@
 """One reply to be generated. With the model and the KV type, this decides every token of it."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar, Self
 
 from pydantic import Field, NonNegativeInt
 
 from bonsaiq.protocol.constraint import ConstraintSource
+from bonsaiq.protocol.job import Cost, Job
 from bonsaiq.protocol.record import Record
 from bonsaiq.protocol.sampling import MAX_INT, Sampling, Token
 
@@ -27,10 +28,14 @@ class Reasoning(Record):
     closing: tuple[Token, ...] = ()
 
 
-class Generation(Record):
+class Generation(Job):
+    kind: ClassVar[str] = "generate"
+
     prompt: tuple[Token, ...] = Field(min_length=1)
     # Fixed at enqueue, so that prompt and reply fit the context. 0 only reads the prompt.
     max_tokens: NonNegativeInt
+    # The request set no limit, so `max_tokens` is only the room that the fleet had.
+    open_ended: bool = False
     sampling: Sampling = Sampling()
     # Which of a request's `n` replies this is. It keys the noise.
     choice: int = Field(0, ge=0, le=MAX_INT)
@@ -51,3 +56,12 @@ class Generation(Record):
     cache_prompt: bool = True
     # Allow cached text that follows an edit to be moved, which is approximate.
     suffix_reuse: bool = False
+
+    def cost(self) -> Cost:
+        prompt_tokens = len(self.prompt)
+        cacheable = self.prompt if self.cache_prompt else ()
+        return Cost(prompt_tokens, prompt_tokens + self.max_tokens, self.open_ended, cacheable)
+
+    def within(self, context: int) -> Self:
+        room = context - len(self.prompt)
+        return self.model_copy(update={"max_tokens": room}) if self.open_ended and 0 < room < self.max_tokens else self

@@ -6,6 +6,7 @@ import msgpack
 from pydantic import BaseModel, ConfigDict
 
 # Part of every key and payload. Stored records hold every field, so a changed default never changes a queued job.
+# A new field with a default needs no new version.
 FORMAT_VERSION = 1
 
 
@@ -20,7 +21,12 @@ class Record(BaseModel):
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
         """Raises ValueError unless `packed` is such a record."""
-        return cls.model_validate(unpack_fields(packed))
+        return cls.from_stored(unpack_fields(packed))
+
+    @classmethod
+    def from_stored(cls, fields: Any) -> Self:
+        """Skips fields that it does not know, at any depth: a later release may have written them."""
+        return cls.model_validate(fields, extra="ignore")
 
 
 def unpack_fields(packed: bytes) -> Any:

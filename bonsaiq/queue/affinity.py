@@ -2,19 +2,16 @@
 
 import hashlib
 import struct
-
-from bonsaiq.protocol.generation import Generation
+from collections.abc import Sequence
 
 # lua/lib/affinity.lua has the same two numbers.
 BLOCK_TOKENS = 16
 HASH_BYTES = 8
 
 
-def prefix_hashes(tenant: str, generation: Generation) -> bytes:
+def prefix_hashes(tenant: str, prompt: Sequence[int]) -> bytes:
     """One hash for each whole block, covering the tenant and all tokens up to the block's end."""
-    if not generation.cache_prompt:
-        return b""
-    tokens = struct.pack(f"<{len(generation.prompt)}Q", *generation.prompt)
+    tokens = struct.pack(f"<{len(prompt)}Q", *prompt)
     running = hashlib.blake2b(f"{tenant}\0".encode(), digest_size=HASH_BYTES)
     block_bytes = 8 * BLOCK_TOKENS
     hashes = []

@@ -12,7 +12,7 @@ from typing import Any, Self
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Progress, unpack_event
-from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.queue.affinity import prefix_hashes
 from bonsaiq.queue.connection import connect_async
 from bonsaiq.queue.contact import Contact
@@ -92,8 +92,8 @@ class QueueClient:
         memory = await self._scripts.command("INFO", "memory")
         return Snapshot(
             models={model["fingerprint"]: model["name"] for model in fleet["models"]},
-            totals={model["name"]: ModelTotals.model_validate(dict(model["totals"])) for model in fleet["models"]},
-            workers=sorted(map(WorkerLoad.model_validate, fleet["workers"]), key=lambda worker: worker.name),
+            totals={model["name"]: ModelTotals.from_stored(dict(model["totals"])) for model in fleet["models"]},
+            workers=sorted(map(WorkerLoad.from_stored, fleet["workers"]), key=lambda worker: worker.name),
             queues=[QueueLoad.model_validate(queue) for queue in fleet["queues"]],
             tenants=sorted(map(TenantLoad.model_validate, fleet["tenants"]), key=lambda tenant: tenant.name),
             memory_bytes=memory["used_memory"],
@@ -104,28 +104,24 @@ class QueueClient:
         self,
         fingerprint: str,
         tenant: Tenant,
-        generations: Sequence[Generation],
+        jobs: Sequence[AnyJob],
         *,
         priority: Priority = "interactive",
         deadline_s: float | None = None,
         result_ttl_s: int = DEFAULT_RESULT_TTL_S,
         idempotency: Idempotency | None = None,
-        note: bytes = b"",
         attached: bool = False,
     ) -> Accepted:
-        """Queues one job per generation, or none: raises OverLimit or IdempotencyConflict.
+        """Queues all the jobs, or none: raises OverLimit or IdempotencyConflict.
 
-        `deadline_s` counts from now to the job's end. `note` comes back in JobStatus and outlives the prompt, so it
-        must not quote it. `attached` jobs are cancelled if this process dies.
+        `deadline_s` counts from now to the job's end. `attached` jobs are cancelled if this process dies.
         """
         if deadline_s is None:
             deadline_s = DEFAULT_DEADLINE_S[priority]
         if not (0 < deadline_s <= MAX_LIFETIME_S and 1 <= result_ttl_s <= MAX_LIFETIME_S):
             raise InvalidRequest(f"a deadline or a result's lifetime must be above 0 and at most {MAX_LIFETIME_S} s")
-        if len(generations) > tenant.max_queued:
-            raise InvalidRequest(
-                f"the request has {len(generations)} choices, but at most {tenant.max_queued} may wait"
-            )
+        if len(jobs) > tenant.max_queued:
+            raise InvalidRequest(f"the request has {len(jobs)} choices, but at most {tenant.max_queued} may wait")
         reply = await self._scripts.run(
             "enqueue",
             model=fingerprint,
@@ -134,18 +130,17 @@ class QueueClient:
             jobs=[
                 {
                     "id": secrets.token_hex(12),
-                    "data": GenerationJob.pack_data(generation),
-                    "prefixes": prefix_hashes(tenant.name, generation),
-                    "prompt_tokens": len(generation.prompt),
-                    "need": len(generation.prompt) + generation.max_tokens,
+                    "data": GenerationJob.pack_data(job),
+                    "prefixes": prefix_hashes(tenant.name, cost.cacheable),
+                    "prompt_tokens": cost.prompt_tokens,
+                    "need": cost.context,
                 }
-                for generation in generations
+                for job, cost in ((job, job.cost()) for job in jobs)
             ],
             deadline_s=deadline_s,
             result_ttl_s=result_ttl_s,
             idempotency=idempotency and _sha256(idempotency.key.encode(errors="surrogatepass")),
             digest=idempotency and _sha256(idempotency.request),
-            note=note,
             client=self._name if attached else None,
             max_tenants=MAX_TENANTS,
         )
@@ -244,5 +239,4 @@ def _job_status(job: dict[str, Any]) -> JobStatus:
         prompt_tokens=job["prompt_tokens"],
         completion_tokens=job["tokens"],
         final=final if isinstance(final, Done | Failed) else None,
-        note=as_bytes(job["note"]),
     )

@@ -1,4 +1,4 @@
-"""A generation as an RQ job. Nothing here unpickles, imports or calls what a job hash names."""
+"""A job as RQ stores it. Nothing here unpickles, imports or calls what a job hash names."""
 
 from typing import Any, NoReturn
 
@@ -7,10 +7,10 @@ import redis
 from rq.job import Job
 from rq.queue import Queue
 
-from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import JOB_KINDS, AnyJob
 
-# A label, not an importable name: a stock RQ worker that is given this job fails it.
-FUNCTION = "bonsaiq.generate"
+# RQ's function name tags a job's kind. It cannot be imported, so a stock RQ worker that is given the job fails it.
+_KIND_OF_FUNCTION = {f"bonsaiq.{kind}": job_class for kind, job_class in JOB_KINDS.items()}
 _HOOK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks", b"meta")
 
 
@@ -35,23 +35,23 @@ class GenerationJob(Job):
         super().__init__(id, connection, MsgpackSerializer)
 
     @staticmethod
-    def pack_data(generation: Generation) -> bytes:
+    def pack_data(job: AnyJob) -> bytes:
         """RQ's `data` field: function, instance, arguments, keyword arguments."""
-        return MsgpackSerializer.dumps([FUNCTION, None, [generation.pack()], {}])
+        return MsgpackSerializer.dumps([f"bonsaiq.{job.kind}", None, [job.pack()], {}])
 
     @classmethod
-    def generation_in(cls, job_id: str, fields: dict[bytes, bytes], connection: redis.Redis) -> Generation:
+    def job_in(cls, job_id: str, fields: dict[bytes, bytes], connection: redis.Redis) -> AnyJob:
         if any(fields.get(field) for field in _HOOK_FIELDS):
             raise ForeignJob("it carries a callback, a webhook or metadata")
         try:
             job = cls(job_id, connection)
             job.restore(fields)
             match job.func_name, job.instance, job.args, job.kwargs:
-                case name, None, [bytes(packed)], {} if name == FUNCTION and not job.kwargs:
-                    return Generation.unpack(packed)
+                case name, None, [bytes(packed)], {} if name in _KIND_OF_FUNCTION and not job.kwargs:
+                    return _KIND_OF_FUNCTION[name].unpack(packed)
         except Exception:  # RQ's parser raises all sorts, assertions among them
-            raise ForeignJob("it does not hold a generation in msgpack") from None
-        raise ForeignJob(f"it is not a call of {FUNCTION}")
+            raise ForeignJob("it does not hold a job in msgpack") from None
+        raise ForeignJob(f"it is not a call of {' or '.join(_KIND_OF_FUNCTION)}")
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise ForeignJob("a job hash never chooses what runs")

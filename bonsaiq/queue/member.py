@@ -9,7 +9,7 @@ import redis
 
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.events import Event, Tokens, unpack_event
-from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.job import ForeignJob, GenerationJob
 from bonsaiq.queue.keys import log_key
@@ -41,7 +41,7 @@ class Report(NamedTuple):
 
 
 class Assignment(NamedTuple):
-    generation: Generation
+    job: AnyJob
     history: list[Tokens]
     # In the queue, since the job was enqueued or last handed back.
     waited_s: float
@@ -133,13 +133,14 @@ class Member:
         fields, entries, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
             return None
-        generation = GenerationJob.generation_in(holding.job_id, fields, self._connection)
+        job = GenerationJob.job_in(holding.job_id, fields, self._connection)
         try:
             events = [unpack_event(entry[b"e"]) for _, entry in entries]
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
         except (KeyError, TypeError, ValueError):
             raise ForeignJob("its log or its bookkeeping is not ours") from None
-        return Assignment(generation, [event for event in events if isinstance(event, Tokens)], waited_s)
+        history = [event for event in events if isinstance(event, Tokens)]
+        return Assignment(job.within(self.info.context_limit), history, waited_s)
 
     def cancel(self, holding: Holding) -> None:
         run_script(self._connection, "status", tenant=holding.tenant, ids=[holding.job_id], cancel=True)
@@ -157,7 +158,7 @@ def worker_of_process(connection: redis.Redis, pid: int) -> str | None:
     return next((worker["name"] for worker in workers if (worker["host"], worker["pid"]) == process), None)
 
 
-def bury(connection: redis.Redis, pid: int) -> None:
+def remove_dead_worker(connection: redis.Redis, pid: int) -> None:
     """Frees the jobs of a worker whose process is known to be dead, without waiting for its lease to lapse."""
     if name := worker_of_process(connection, pid):
         run_script(connection, "leave", worker=name, died=True)

@@ -65,7 +65,6 @@ class JobStatus:
     prompt_tokens: int
     completion_tokens: int
     final: Done | Failed | None
-    note: bytes
 
 
 class JobPage(NamedTuple):

@@ -11,7 +11,10 @@ import msgpack
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.record import Record
 
-_FAMILY_FIELDS = {"tokenizer_json", "vocab_size", "chat_template", "bos_token", "eos_token", "add_bos", "end_tokens"}
+# The card's fields that turn a request into tokens, and the others that a reply depends on. Both lists are sorted. A
+# field that is on neither can be added to the card without splitting a fleet.
+_FAMILY_FIELDS = ("add_bos", "bos_token", "chat_template", "end_tokens", "eos_token", "tokenizer_json", "vocab_size")
+_OTHER_FIELDS = ("name", "sampling_defaults", "trained_context")
 
 
 def _digest(*parts: object) -> str:
@@ -25,18 +28,38 @@ class ModelVersion(Record):
     fingerprint: str
     # Versions of one family turn a request into the same tokens, so a job that has not begun can move between them.
     family: str
+    # Equal for the same model, whatever its KV type, device and numerics.
+    weights: str
+    # The fingerprint that the first release gave this very version. Its jobs are ours, begun or not.
+    replaces: str | None
     context_limit: int
 
     @classmethod
-    def of(cls, card: ModelCard, *, weights: str, kv_type: str, device: str, numerics: int) -> "ModelVersion":
-        fields = card.model_dump(exclude={"context_limit"})
+    def of(
+        cls,
+        card: ModelCard,
+        *,
+        weights: str,
+        kv_type: str,
+        device: str,
+        numerics: int,
+        format1_weights: str | None = None,
+    ) -> "ModelVersion":
+        """`format1_weights` is how the first release described the same weights."""
+        fields = {name: getattr(card, name) for name in _FAMILY_FIELDS + _OTHER_FIELDS}
         fields["sampling_defaults"] = sorted(card.sampling_defaults.items())
         # The readable part is for people who look at queue names.
         label = re.sub(r"[^A-Za-z0-9._-]+", "-", card.name)[-48:] or "model"
+
+        def fingerprint(weights: str) -> str:
+            return f"{label}@{_digest(sorted(fields.items()), weights, kv_type, device, numerics)}"
+
         return cls(
             name=card.name,
-            fingerprint=f"{label}@{_digest(sorted(fields.items()), weights, kv_type, device, numerics)}",
-            family=_digest([fields[name] for name in sorted(_FAMILY_FIELDS)]),
+            fingerprint=fingerprint(weights),
+            family=_digest([fields[name] for name in _FAMILY_FIELDS]),
+            weights=_digest(weights),
+            replaces=format1_weights and fingerprint(format1_weights),
             context_limit=card.context_limit,
         )
 

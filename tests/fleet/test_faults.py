@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rq
 
-from bonsaiq.queue.job import FUNCTION, GenerationJob, GenerationQueue
+from bonsaiq.queue.job import GenerationJob, GenerationQueue
 from tests.fleet.faulty_worker import POISON_SEED
 from tests.fleet.harness import SECRET, Fleet, reply_of, request, take_tokens
 from tests.support.lockstep import generation
@@ -124,7 +124,7 @@ def test_a_real_worker_outlives_forged_and_unfit_jobs(fleet, tmp_path):
     [name] = [queue.name for queue in rq.Queue.all(fleet.redis.client)]
     pickled = rq.Queue(name, fleet.redis.client).enqueue("os.mkdir", str(tmp_path / SECRET), description="x")
     queue = GenerationQueue(name, fleet.redis.client)
-    unfit = [queue.enqueue(FUNCTION, job.pack()) for job in (generation(5, first=10**9), generation(10**9))]
+    unfit = [queue.enqueue("bonsaiq.generate", job.pack()) for job in (generation(5, first=10**9), generation(10**9))]
     for job in unfit:
         fleet.redis.client.hset(GenerationJob.key_for(job.id), "queued_at", 0)
     for job, cause in zip([pickled, *unfit], ["not queued by bonsaiq", "not among", "context"], strict=True):

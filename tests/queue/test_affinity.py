@@ -26,11 +26,14 @@ async def warm_up(submit, worker, tenant, chat, length=200):
 
 
 def test_hashes_follow_prefix_and_tenant():
-    short, long = prefix_hashes("ann", turn(0, 47)), prefix_hashes("ann", turn(0, 80))
+    def hashes(tenant, job):
+        return prefix_hashes(tenant, job.cost().cacheable)
+
+    short, long = hashes("ann", turn(0, 47)), hashes("ann", turn(0, 80))
     assert (len(short), len(long)) == (2 * HASH_BYTES, 5 * HASH_BYTES) and long.startswith(short)
-    for other in (prefix_hashes("bob", turn(0, 80)), prefix_hashes("ann", turn(1, 80))):
+    for other in (hashes("bob", turn(0, 80)), hashes("ann", turn(1, 80))):
         assert other[-HASH_BYTES:] != long[-HASH_BYTES:]
-    assert prefix_hashes("ann", turn(0, 80, cache_prompt=False)) == b""
+    assert hashes("ann", turn(0, 80, cache_prompt=False)) == b""
 
 
 async def test_a_cold_worker_leaves_the_next_turn_for_a_while(submit, workers):

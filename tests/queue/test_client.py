@@ -22,7 +22,7 @@ def worker(server):
 
 async def test_a_job_runs_and_is_described(queue, submit, worker):
     assert await queue.card((await queue.routes())["fake"]) == FAKE_CARD
-    [job_id] = await submit("ann", generation(700, prompt_tokens=200), note=b"\xff\0n")
+    [job_id] = await submit("ann", generation(700, prompt_tokens=200))
     worker.step(3)
     status = await queue.status("ann", job_id)
     assert (status.status, status.progress.processed, status.place) == ("running", 128, None)
@@ -32,7 +32,7 @@ async def test_a_job_runs_and_is_described(queue, submit, worker):
     assert tokens_of(entries) == hashed_tokens(generation(700, prompt_tokens=200))
     assert [entry.id for entry in (*entries[:6], entries[-1])] == ["0-1", "0-2", "0-3", "0-4", "1-1", "2-1", "700-2"]
     status = await queue.status("ann", job_id)
-    assert (status.status, status.worker, status.note, status.model) == ("finished", worker.name, b"\xff\0n", "fake")
+    assert (status.status, status.worker, status.model) == ("finished", worker.name, "fake")
     assert (status.final, status.completion_tokens) == (entries[-1].event, 700)
     snapshot = await queue.snapshot()
     assert [(ann.prompt_tokens, ann.completion_tokens) for ann in snapshot.tenants] == [(200, 700)]

@@ -12,13 +12,15 @@ import rq
 from rq.serializers import DefaultSerializer
 from rq.suspension import resume, suspend
 
-from bonsaiq.queue.job import FUNCTION, ForeignJob, GenerationJob, GenerationQueue
+from bonsaiq.queue.job import ForeignJob, GenerationJob, GenerationQueue
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import Idempotency, Tenant
 from tests.support.lockstep import LockstepWorker, generation, sweep
 from tests.support.redis_server import wait_until
 
 pytestmark = pytest.mark.anyio
+
+FUNCTION = "bonsaiq.generate"
 
 
 @pytest.fixture

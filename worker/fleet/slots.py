@@ -115,7 +115,7 @@ class Slots:
             return
         if assignment is None:
             return
-        self._stepper.start(job.job_id, job.tenant, assignment.generation, assignment.history)
+        self._stepper.start(job.job_id, job.tenant, assignment.job, assignment.history)
         self.held[job.job_id] = job
         self._metrics.queue_time.observe(assignment.waited_s)
         if assignment.history:

@@ -22,7 +22,7 @@ from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
 from bonsaiq.queue.connection import connect, probe_redis, redact, wait_for_redis
-from bonsaiq.queue.member import bury, worker_of_process
+from bonsaiq.queue.member import remove_dead_worker, worker_of_process
 from bonsaiq.worker.model.memory_plan import plan_memory
 
 app = typer.Typer(add_completion=False)
@@ -161,7 +161,7 @@ class _Service:
         )
         environment = {"BONSAIQ_REDIS_URL": self.url}  # a flag would show its password to every user
         self._api = Child("API", api_command, environment)
-        self._workers = [Child("worker", command, environment, self._bury) for command in worker_commands]
+        self._workers = [Child("worker", command, environment, self._free_jobs_of) for command in worker_commands]
         self._serving = False
 
     def start(self, host: str, port: int) -> None:
@@ -202,9 +202,9 @@ class _Service:
         except redis.RedisError:
             return False
 
-    def _bury(self, pid: int) -> None:
+    def _free_jobs_of(self, pid: int) -> None:
         with contextlib.suppress(redis.RedisError):  # then its lease lapses instead
-            bury(self._client, pid)
+            remove_dead_worker(self._client, pid)
 
 
 def _command(command: str, /, **options: str | float | Path | None) -> list[str]:

@@ -48,7 +48,7 @@ for _, job in ipairs(args.jobs) do
   call('HSET', key, 'status', 'queued', 'origin', queue.name, 'data', job.data, 'description', 'generate',
     'created_at', date, 'enqueued_at', date, 'timeout', -1, 'result_ttl', args.result_ttl_s,
     'failure_ttl', args.result_ttl_s, 'created', now, 'queued_at', now, 'need', job.need,
-    'prompt_tokens', job.prompt_tokens, 'note', args.note)
+    'prompt_tokens', job.prompt_tokens)
   if job.prefixes ~= '' then
     local warmest, blocks = warmest_worker(args.model, job.prefixes, job.need)
     call('HSET', key, 'prefixes', job.prefixes, 'warmest', warmest or '', 'warmest_blocks', blocks)

@@ -19,7 +19,7 @@ for _, id in ipairs(ids) do
       write_even_if_full()
       fail(job, 'canceled', 'The job was canceled.')
     end
-    local f = call('HMGET', job.key, 'created', 'started', 'note', 'progress', 'final')
+    local f = call('HMGET', job.key, 'created', 'started', 'progress', 'final')
     local model = load_record('models', job.queue.model)
     local status = job.ended or job.execution and 'running' or 'queued'
     jobs[#jobs + 1] = {
@@ -27,7 +27,7 @@ for _, id in ipairs(ids) do
       background = job.queue.background, worker = job.worker or nil, parked = job.parked and not job.ended,
       place = status == 'queued' and call('LPOS', job.queue.key, id) or nil,
       prompt_tokens = job.prompt_tokens, tokens = job.tokens, created = tonumber(f[1]) or now,
-      started = tonumber(f[2]), note = f[3] or '', progress = f[4] or nil, final = f[5] or nil,
+      started = tonumber(f[2]), progress = f[3] or nil, final = f[4] or nil,
     }
   end
 end
