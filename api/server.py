@@ -10,14 +10,13 @@ import signal
 import socket
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import uvicorn
 import uvloop
 
 from bonsaiq.api.access.config_file import Config, ConfigError, load_config
 from bonsaiq.api.app import create_app
+from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.service import Service
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.client import QueueClient
@@ -32,21 +31,7 @@ _KEEP_ALIVE_S = 75
 _SWITCH_INTERVAL_S = 0.0005
 
 
-@dataclass(frozen=True)
-class Settings:
-    redis_url: str
-    host: str
-    port: int
-    config: Path | None
-    no_auth: bool
-    result_ttl_s: int
-    drain_s: float
-    suffix_reuse: bool
-    keep_alive_s: int
-    announce: bool = True
-
-
-def run(settings: Settings) -> None:
+def run(settings: ApiConfig) -> None:
     """Serves until SIGTERM or SIGINT."""
     config = load_config(settings.config) if settings.config else Config()
     with _listen(settings, is_guarded=bool(config.keys) or settings.no_auth) as listener:
@@ -55,7 +40,7 @@ def run(settings: Settings) -> None:
         uvloop.run(_serve(settings, config, listener))
 
 
-def _listen(settings: Settings, *, is_guarded: bool) -> socket.socket:
+def _listen(settings: ApiConfig, *, is_guarded: bool) -> socket.socket:
     try:
         choices = socket.getaddrinfo(
             settings.host or None, settings.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -79,11 +64,11 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _serve(settings: Settings, config: Config, listener: socket.socket) -> None:
+async def _serve(settings: ApiConfig, config: Config, listener: socket.socket) -> None:
     async with QueueClient(settings.redis_url) as queue:
         service = Service(queue, config, settings.result_ttl_s, settings.suffix_reuse, settings.keep_alive_s)
         server = _Server(service, settings)
-        if settings.announce:
+        if not settings.unannounced:
             host, port = listener.getsockname()[:2]
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # What imports made never dies, and scanning it would pause every stream.
@@ -109,7 +94,7 @@ async def _await_redis(url: str, serving: asyncio.Task[None]) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, settings: Settings) -> None:
+    def __init__(self, service: Service, settings: ApiConfig) -> None:
         # No access log: a query string may hold a key or a user's name.
         config = uvicorn.Config(
             create_app(service),
@@ -131,7 +116,7 @@ class _Server(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self.stop, self._settings.drain_s)
+        loop.add_signal_handler(signal.SIGTERM, self.stop, self._settings.drain_timeout_s)
         loop.add_signal_handler(signal.SIGINT, self.stop, 0)
         loop.add_signal_handler(signal.SIGHUP, self._reload)
         yield

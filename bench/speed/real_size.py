@@ -12,8 +12,8 @@ from bench.servers import Server, bonsaiq_server
 from bench.speed.contenders import THREADS, Lengths, Settings, interleave, our_server, through_http
 from bench.speed.rates import EIGHTH_LENGTHS
 from bench.speed.results import Check, Result
-from bonsaiq.cli.commands.worker import DEFAULT_PARKING_PLACES
 from bonsaiq.models.load import load_model
+from bonsaiq.worker.config import Sizing
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 from bonsaiq.worker.model.memory_plan import plan_memory
 
@@ -83,6 +83,6 @@ def worker_peak_bytes(server: Server) -> int:
 def fullest_worker_bytes(fresh: Server, path: Path) -> int:
     """A worker that has run no job, plus what becomes resident only when used: all its KV pages, recurrent states,
     checkpoints and scratch, with default flags. Really filling them would take an hour."""
-    sizes = {"slots": SLOTS, "parking_places": DEFAULT_PARKING_PLACES, "ctx_size": CTX_SIZE}
+    sizes = {"slots": SLOTS, "parking_places": Sizing.parking_places, "ctx_size": CTX_SIZE}
     plan = plan_memory(load_model(str(path)), **sizes, threads=THREADS, kv_type="q8", max_draft_rows=MAX_DRAFT_ROWS)
     return int(worker_process(fresh).memory_info().rss) + plan.kv_bytes + plan.state_bytes + plan.sizes.scratch_bytes

@@ -6,14 +6,8 @@ import os
 import sys
 import traceback
 from datetime import UTC, datetime
-from typing import Annotated, Literal
 
-import typer
-
-Format = Literal["text", "json"]
-LogFormat = Annotated[
-    Format, typer.Option(envvar="BONSAIQ_LOG_FORMAT", case_sensitive=False, help="json writes one object a line.")
-]
+from bonsaiq.settings import LogFormat
 
 # What a call may give in `extra`.
 _FIELDS = ("job", "tenant")
@@ -22,7 +16,7 @@ _COLOURS = {logging.WARNING: 33, logging.ERROR: 31, logging.CRITICAL: 31}
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))} | {ord("\n"): "\n    "}
 
 
-def set_up_logging(log_format: Format) -> None:
+def set_up_logging(log_format: LogFormat) -> None:
     """Our own messages from INFO up, and libraries' from WARNING up."""
     handler = logging.StreamHandler()
     coloured = sys.stderr.isatty() and not os.environ.get("NO_COLOR")

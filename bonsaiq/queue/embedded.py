@@ -1,6 +1,5 @@
 """A private Redis for one machine: a Unix socket in a folder of its own, no TCP port and nothing on disk."""
 
-import shutil
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,11 +12,7 @@ def bundled_server() -> str:
     try:
         return str(get_binary_path())
     except (OSError, RuntimeError) as error:
-        raise BonsaiqError(f"no Redis server is installed; install Valkey or pass --redis-url ({error})") from None
-
-
-def find_server() -> str:
-    return shutil.which("valkey-server") or shutil.which("redis-server") or bundled_server()
+        raise BonsaiqError(f"the packaged Redis server cannot run here; pass --redis-url ({error})") from None
 
 
 def socket_url(folder: Path) -> str:
@@ -28,7 +23,7 @@ def log_file(folder: Path) -> Path:
     return folder / "redis.log"
 
 
-def server_command(binary: str, folder: Path) -> list[str]:
+def server_command(folder: Path) -> list[str]:
     settings = {
         "port": "0",
         "unixsocket": str(folder / "redis.sock"),
@@ -39,4 +34,4 @@ def server_command(binary: str, folder: Path) -> list[str]:
         "loglevel": "warning",
         "logfile": str(log_file(folder)),
     }
-    return [binary, *(word for name, value in settings.items() for word in (f"--{name}", value))]
+    return [bundled_server(), *(word for name, value in settings.items() for word in (f"--{name}", value))]

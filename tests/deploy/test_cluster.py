@@ -8,8 +8,9 @@ import subprocess
 
 import pytest
 
-from bonsaiq.cli.commands.worker import DEFAULT_PARKING_PLACES, draft_rows
 from bonsaiq.models.load import load_model
+from bonsaiq.worker.config import Sizing
+from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.deploy.tools import KUBERNETES, run, status_of
 from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts
@@ -204,10 +205,10 @@ def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp
     plan = plan_memory(
         load_model(str(path)),
         **{name: int(settings[f"BONSAIQ_{name.upper()}"]) for name in ("slots", "ctx_size", "checkpoints")},
-        parking_places=DEFAULT_PARKING_PLACES,
+        parking_places=Sizing.parking_places,
         threads=int(limits["cpu"]),
         kv_type="q8",
-        max_draft_rows=draft_rows("auto"),
+        max_draft_rows=MAX_DRAFT_ROWS,
     )
     # A little over, so that a small change in the plan does not keep the workers from starting.
     assert math.ceil(plan.total_bytes / 2**30 + 0.25) == int(limits["memory"].removesuffix("Gi"))

@@ -11,7 +11,8 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.connection import connect
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import run_script
-from bonsaiq.worker.fleet.rq_worker import SlotWorker, WorkerSettings
+from bonsaiq.worker.config import WorkerConfig
+from bonsaiq.worker.fleet.rq_worker import SlotWorker
 from bonsaiq.worker.stepper import Update
 from tests.support.redis_server import wait_until
 
@@ -120,17 +121,14 @@ class FakeWorker:
         card=FAKE_CARD,
         *,
         weights="1",
-        slots=2,
-        parking_places=3,
-        lease_s=15,
-        drain_timeout_s=20,
         metrics=None,
+        **settings,
     ):
         self.stepper = stepper or FakeStepper(lambda generation: hashed_reply(generation, weights))
         version = version_of(card, weights)
         self.fingerprint = version.fingerprint
-        settings = WorkerSettings(url, slots, parking_places, lease_s, drain_timeout_s)
-        self.worker = SlotWorker(settings, self.stepper, card, version, metrics)
+        config = WorkerConfig(redis_url=url, model=card.name, **settings)
+        self.worker = SlotWorker(config, self.stepper, card, version, metrics)
         self.name = self.worker.name
         self.thread = threading.Thread(target=self.worker.work, daemon=True)
         self.thread.start()

@@ -51,7 +51,7 @@ class RedisServer:
     def __init__(self, kind="valkey", options=(), durable=False):
         self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-test-"))
         self.url = embedded.socket_url(self.folder)
-        self._command = [*embedded.server_command(server_binary(kind), self.folder), *map(str, options)]
+        self._command = [server_binary(kind), *embedded.server_command(self.folder)[1:], *map(str, options)]
         if durable:
             self._command += ["--appendonly", "yes", "--appendfsync", "always"]
         self.client = connect(self.url)

@@ -11,7 +11,6 @@ import signal
 import socket
 import threading
 import time
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
@@ -26,6 +25,7 @@ from bonsaiq.queue.keys import default_queue_name
 from bonsaiq.queue.member import HandOver, Member
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.fleet.lease import LeaseKeeper, beat_s
 from bonsaiq.worker.fleet.slots import Slots
 from bonsaiq.worker.monitoring.metrics import State, WorkerMetrics
@@ -36,22 +36,13 @@ log = logging.getLogger(__name__)
 _RETRY_S = 0.1
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
-    redis_url: str
-    slots: int
-    parking_places: int
-    lease_s: float
-    drain_timeout_s: float
-
-
 class SlotWorker(BaseWorker):
     """RQ's own loop runs one job at a time, and its dequeue and its handlers are neither atomic nor fenced. So this
     loop replaces them with Lua scripts, which keep RQ's records as RQ would."""
 
     def __init__(
         self,
-        settings: WorkerSettings,
+        config: WorkerConfig,
         stepper: Stepper,
         card: ModelCard,
         version: ModelVersion,
@@ -61,7 +52,7 @@ class SlotWorker(BaseWorker):
         super().__init__(
             [default_queue_name(version.fingerprint)],
             name=f"{re.sub(r'[^A-Za-z0-9_-]', '-', host)}-{pid}-{secrets.token_hex(3)}",
-            connection=connect(settings.redis_url),
+            connection=connect(config.redis_url),
             queue_class=GenerationQueue,
             job_class=GenerationJob,
             serializer=MsgpackSerializer,
@@ -74,14 +65,14 @@ class SlotWorker(BaseWorker):
             model=version.fingerprint,
             host=host,
             pid=pid,
-            slots=settings.slots,
-            parking_places=settings.parking_places,
+            slots=config.slots,
+            parking_places=config.parking_places,
             context_limit=card.context_limit,
-            lease_s=settings.lease_s,
+            lease_s=config.lease_s,
         )
-        self._settings = settings
+        self._config = config
         self._metrics = metrics or WorkerMetrics()
-        self._metrics.slots.labels(version.name, version.fingerprint).set(settings.slots)
+        self._metrics.slots.labels(version.name, version.fingerprint).set(config.slots)
         self._member = Member(self.connection, info, version, card, self.serialize())
         self._slots = Slots(stepper, self._member, self._metrics)
         self._turns = 0
@@ -158,7 +149,7 @@ class SlotWorker(BaseWorker):
             return False
         else:
             with contextlib.suppress(queue.Empty):  # the timeout stands in for a bell that was lost
-                self._bell.get(timeout=beat_s(self._settings.lease_s))
+                self._bell.get(timeout=beat_s(self._config.lease_s))
         return True
 
     def _sit_out(self, error: redis.RedisError, hand_over: HandOver | None) -> bool:
@@ -180,7 +171,7 @@ class SlotWorker(BaseWorker):
         """SIGTERM drains. SIGINT, or a second signal, hands every job back after the step under way."""
         self._leave_now = signum == signal.SIGINT or self._drain_ends_at is not None
         if self._drain_ends_at is None:
-            self._drain_ends_at = time.monotonic() + self._settings.drain_timeout_s
+            self._drain_ends_at = time.monotonic() + self._config.drain_timeout_s
         self._bell.put(None)
 
     def subscribe(self) -> None:

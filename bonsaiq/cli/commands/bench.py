@@ -1,7 +1,6 @@
 """bonsaiq bench"""
 
 import json
-import math
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,9 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from bonsaiq.cli.commands.worker import KvType, Model, Threads
+from bonsaiq.cli.settings import with_flags
 from bonsaiq.diagnostics.benchmark import Rate, Report, run_benchmark
 from bonsaiq.models.load import load_model
+from bonsaiq.settings import Flag
+from bonsaiq.worker.config import KvTypeFlag, ModelFlag, ThreadsFlag
 
 _STAGE_HEADINGS = {"delta_net": "DeltaNet"}
 
@@ -20,24 +21,17 @@ app = typer.Typer(add_completion=False)
 
 
 @app.command()
+@with_flags
 def bench(
-    model: Model,
-    threads: Threads = None,
-    kv_type: KvType = "q8",
-    streams: Annotated[
-        int, typer.Option(envvar="BONSAIQ_STREAMS", min=1, max=256, help="Sequences in a batched step.")
-    ] = 4,
-    depth: Annotated[
-        int, typer.Option(envvar="BONSAIQ_DEPTH", min=0, max=2**24, help="Tokens already in each context.")
-    ] = 0,
-    seconds: Annotated[
-        float, typer.Option(envvar="BONSAIQ_SECONDS", min=0, max=3600, help="How long each workload repeats.")
-    ] = 3,
+    model: ModelFlag,
+    threads: ThreadsFlag = None,
+    kv_type: KvTypeFlag = "q8",
+    streams: Annotated[int, Flag("Sequences in a batched step.", min=1, max=256)] = 4,
+    depth: Annotated[int, Flag("Tokens already in each context.", min=0, max=2**24)] = 0,
+    seconds: Annotated[float, Flag("How long each workload repeats.", min=0, max=3600)] = 3,
     as_json: Annotated[bool, typer.Option("--json", envvar="BONSAIQ_JSON", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure a model's prefill, decode and batched rates, each beside this machine's limit."""
-    if math.isnan(seconds):
-        raise typer.BadParameter("nan is not a number", param_hint="--seconds")
     described = load_model(model)
     with Console(stderr=True).status("Planning", refresh_per_second=1, spinner="line") as status:
         report = run_benchmark(

@@ -7,51 +7,29 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from bonsaiq.cli.commands import worker as options
+from bonsaiq.cli.settings import with_flags
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
 from bonsaiq.native.gpu import open_gpu
+from bonsaiq.worker.config import MODEL_FORMS, MtpFlag, Sizing
 from bonsaiq.worker.model.memory_plan import PROCESS_BYTES, MemoryPlan, plan_memory
 
 app = typer.Typer(add_completion=False)
 
 
 @app.command()
+@with_flags
 def inspect(
-    model: Annotated[
-        str,
-        typer.Argument(
-            envvar="BONSAIQ_MODEL", help="A .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT."
-        ),
-    ],
-    mtp: options.Mtp = None,
-    slots: options.Slots = options.DEFAULT_SLOTS,
-    parking_places: options.ParkingPlaces = options.DEFAULT_PARKING_PLACES,
-    ctx_size: options.CtxSize = None,
-    threads: options.Threads = None,
-    kv_type: options.KvType = "q8",
-    device: options.Device = "cpu",
-    checkpoints: options.Checkpoints = None,
-    draft: options.Draft = "auto",
+    model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help=MODEL_FORMS)], sizing: Sizing, mtp: MtpFlag = None
 ) -> None:
     """Show a model, and the memory that a worker with these flags would plan. No weights are loaded."""
     described = load_model(model, mtp=mtp)
-    plan = plan_memory(
-        described,
-        slots=slots,
-        parking_places=parking_places,
-        ctx_size=ctx_size,
-        threads=threads,
-        kv_type=kv_type,
-        device=device,
-        checkpoints=checkpoints,
-        max_draft_rows=options.draft_rows(draft),
-    )
+    plan = plan_memory(described, **sizing.plan_options)
     # Names come from the model's file, so they are never read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(_model_table(described), "", _plan_table(plan), "")
-    if device == "cuda":
+    if sizing.device == "cuda":
         console.print(f"The memory is that of {open_gpu().name}.")
     else:
         console.print(f"{plan.threads} threads; this CPU runs {', '.join(instruction_sets())}.")

@@ -7,22 +7,25 @@ import shlex
 import signal
 import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import redis
 import typer
 
-from bonsaiq.cli.commands import api, worker
-from bonsaiq.cli.logs import LogFormat, set_up_logging
-from bonsaiq.cli.service import DEFAULT_DRAIN_TIMEOUT_S, REDIS_URL_HELP, DrainTimeout
+from bonsaiq.api.config import ApiConfig
+from bonsaiq.cli.commands.worker import describe
+from bonsaiq.cli.logs import set_up_logging
+from bonsaiq.cli.settings import command_line, with_flags
 from bonsaiq.cli.supervisor import Child, StartFailed, Stopped, Supervisor
-from bonsaiq.models.description import Model
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
 from bonsaiq.queue.connection import connect, probe_redis, redact, wait_for_redis
 from bonsaiq.queue.member import remove_dead_worker, worker_of_process
+from bonsaiq.settings import REDIS_URLS, Flag
+from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.model.memory_plan import plan_memory
 
 app = typer.Typer(add_completion=False)
@@ -40,128 +43,60 @@ _EXAMPLE = {
 
 
 @app.command()
+@with_flags
 def serve(
-    model: worker.Model,
-    workers: Annotated[
-        int, typer.Option(envvar="BONSAIQ_WORKERS", min=1, max=256, help="Workers, which share cores and memory.")
-    ] = 1,
-    redis_url: Annotated[
-        str | None,
-        typer.Option(envvar="BONSAIQ_REDIS_URL", metavar="URL", help=f"{REDIS_URL_HELP}. Default: a private server."),
-    ] = None,
-    host: api.Host = api.DEFAULT_HOST,
-    port: api.Port = api.DEFAULT_PORT,
-    config: api.ConfigFile = None,
-    no_auth: api.NoAuth = False,
-    result_ttl: api.ResultTtl = api.DEFAULT_RESULT_TTL,
-    suffix_reuse: api.SuffixReuse = False,
-    keep_alive: api.KeepAlive = api.DEFAULT_KEEP_ALIVE,
-    mtp: worker.Mtp = None,
-    chat_template: worker.ChatTemplate = None,
-    name: worker.Name = None,
-    slots: worker.Slots = worker.DEFAULT_SLOTS,
-    parking_places: worker.ParkingPlaces = worker.DEFAULT_PARKING_PLACES,
-    ctx_size: worker.CtxSize = None,
-    threads: worker.Threads = None,
-    kv_type: worker.KvType = "q8",
-    device: worker.Device = "cpu",
-    checkpoints: worker.Checkpoints = None,
-    draft: worker.Draft = "auto",
-    lease: worker.Lease = worker.DEFAULT_LEASE_S,
-    drain_timeout: DrainTimeout = DEFAULT_DRAIN_TIMEOUT_S,
-    metrics_port: worker.MetricsPort = None,
-    metrics_host: worker.MetricsHost = "127.0.0.1",
-    log_format: LogFormat = "text",
+    worker: WorkerConfig,
+    api: ApiConfig,
+    redis_url: Annotated[str, Flag(f"{REDIS_URLS}. Default: a private server.", metavar="URL")] = "",
+    workers: Annotated[int, Flag("Workers, which share cores and memory.", min=1, max=256)] = 1,
 ) -> None:
     """Run Redis, a worker and the API on this machine, and restart any that dies."""
-    set_up_logging(log_format)
-    # What can be refused is refused before gigabytes are fetched.
-    port = _free_port(host, port)
-    if config:
-        from bonsaiq.api.access.config_file import load_config  # slow to import
-
-        load_config(config)
-    if redis_url:
-        probe_redis(redis_url)
-    if device == "cuda":
-        open_gpu()
-    sizing: dict[str, Any] = {
-        "slots": slots,
-        "parking_places": parking_places,
-        "ctx_size": ctx_size,
-        "threads": threads,
-        "kv_type": kv_type,
-        "device": device,
-        "checkpoints": checkpoints,
-    }
-    if workers > 1:
-        _check_model(worker.describe(model, mtp, chat_template), sizing, draft, workers)
-
-    api_command = _command(
-        "api",
-        host=host,
-        port=port,
-        config=config,
-        no_auth=no_auth,
-        result_ttl=result_ttl,
-        suffix_reuse=suffix_reuse,
-        keep_alive=keep_alive,
-        drain_timeout=drain_timeout,
-        log_format=log_format,
-        unannounced=True,
-    )
-    worker_commands = [
-        _command(
-            "worker",
-            model=model,
-            mtp=mtp,
-            chat_template=chat_template,
-            name=name,
-            **sizing,
-            draft=draft,
-            lease=lease,
-            drain_timeout=drain_timeout,
-            metrics_port=metrics_port and metrics_port + index,
-            metrics_host=metrics_host,
-            log_format=log_format,
-            one_of=workers,
-        )
-        for index in range(workers)
-    ]
+    set_up_logging(api.log_format)
+    api = replace(api, port=_free_port(api.host, api.port), unannounced=True)
+    worker = replace(worker, one_of=workers)
+    _refuse_early(worker, api)
     if redis_url:
         wait_for_redis(redis_url)
     with Supervisor() as supervisor:
-        service = _Service(supervisor, redis_url, api_command, worker_commands)
+        service = _Service(supervisor, worker, api)
         try:
-            service.start(host, port)
-            print(_welcome(host, port, service.url, has_keys=config is not None), flush=True)
+            service.start(api.host, api.port)
+            print(_welcome(api.host, api.port, service.url, has_keys=api.config is not None), flush=True)
             supervisor.keep_running()
         except Stopped as stopped:
-            service.stop(drain_timeout if stopped.signum == signal.SIGTERM else 0)
+            service.stop(api.drain_timeout_s if stopped.signum == signal.SIGTERM else 0)
         except StartFailed as failed:
             raise service.explain(failed.child) from None
 
 
-def _check_model(model: Model, sizing: dict[str, Any], draft: str, workers: int) -> None:
-    """Or each worker would fetch it and report its faults. One worker alone does that seconds sooner by itself."""
-    # Asking a card for its free memory takes some for good, so there the workers alone plan.
-    if sizing["device"] == "cpu":
-        plan_memory(model, **sizing, max_draft_rows=worker.draft_rows(draft), share=1 / workers).require_fit()
+def _refuse_early(worker: WorkerConfig, api: ApiConfig) -> None:
+    """What can be refused is refused before gigabytes are fetched."""
+    if api.config:
+        from bonsaiq.api.access.config_file import load_config  # slow to import
+
+        load_config(api.config)
+    if api.redis_url:
+        probe_redis(api.redis_url)
+    if worker.device == "cuda":
+        open_gpu()
+    # Or each worker would fetch the model and report its faults. One alone does that seconds sooner by itself.
+    if worker.one_of > 1:
+        model = describe(worker)
+        # Asking a card for its free memory takes some for good, so there the workers alone plan.
+        if worker.device == "cpu":
+            plan_memory(model, **worker.plan_options).require_fit()
 
 
 class _Service:
-    def __init__(
-        self, supervisor: Supervisor, url: str | None, api_command: list[str], worker_commands: list[list[str]]
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, worker: WorkerConfig, api: ApiConfig) -> None:
         self._supervisor = supervisor
-        self.url = url or embedded.socket_url(supervisor.folder)
+        self.url = api.redis_url or embedded.socket_url(supervisor.folder)
         self._client = connect(self.url)
-        self._redis = (
-            None if url else Child("Redis server", embedded.server_command(embedded.find_server(), supervisor.folder))
-        )
-        environment = {"BONSAIQ_REDIS_URL": self.url}  # a flag would show its password to every user
-        self._api = Child("API", api_command, environment)
-        self._workers = [Child("worker", command, environment, self._free_jobs_of) for command in worker_commands]
+        self._redis = None if api.redis_url else Child("Redis server", embedded.server_command(supervisor.folder))
+        self._api = Child("API", *command_line("api", replace(api, redis_url=self.url)))
+        ports = [worker.metrics_port and worker.metrics_port + index for index in range(worker.one_of)]
+        configs = [replace(worker, redis_url=self.url, metrics_port=port) for port in ports]
+        self._workers = [Child("worker", *command_line("worker", config), self._free_jobs_of) for config in configs]
         self._serving = False
 
     def start(self, host: str, port: int) -> None:
@@ -205,15 +140,6 @@ class _Service:
     def _free_jobs_of(self, pid: int) -> None:
         with contextlib.suppress(redis.RedisError):  # then its lease lapses instead
             remove_dead_worker(self._client, pid)
-
-
-def _command(command: str, /, **options: str | float | Path | None) -> list[str]:
-    words = [sys.executable, "-P", "-m", "bonsaiq.cli", command]
-    for option, value in options.items():
-        flag = f"--{option.replace('_', '-')}"
-        if value is not None and value is not False:
-            words += [flag] if value is True else [flag, str(value)]
-    return words
 
 
 def _free_port(host: str, port: int) -> int:

@@ -7,8 +7,9 @@ import subprocess
 
 import pytest
 
+from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.http.errors import api_error
-from bonsaiq.api.server import Settings, run
+from bonsaiq.api.server import run
 from bonsaiq.protocol.errors import BonsaiqError
 from tests.api.harness import ANSWER, ENDLESS, Api, api_command, named_events, scripted_worker
 from tests.support.redis_server import RedisServer, wait_until
@@ -97,7 +98,7 @@ def test_a_wrong_redis_password_is_one_line():
 
 
 def settings(host="127.0.0.1", port=0, config=None, no_auth=False):
-    return Settings("unix:///nonexistent", host, port, config, no_auth, 60, 0, False, 0)
+    return ApiConfig(redis_url="unix:///nonexistent", host=host, port=port, config=config, no_auth=no_auth)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", ""])

@@ -1,0 +1,25 @@
+"""The API's settings. `serve` imports them too, so this module stays quick to import."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from bonsaiq.settings import Flag, ServiceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiConfig(ServiceConfig):
+    host: Annotated[str, Flag("Any address but loopback needs keys or --no-auth.")] = "127.0.0.1"
+    port: Annotated[int, Flag("0 takes a free port.", min=0, max=65535)] = 8080
+    config: Annotated[Path | None, Flag("A TOML file of keys, tenants and presets. SIGHUP reloads it.")] = None
+    no_auth: Annotated[bool, Flag("Listen beyond loopback even without keys.")] = False
+    result_ttl_s: Annotated[int, Flag("Seconds that a reply is kept.", min=1, max=365 * 24 * 3600)] = 3600
+    suffix_reuse: Annotated[
+        bool,
+        Flag("Unless a request says otherwise, reuse cached text that follows an edit. Replies are then approximate."),
+    ] = False
+    keep_alive_s: Annotated[
+        int, Flag("Seconds of silence before a stream gets a keep-alive; 0 for none.", min=0, max=86400)
+    ] = 15
+    # For `serve`, which gives the address itself once the model has loaded. Until then the start may still fail.
+    unannounced: Annotated[bool, Flag(hidden=True)] = False

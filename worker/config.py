@@ -1,0 +1,77 @@
+"""A worker's settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from bonsaiq.native.engine import Device, KvType
+from bonsaiq.settings import Flag, ServiceConfig
+from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
+
+MODEL_FORMS = "A .gguf file, a Hugging Face folder, or owner/repo, to which @REVISION and :QUANT may be added."
+
+# `inspect` and `bench` take these too.
+ModelFlag = Annotated[str, Flag(MODEL_FORMS)]
+MtpFlag = Annotated[str | None, Flag("A GGUF file with an MTP head, or owner/repo:QUANT.", metavar="MODEL")]
+ThreadsFlag = Annotated[int | None, Flag("Threads of a worker. Default: its share of the cores.", min=1)]
+KvTypeFlag = Annotated[KvType, Flag("How the KV cache is stored.")]
+
+
+def _check_name(name: str) -> None:
+    if not (name.strip() and name.isprintable() and len(name) <= 200):
+        raise ValueError("a name is 1 to 200 printable characters")
+
+
+def _check_draft(draft: str) -> None:
+    if draft not in ("auto", *map(str, range(MAX_DRAFT_ROWS + 1))):
+        raise ValueError(f"give auto, or a number from 0 to {MAX_DRAFT_ROWS}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """The settings from which a worker's memory is planned."""
+
+    slots: Annotated[int, Flag("Jobs that run at once on a worker.", min=1, max=256)] = 2
+    parking_places: Annotated[int, Flag("Pre-empted jobs that a worker keeps. 0 never pre-empts.", min=0, max=256)] = 3
+    ctx_size: Annotated[int | None, Flag("Tokens per request. Default: the most that fit, up to 32,768.", min=1)] = None
+    threads: ThreadsFlag = None
+    kv_type: KvTypeFlag = "q8"
+    device: Annotated[Device, Flag("Where the model runs. cuda is experimental: not yet run on a GPU.")] = "cpu"
+    checkpoints: Annotated[
+        int | None,
+        Flag("Recurrent states that the prefix cache keeps. Default: by the memory at hand.", min=0, max=65536),
+    ] = None
+    draft: Annotated[
+        str,
+        Flag(
+            "Tokens guessed ahead in a step. It changes speed, never a reply.",
+            metavar=f"auto|0..{MAX_DRAFT_ROWS}",
+            check=_check_draft,
+        ),
+    ] = "auto"
+    # How many workers share the machine's cores and memory.
+    one_of: Annotated[int, Flag(min=1, hidden=True)] = 1
+
+    @property
+    def plan_options(self) -> dict[str, Any]:
+        """The keyword arguments of `plan_memory` and `load`."""
+        same = ("slots", "parking_places", "ctx_size", "threads", "kv_type", "device", "checkpoints")
+        rows = MAX_DRAFT_ROWS if self.draft == "auto" else int(self.draft)
+        return {name: getattr(self, name) for name in same} | {"max_draft_rows": rows, "share": 1 / self.one_of}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Source:
+    model: ModelFlag
+    mtp: MtpFlag = None
+    chat_template: Annotated[Path | None, Flag("A Jinja file to use instead of the model's template.")] = None
+    name: Annotated[str | None, Flag("What clients call the model. Default: its own name.", check=_check_name)] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerConfig(ServiceConfig, Sizing, _Source):
+    lease_s: Annotated[float, Flag("Seconds until a dead or stuck worker's jobs go to another.", min=0.5, max=3600)] = (
+        15
+    )
+    metrics_port: Annotated[int | None, Flag("Serve a worker's metrics and probes here.", min=1, max=65535)] = None
+    metrics_host: Annotated[str, Flag("The address for --metrics-port.")] = "127.0.0.1"
