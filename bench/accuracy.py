@@ -44,12 +44,13 @@ def write_float_model(name: str, path: Path) -> Path:
     if name != "outliers":
         return write_gguf(path, *smollm_parts(model, "BF16"))
 
-    a = replace(model.architecture, name="qwen2")
+    a = replace(model.architecture, family="qwen2")
     metadata, tensors = smollm_parts(replace(model, architecture=a), "BF16")
-    for layer in range(len(a.recurrent_layers)):
-        biases = {part: np.zeros((a.heads if part == "q" else a.kv_heads, a.head_size)) for part in "qkv"}
+    for layer, attention in enumerate(a.attentions):
+        heads = {"q": attention.heads, "k": attention.kv_heads, "v": attention.kv_heads}
+        biases = {part: np.zeros((count, attention.head_size)) for part, count in heads.items()}
         # On the pair that RoPE turns least, where the model still works with them.
-        biases["k"][:, [a.head_size // 2 - 1, -1]] = OUTLIER_SIZE, -OUTLIER_SIZE
+        biases["k"][:, [attention.head_size // 2 - 1, -1]] = OUTLIER_SIZE, -OUTLIER_SIZE
         tensors |= {f"blk.{layer}.attn_{part}.bias": plain_tensor(b.ravel(), "F32") for part, b in biases.items()}
     return write_gguf(path, metadata, tensors)
 

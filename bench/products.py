@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.layout import tensor_shapes
+from bonsaiq.models.roles import tensor_shapes
 from bonsaiq.native.engine import Capacity, Engine, Span, TensorLayout, instruction_sets
 from bonsaiq.worker.model.geometry import engine_geometry
 from tests.support.random_models import llama

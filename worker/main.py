@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from bonsaiq.models.description import Model
-from bonsaiq.models.digest import weights_digest
+from bonsaiq.models.identity import format1_weights, model_digest
 from bonsaiq.native.engine import NUMERICS_VERSION
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.card import ModelCard
@@ -44,9 +44,12 @@ def _load(config: WorkerConfig, described: Model) -> tuple[LoadedModel, ModelCar
     """Nothing that it returns keeps the model's files open."""
     loaded = load(described, **config.plan_options)
     card = loaded.card.model_copy(update={"name": config.name or loaded.card.name})
-    # A folder's config.json is not among its weight files, yet it changes replies.
-    weights = f"{weights_digest(described)} {described.architecture!r}"
     version = ModelVersion.of(
-        card, weights=weights, kv_type=config.kv_type, device=config.device, numerics=NUMERICS_VERSION
+        card,
+        weights=model_digest(described),
+        kv_type=config.kv_type,
+        device=config.device,
+        numerics=NUMERICS_VERSION,
+        format1_weights=format1_weights(described),
     )
     return loaded, card, version

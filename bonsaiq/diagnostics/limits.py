@@ -71,7 +71,7 @@ def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
     """Counts weights, keys, values and recurrent states. Writes, norms and the DeltaNet rule count as free."""
     model = without_draft_head(model)
     a = model.architecture
-    last_layer = len(a.recurrent_layers) - 1
+    last_layer = len(a.layers) - 1
     head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
     for_logit_rows = {head, *(f"blk.{last_layer}.{name}.weight" for name in _AFTER_THE_MIXER)}
 
@@ -86,5 +86,5 @@ def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
     read_bytes += shape.sequences * (sizes.state_bytes + shape.depth * sizes.page_bytes // PAGE_TOKENS)
     # A query meets each key and each value up to its own position.
     pairs = shape.sequences * (shape.tokens * shape.depth + shape.tokens * (shape.tokens + 1) // 2)
-    multiply_adds += 2 * pairs * a.recurrent_layers.count(False) * a.heads * a.head_size
+    multiply_adds += 2 * pairs * sum(attention.heads * attention.head_size for attention in a.attentions)
     return StepCost(shape.rows, read_bytes, multiply_adds)

@@ -1,13 +1,14 @@
 """A model as the engine wants it, whichever kind of file it came from."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsaiq.models.architecture import Architecture
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 
@@ -61,74 +62,6 @@ class Tensor:
 
 
 @dataclass(frozen=True)
-class DeltaNet:
-    key_heads: int
-    value_heads: int
-    head_size: int
-    conv_kernel: int
-    # Value head j reads key head j // (value_heads / key_heads), as in a checkpoint. In GGUF it is j % key_heads.
-    grouped_heads: bool = False
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """Frequencies are divided by `factor`: all of them, unless there is an original context.
-
-    With one, as in Llama 3, only those that turn fewer than `low_freq_factor` times in it are. From `high_freq_factor`
-    turns on none is, and between the two they blend.
-    """
-
-    factor: float
-    low_freq_factor: float = 0.0
-    high_freq_factor: float = 0.0
-    original_context: int = 0
-
-
-@dataclass(frozen=True)
-class Yarn:
-    """Pair i has the frequency f * (1 - r + r / factor), where r = clamp((i - ramp_start) / (ramp_end - ramp_start)).
-
-    The turned values of queries and keys are then multiplied by `magnitude`.
-    """
-
-    factor: float
-    ramp_start: int
-    ramp_end: int
-    magnitude: float
-
-
-@dataclass(frozen=True)
-class Architecture:
-    name: str
-    width: int
-    ffn_width: int
-    vocab_size: int
-    # One entry per trunk layer: True for DeltaNet, False for attention.
-    recurrent_layers: tuple[bool, ...]
-    heads: int
-    kv_heads: int
-    head_size: int
-    norm_epsilon: float
-    rope_dimensions: int
-    rope_base: float
-    # True turns (x[2i], x[2i + 1]), as llama GGUF files need; False turns (x[i], x[i + rope_dimensions / 2]).
-    rope_adjacent: bool
-    # Each query head is followed by a gate of its size.
-    gated_attention: bool
-    # Query and key heads are normalised before they are turned.
-    qk_norm: bool
-    delta_net: DeltaNet | None
-    # Queries, keys and values have biases.
-    attention_bias: bool = False
-    rope_scaling: RopeScaling | None = None
-    yarn: Yarn | None = None
-    # Added to the stored weights of every norm but ssm_norm.
-    norm_offset: float = 0.0
-    # An MTP head follows the trunk, as one more layer. The repr names what a reply depends on, which this is not.
-    draft_head: bool = field(default=False, repr=False)
-
-
-@dataclass(frozen=True)
 class Hadamard:
     block_size: int
     # By input width. An identity sign mode gives vectors of ones.
@@ -146,7 +79,7 @@ class Model:
     """A checked model: every tensor that the architecture needs is present, with the right shape."""
 
     architecture: Architecture
-    # By GGUF name, with the norm before the feed-forward always called "ffn_norm". A tied head has no "output.weight".
+    # By the names of `roles.py`. A tied head has no "output.weight".
     tensors: Mapping[str, Tensor]
     hadamard: Hadamard | None
     card: ModelCard

@@ -10,10 +10,10 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from bonsaiq.models import folder_model
 from bonsaiq.models.fields import shown
-from bonsaiq.models.gguf_parts import part_names, whole_name
-from bonsaiq.models.mtp import has_head
+from bonsaiq.models.gguf.mtp import has_head
+from bonsaiq.models.gguf.parts import part_names, whole_name
+from bonsaiq.models.safetensors import folder as folder_model
 from bonsaiq.protocol.errors import ModelError
 
 log = logging.getLogger(__name__)

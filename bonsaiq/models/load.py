@@ -7,10 +7,10 @@ from pathlib import Path
 
 from bonsaiq.models.description import Model
 from bonsaiq.models.files import read_text, reading
-from bonsaiq.models.folder_model import load_folder
-from bonsaiq.models.gguf_model import load_gguf
-from bonsaiq.models.gguf_parts import whole_name
-from bonsaiq.models.mtp import with_side_head
+from bonsaiq.models.gguf.model import load_gguf
+from bonsaiq.models.gguf.mtp import with_side_head
+from bonsaiq.models.gguf.parts import whole_name
+from bonsaiq.models.safetensors.folder import load_folder
 from bonsaiq.protocol.errors import ModelError
 
 

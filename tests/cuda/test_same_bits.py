@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import pytest
 
-from bonsaiq.models.description import DeltaNet
+from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.native.engine import Cells, Span
 from tests.support.engines import all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES

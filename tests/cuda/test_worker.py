@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from bonsaiq.models.description import DeltaNet
+from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.models.load import load_model
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import NativeError, live_handles

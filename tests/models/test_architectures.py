@@ -1,6 +1,6 @@
 """Each architecture against transformers and llama.cpp, on the checkpoints of record_checkpoints.py."""
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 import numpy as np
 import pytest
@@ -46,19 +46,26 @@ def test_the_engine(name):
     assert errors(engine_logits, name, "transformers").mean() < 0.03
 
 
+def changed(value, change):
+    """With the fields in `change` replaced, at whatever depth they are."""
+    if is_dataclass(value):
+        return replace(value, **{name: change.get(name, changed(item, change)) for name, item in vars(value).items()})
+    return tuple(changed(item, change) for item in value) if isinstance(value, tuple) else value
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("llama2", {"rope_scaling": None}),
-        ("llama3", {"rope_scaling": None}),
-        ("qwen3", {"yarn": None}),
-        ("qwen35", {"rope_dimensions": 32}),
-        ("qwen35", {"norm_offset": 0.0}),
+        ("llama2", {"scaling": None}),
+        ("llama3", {"scaling": None}),
+        ("qwen3", {"scaling": None}),
+        ("qwen35", {"dimensions": 32}),
+        ("qwen35", {"offset": 0.0}),
     ],
 )
 def test_the_recordings_would_show_a_dropped_setting(name, change):
     def without(model, tokens):
-        return float_logits(replace(model, architecture=replace(model.architecture, **change)), tokens)
+        return float_logits(replace(model, architecture=changed(model.architecture, change)), tokens)
 
     assert errors(without, name, "transformers").mean() > 0.06
 

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from bonsaiq.models.gguf_file import read_gguf
+from bonsaiq.models.gguf.file import read_gguf
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import ModelError
 from tests.support import random_models

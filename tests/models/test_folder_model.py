@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.folder_config import checkpoint_name
+from bonsaiq.models.families import FAMILIES
 from bonsaiq.models.load import load_model
 from tests.support import random_models
 from tests.support.paths import SMOLLM
@@ -49,7 +49,8 @@ def test_tensors_equal_what_the_safetensors_library_wrote(folder):
     model = load_model(f"{folder}/")
     assert model.card.name == "tiny" and len(model.tensors) == len(written) - 1
     for name, tensor in model.tensors.items():
-        assert np.array_equal(dequantise(tensor), np.atleast_2d(written[checkpoint_name(model.architecture, name)]))
+        values = written[FAMILIES["llama"].checkpoint_name(model.architecture, name)]
+        assert np.array_equal(dequantise(tensor), np.atleast_2d(values))
 
 
 @pytest.mark.parametrize("dropped", [{}, {"lm_head.weight": None}, {"model.embed_tokens.weight": None}])
@@ -92,7 +93,7 @@ def test_a_bos_that_only_the_tokenizer_asks_for(folder):
 
 def test_rope_parameters_of_transformers_5(folder):
     edit(folder / "config.json", {"rope_theta": None, "rope_parameters": {"rope_type": "default", "rope_theta": 5e5}})
-    assert load_model(str(folder)).architecture.rope_base == 5e5
+    assert load_model(str(folder)).architecture.attentions[0].rope.base == 5e5
 
 
 def test_files_saved_on_windows_give_the_same_model(folder):

@@ -4,8 +4,9 @@ import gguf
 import numpy as np
 import pytest
 
-from bonsaiq.models.description import DeltaNet, TensorType
-from bonsaiq.models.gguf_file import TYPE_IDS
+from bonsaiq.models.architecture import DeltaNet
+from bonsaiq.models.description import TensorType
+from bonsaiq.models.gguf.file import TYPE_IDS
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import ModelError
 from tests.support import random_models

@@ -157,7 +157,7 @@ def test_the_token_opens_a_gated_repository(hub, refusal, monkeypatch):
     hub.gated["prism/bonsai"] = "test-token"
     assert "gated" in refusal("prism/bonsai")
     monkeypatch.setenv("HF_TOKEN", "test-token")
-    assert load_model("prism/bonsai").architecture.name == "qwen35"
+    assert load_model("prism/bonsai").architecture.family == "qwen35"
 
 
 def test_offline_mode(hub, refusal, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from bonsaiq.models.identity import model_digest
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import ModelError
 from tests.support import random_models
@@ -51,7 +52,7 @@ def test_a_side_file_brings_its_own_tables(tmp_path, trunk):
     assert model.tensors.items() > alone.tensors.items() and model.hadamard.rotated == alone.hadamard.rotated
     for name in ("embed_tokens", "shared_head_head", "shared_head_norm", "eh_proj"):
         assert str(model.tensors[f"blk.4.nextn.{name}.weight"].path) == side
-    assert model.architecture.draft_head and repr(model.architecture) == repr(alone.architecture)
+    assert model.architecture.draft_head and model_digest(model) == model_digest(alone)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsaiq.models.gguf_file import read_gguf
+from bonsaiq.models.gguf.file import read_gguf
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span
 from bonsaiq.worker.model.loading import load

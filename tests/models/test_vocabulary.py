@@ -6,8 +6,8 @@ import pytest
 import tokenizers
 
 from bonsaiq.models.fields import Fields
-from bonsaiq.models.gguf_file import read_gguf
-from bonsaiq.models.gguf_vocabulary import read_vocabulary
+from bonsaiq.models.gguf.file import read_gguf
+from bonsaiq.models.gguf.vocabulary import read_vocabulary
 from bonsaiq.models.load import load_model
 from bonsaiq.text.tokenizer import Tokenizer
 from tests.models.vocabularies import MIXED_TEXT, RECORDED_IDS, VOCABULARIES, write_model

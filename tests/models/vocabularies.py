@@ -4,7 +4,7 @@ from collections import Counter
 from functools import cache
 from itertools import pairwise
 
-from bonsaiq.models.gguf_vocabulary import FAMILIES
+from bonsaiq.models.gguf.vocabulary import FAMILIES
 from bonsaiq.text.tokenizer import BYTE_ALPHABET
 from tests.support import random_models
 from tests.support.gguf_writer import write_gguf

@@ -8,7 +8,7 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from bonsaiq.models.description import DeltaNet
+from bonsaiq.models.architecture import DeltaNet
 from tests.support import gguf_writer as writer
 from tests.support.paths import DATA
 from tests.support.random_models import gain, qwen35, random_for, random_values, sapling_text_metadata, stored_shapes

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
+from bonsaiq.models.architecture import Attention, DeltaNet, Rope
+
 # Name: type id, bytes per 128 weights. Q2_0_g128 is the first generation's reading of id 42.
 TERNARY = {"Q2_0": (42, 36), "Q2_0_g128": (42, 34), "PQ2_0": (142, 34), "PTQ1_0": (143, 28), "TQ2_0": (35, 33)}
 
@@ -109,24 +111,26 @@ def vocabulary_metadata(tokenizer, vocab_size, pre, filler=lambda token: (f"[PAD
 
 def architecture_metadata(a, context):
     """The keys for an Architecture. Every fourth layer of a qwen35 model has attention, unless it says otherwise."""
-    layers = len(a.recurrent_layers)
+    recurrent = [isinstance(layer.mixer, DeltaNet) for layer in a.layers]
+    # The keys must be there even if no layer has attention.
+    layers, attention = len(a.layers), (*a.attentions, Attention(4, 2, 32, Rope(16, 1e7)))[0]
     keys = {
-        "block_count": layers + a.draft_head,
+        "block_count": len(a.all_layers),
         "context_length": context,
         "embedding_length": a.width,
-        "feed_forward_length": a.ffn_width,
-        "attention.head_count": a.heads,
-        "attention.head_count_kv": a.kv_heads,
-        "attention.key_length": a.head_size,
-        "attention.value_length": a.head_size,
-        "attention.layer_norm_rms_epsilon": a.norm_epsilon,
-        "rope.dimension_count": a.rope_dimensions,
-        "rope.freq_base": a.rope_base,
+        "feed_forward_length": a.layers[0].ffn.width,
+        "attention.head_count": attention.heads,
+        "attention.head_count_kv": attention.kv_heads,
+        "attention.key_length": attention.head_size,
+        "attention.value_length": attention.head_size,
+        "attention.layer_norm_rms_epsilon": a.output_norm.epsilon,
+        "rope.dimension_count": attention.rope.dimensions,
+        "rope.freq_base": attention.rope.base,
     }
     if a.draft_head:
         keys["nextn_predict_layers"] = 1
-    if d := a.delta_net:
-        pairs = a.rope_dimensions // 2
+    if any(recurrent):
+        d, pairs = a.layers[recurrent.index(True)].mixer, attention.rope.dimensions // 2
         keys |= {
             "full_attention_interval": 4,
             "rope.dimension_sections": [(pairs + 2) // 3, (pairs + 1) // 3, pairs // 3, 0],
@@ -136,10 +140,10 @@ def architecture_metadata(a, context):
             "ssm.time_step_rank": d.value_heads,
             "ssm.inner_size": d.value_heads * d.head_size,
         }
-        if a.recurrent_layers != tuple(layer % 4 != 3 for layer in range(layers)):
-            keys["attention.recurrent_layers"] = list(a.recurrent_layers) + [False] * a.draft_head
-    return {"general.architecture": a.name, "general.quantization_version": 2} | {
-        f"{a.name}.{key}": value for key, value in keys.items()
+        if recurrent != [layer % 4 != 3 for layer in range(layers)]:
+            keys["attention.recurrent_layers"] = recurrent + [False] * bool(a.draft_head)
+    return {"general.architecture": a.family, "general.quantization_version": 2} | {
+        f"{a.family}.{key}": value for key, value in keys.items()
     }
 
 

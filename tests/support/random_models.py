@@ -2,16 +2,15 @@
 
 import json
 import zlib
-from dataclasses import replace
 
 import gguf
 import numpy as np
 
-from bonsaiq.models.description import Architecture, DeltaNet, TensorType
+from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, DenseFfn, LayerSpec, Norm, Rope
+from bonsaiq.models.description import TensorType
 from bonsaiq.models.families import FAMILIES
-from bonsaiq.models.folder_config import checkpoint_name
-from bonsaiq.models.gguf_file import TYPE_IDS, read_gguf
-from bonsaiq.models.layout import role, tensor_shapes
+from bonsaiq.models.gguf.file import TYPE_IDS, read_gguf
+from bonsaiq.models.roles import split_name, tensor_shapes
 from tests.support import gguf_writer as writer
 from tests.support.paths import DATA, SAPLING
 from tests.support.reference_model import dequantise_blocks
@@ -22,27 +21,18 @@ BOS, EOS = 748, 750
 _SCALE_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,), "Q1_0": (0,)}
 
 
-def llama(layers=2, **changes):
-    """An Architecture. `changes` are its fields; the vocabulary needs at least 757 tokens."""
-    head_size = changes.get("head_size", 32)
-    base = Architecture(
-        name="llama",
-        width=96,
-        ffn_width=160,
-        vocab_size=768,
-        recurrent_layers=(False,) * layers,
-        heads=4,
-        kv_heads=2,
-        head_size=head_size,
-        norm_epsilon=1e-5,
-        rope_dimensions=head_size,
-        rope_base=10000.0,
-        rope_adjacent=True,
-        gated_attention=False,
-        qk_norm=False,
-        delta_net=None,
-    )
-    return replace(base, **changes)
+def llama(
+    layers=2, *, name="llama", width=96, ffn_width=160, vocab_size=768, norm_epsilon=1e-5, draft_head=False,
+    heads=4, kv_heads=2, head_size=32, gated_attention=False, qk_norm=False, attention_bias=False, score_scale=None,
+    rope_dimensions=None, rope_base=1e4, rope_adjacent=True, delta_net=None, recurrent_layers=None,
+    residual_scale=1.0, **scales,
+):  # fmt: skip
+    """An Architecture whose layers are alike but for their mixers. The vocabulary needs at least 757 tokens."""
+    rope, norm = Rope(rope_dimensions or head_size, rope_base, rope_adjacent), Norm(norm_epsilon)
+    attention = Attention(heads, kv_heads, head_size, rope, gated_attention, qk_norm, attention_bias, score_scale)
+    specs = [LayerSpec(mixer, DenseFfn(ffn_width), norm, residual_scale) for mixer in (attention, delta_net)]
+    trunk = tuple(specs[recurrent] for recurrent in recurrent_layers or [False] * layers)
+    return Architecture(name, width, vocab_size, trunk, norm, draft_head=specs[0] if draft_head else None, **scales)
 
 
 def qwen35(layers=4, **changes):
@@ -92,9 +82,9 @@ def stored_shapes(architecture, tied=False):
     """By name in a GGUF file, rows first. An MTP head uses the trunk's tables."""
     left_out = {"rope_freqs.weight", "nextn.embed_tokens.weight", "nextn.shared_head_head.weight"}
     return {
-        FAMILIES[architecture.name].gguf_name(name): shape[::-1]
+        FAMILIES[architecture.family].gguf_name(name): shape[::-1]
         for name, shape in tensor_shapes(architecture).items()
-        if role(name) not in left_out and not (tied and name == "output.weight")
+        if split_name(name)[1] not in left_out and not (tied and name == "output.weight")
     }
 
 
@@ -134,7 +124,7 @@ def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, con
         if len(shape) == 1 or any(part in name for part in ("conv1d", "alpha", "beta")):
             tensors[name] = writer.plain_tensor(random_values(name, shape), "F32")
             continue
-        if name.startswith(f"blk.{len(architecture.recurrent_layers)}."):
+        if name.startswith(f"blk.{len(architecture.layers)}."):
             tensors[name] = writer.plain_tensor(random_values(name, shape), "Q8_0")
             continue
         rotated.append(name)
@@ -174,12 +164,12 @@ def write_safetensors(path, tensors, kind):
 
 def write_random_folder(folder, architecture, kind="BF16", *, tied=False, shards=1, context=2048):
     """The llama model that `write_random_gguf` writes, as Hugging Face stores it."""
-    a, tensors = architecture, {}
+    a, attention, tensors = architecture, architecture.attentions[0], {}
     for name, shape in stored_shapes(a, tied).items():
         values = _values(name, shape, tied)
         if name.endswith(("attn_q.weight", "attn_k.weight")):  # GGUF turns adjacent pairs, Hugging Face halves.
-            values = values.reshape(-1, a.head_size // 2, 2, a.width).swapaxes(1, 2).reshape(shape)
-        tensors[checkpoint_name(a, name)] = values
+            values = values.reshape(-1, attention.head_size // 2, 2, a.width).swapaxes(1, 2).reshape(shape)
+        tensors[FAMILIES[a.family].checkpoint_name(a, name)] = values
 
     folder.mkdir(parents=True, exist_ok=True)
     parts = [f"model-{part + 1:05}-of-{shards:05}.safetensors" for part in range(shards)]
@@ -192,13 +182,13 @@ def write_random_folder(folder, architecture, kind="BF16", *, tied=False, shards
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "hidden_size": a.width,
-            "intermediate_size": a.ffn_width,
-            "num_hidden_layers": len(a.recurrent_layers),
-            "num_attention_heads": a.heads,
-            "num_key_value_heads": a.kv_heads,
-            "head_dim": a.head_size,
-            "rms_norm_eps": a.norm_epsilon,
-            "rope_theta": a.rope_base,
+            "intermediate_size": a.layers[0].ffn.width,
+            "num_hidden_layers": len(a.layers),
+            "num_attention_heads": attention.heads,
+            "num_key_value_heads": attention.kv_heads,
+            "head_dim": attention.head_size,
+            "rms_norm_eps": a.output_norm.epsilon,
+            "rope_theta": attention.rope.base,
             "max_position_embeddings": context,
             "tie_word_embeddings": tied,
             "vocab_size": a.vocab_size,

@@ -3,7 +3,9 @@
 import gguf
 import numpy as np
 
+from bonsaiq.models.architecture import Attention, RopeScaling, Yarn
 from bonsaiq.models.description import TensorType
+from bonsaiq.models.roles import split_name
 
 # Matrices are widened this many rows at a time and not kept, so that the 27B's widths need little memory.
 _ROWS_AT_ONCE = 2048
@@ -57,17 +59,17 @@ def _silu(x):
 class ReferenceModel:
     def __init__(self, model):
         self.architecture, self.tensors, self.hadamard = model.architecture, model.tensors, model.hadamard
-        self.head = f"blk.{len(model.architecture.recurrent_layers)}."
+        self.head = f"blk.{len(model.architecture.layers)}."
 
     def logits(self, tokens):
         """float32[len(tokens), vocab]: at each position, the logits for the next token."""
-        return self._product("output.weight", self.hidden(tokens))
+        return self._product("output.weight", self.hidden(tokens)) * self.architecture.logit_scale
 
     def hidden(self, tokens):
         """The state that the output layer reads."""
-        x = self.embed(tokens)
-        for layer, recurrent in enumerate(self.architecture.recurrent_layers):
-            x = self._layer(f"blk.{layer}.", self._delta_net if recurrent else self._attention, x)
+        x = self.embed(tokens) * self.architecture.embedding_scale
+        for number, layer in enumerate(self.architecture.layers):
+            x = self._layer(f"blk.{number}.", layer, x)
         return self._norm("output_norm.weight", x)
 
     def draft_logits(self, tokens, chained=0):
@@ -97,16 +99,16 @@ class ReferenceModel:
             self._norm(self.head + "nextn.enorm.weight", embedded),
             self._norm(self.head + "nextn.hnorm.weight", states),
         )
-        x = self._layer(
-            self.head, self._attention, self._product(self.head + "nextn.eh_proj.weight", np.hstack(halves))
-        )
+        x = self._product(self.head + "nextn.eh_proj.weight", np.hstack(halves))
+        x = self._layer(self.head, self.architecture.draft_head, x)
         return self._norm(self._heads_own("shared_head_norm", "output_norm.weight"), x)
 
-    def _layer(self, block, mixer, x):
-        x = x + mixer(block, self._norm(block + "attn_norm.weight", x))
+    def _layer(self, block, layer, x):
+        mixer = self._attention if isinstance(layer.mixer, Attention) else self._delta_net
+        x = x + layer.residual_scale * mixer(block, layer.mixer, self._norm(block + "attn_norm.weight", x))
         u = self._norm(block + "ffn_norm.weight", x)
         gated = _silu(self._product(block + "ffn_gate.weight", u)) * self._product(block + "ffn_up.weight", u)
-        return x + self._product(block + "ffn_down.weight", gated)
+        return x + layer.residual_scale * self._product(block + "ffn_down.weight", gated)
 
     def _rotated(self, name):
         return self.hadamard is not None and name in self.hadamard.rotated
@@ -125,53 +127,53 @@ class ReferenceModel:
         return dequantise(self.tensors[name])[0]
 
     def _norm(self, name, x):
-        a = self.architecture
-        weights = self._vector(name) + (0 if "ssm_norm" in name else a.norm_offset)
-        return weights * x / np.sqrt((x * x).mean(-1, keepdims=True) + a.norm_epsilon)
+        a, (layer, _) = self.architecture, split_name(name)
+        norm = a.output_norm if layer is None else a.all_layers[layer].norm
+        weights = self._vector(name) + (0 if "ssm_norm" in name else norm.offset)
+        return weights * x / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
 
-    def _frequencies(self):
-        a = self.architecture
-        pairs = np.arange(a.rope_dimensions // 2)
-        frequencies = a.rope_base ** (-pairs / len(pairs))
+    def _frequencies(self, rope):
+        pairs = np.arange(rope.dimensions // 2)
+        frequencies = rope.base ** (-pairs / len(pairs))
         if "rope_freqs.weight" in self.tensors:
             frequencies /= self._vector("rope_freqs.weight")
-        if yarn := a.yarn:
-            return frequencies * np.interp(pairs, (yarn.ramp_start, yarn.ramp_end), (1, 1 / yarn.factor))
-        if (s := a.rope_scaling) and s.original_context:
+        if isinstance(s := rope.scaling, Yarn):
+            return frequencies * np.interp(pairs, (s.ramp_start, s.ramp_end), (1, 1 / s.factor))
+        if isinstance(s, RopeScaling) and s.original_context:
             turns = frequencies * s.original_context / (2 * np.pi)
             return frequencies * np.interp(turns, (s.low_freq_factor, s.high_freq_factor), (1 / s.factor, 1))
         return frequencies / s.factor if s else frequencies
 
-    def _rope(self, x):
+    def _rope(self, rope, x):
         """x is [positions, heads, head size]."""
-        a = self.architecture
-        angles, pairs = np.arange(len(x))[:, None, None] * self._frequencies(), np.arange(a.rope_dimensions // 2)
-        first, second = (2 * pairs, 2 * pairs + 1) if a.rope_adjacent else (pairs, pairs + len(pairs))
-        points = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles) * (a.yarn.magnitude if a.yarn else 1)
+        angles, pairs = np.arange(len(x))[:, None, None] * self._frequencies(rope), np.arange(rope.dimensions // 2)
+        first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+        magnitude = rope.scaling.magnitude if isinstance(rope.scaling, Yarn) else 1
+        points = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles) * magnitude
         turned = x.copy()
         turned[..., first], turned[..., second] = points.real, points.imag
         return turned
 
-    def _attention(self, block, u):
-        a, n = self.architecture, len(u)
+    def _attention(self, block, a, u):
+        n = len(u)
         q, gate = np.split(self._product(block + "attn_q.weight", u).reshape(n, a.heads, -1), [a.head_size], -1)
         k, v = (self._product(f"{block}attn_{name}.weight", u).reshape(n, a.kv_heads, -1) for name in "kv")
         if a.qk_norm:
             q, k = self._norm(block + "attn_q_norm.weight", q), self._norm(block + "attn_k_norm.weight", k)
-        q, k = self._rope(q), self._rope(k)
+        q, k = self._rope(a.rope, q), self._rope(a.rope, k)
 
         out, causal = np.empty_like(q), np.tri(n, dtype=bool)
         for head in range(a.heads):
             kv_head = head // (a.heads // a.kv_heads)
-            scores = np.where(causal, q[:, head] @ k[:, kv_head].T / a.head_size**0.5, -np.inf)
+            scores = np.where(causal, q[:, head] @ k[:, kv_head].T * (a.score_scale or a.head_size**-0.5), -np.inf)
             weights = np.exp(scores - scores.max(-1, keepdims=True))
             out[:, head] = weights @ v[:, kv_head] / weights.sum(-1, keepdims=True)
-        if a.gated_attention:
+        if a.gated:
             out *= _sigmoid(gate)
         return self._product(block + "attn_output.weight", out.reshape(n, -1))
 
-    def _delta_net(self, block, u):
-        d, n = self.architecture.delta_net, len(u)
+    def _delta_net(self, block, d, u):
+        n = len(u)
         beta = _sigmoid(self._product(block + "ssm_beta.weight", u))
         rate = np.logaddexp(0, self._product(block + "ssm_alpha.weight", u) + self._vector(block + "ssm_dt.bias"))
         in_logs = block + "ssm_a_log" in self.tensors

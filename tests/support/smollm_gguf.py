@@ -23,8 +23,8 @@ def smollm_parts(model, kind):
     a, card, tensors = model.architecture, model.card, {}
     for name, tensor in model.tensors.items():
         values = dequantise(tensor)
-        if FAMILIES[a.name].gguf_rope_adjacent and name.endswith(("attn_q.weight", "attn_k.weight")):
-            values = values.reshape(-1, 2, a.head_size // 2, a.width).swapaxes(1, 2).reshape(values.shape)
+        if FAMILIES[a.family].gguf_rope_adjacent and name.endswith(("attn_q.weight", "attn_k.weight")):
+            values = values.reshape(-1, 2, a.attentions[0].head_size // 2, a.width).swapaxes(1, 2).reshape(values.shape)
         tensors[name] = writer.plain_tensor(values, kind) if tensor.rows > 1 else writer.plain_tensor(values[0], "F32")
     metadata = {
         **writer.architecture_metadata(a, card.trained_context),

@@ -132,7 +132,7 @@ def plan_memory(
         max_rows=capacity.max_rows,
         max_logit_rows=capacity.max_logit_rows,
         max_draft_rows=max_draft_rows,
-        draft_head=model.architecture.draft_head,
+        draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
         weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
         available_bytes=_available_bytes(device, share),

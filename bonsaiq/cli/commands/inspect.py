@@ -41,15 +41,20 @@ def _model_table(model: Model) -> Table:
     weights_by_type: Counter[str] = Counter()
     for tensor in model.tensors.values():
         weights_by_type[tensor.type.name] += tensor.rows * tensor.columns
-    recurrent = sum(a.recurrent_layers)
-    layers = [f"{len(a.recurrent_layers) - recurrent} attention"]
-    layers += [f"{recurrent} DeltaNet"] * bool(recurrent) + ["an MTP head"] * a.draft_head
+    mixers = Counter(layer.mixer.label for layer in a.layers)
+    layers = [f"{count} {mixer}" for mixer, count in sorted(mixers.items(), reverse=True)] + ["an MTP head"] * bool(
+        a.draft_head
+    )
+    ffn_widths = " and ".join(dict.fromkeys(f"{layer.ffn.width:,}" for layer in a.layers))
+    heads = dict.fromkeys(
+        f"{each.heads} heads of {each.head_size} on {each.kv_heads} KV heads" for each in a.attentions
+    )
     ends = (f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens)
     facts = {
         "Model": card.name,
-        "Architecture": f"{a.name}, width {a.width:,}, feed-forward {a.ffn_width:,}",
+        "Architecture": f"{a.family}, width {a.width:,}, feed-forward {ffn_widths}",
         "Layers": ", ".join(layers),
-        "Attention": f"{a.heads} heads of {a.head_size} on {a.kv_heads} KV heads",
+        "Attention": "; ".join(heads) or "none",
         "Weights": ", ".join(f"{count:,} {name}" for name, count in weights_by_type.most_common()),
         "Hadamard": f"blocks of {model.hadamard.block_size}" if model.hadamard else "none",
         "Vocabulary": f"{a.vocab_size:,} tokens",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from bonsaiq.models.digest import weights_digest
+from bonsaiq.models.identity import weights_digest
 from bonsaiq.models.load import load_model
 
 app = typer.Typer(add_completion=False)

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models.files import reading
-from bonsaiq.models.gguf_file import GgufFile, read_gguf
-from bonsaiq.models.layout import add_part
+from bonsaiq.models.gguf.file import GgufFile, read_gguf
+from bonsaiq.models.tensors import add_part
 from bonsaiq.protocol.errors import ModelError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(?!00000)(\d{5})(\.gguf)", re.I | re.S)

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from bonsaiq.models.description import Hadamard
 from bonsaiq.models.fields import Fields, shown
-from bonsaiq.models.layout import StoredTensor
+from bonsaiq.models.roles import EMBEDDING, OUTPUT
+from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
 PREFIX = "prism.hadamard."
-EMBEDDING, OUTPUT = "token_embd.weight", "output.weight"
 _KEYS = {
     PREFIX + key
     for key in (

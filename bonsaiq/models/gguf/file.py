@@ -12,7 +12,7 @@ import numpy as np
 from bonsaiq.models.description import TensorType
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import MAX_HEADER_BYTES, check_download, cut_short
-from bonsaiq.models.layout import StoredTensor
+from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
 MAX_KEYS = MAX_TENSORS = 1 << 16

@@ -4,16 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models.description import Model
-from bonsaiq.models.gguf_architecture import mtp_layers, read_family
-from bonsaiq.models.gguf_parts import read_parts
-from bonsaiq.models.hadamard import EMBEDDING, OUTPUT, read_hadamard
-from bonsaiq.models.layout import head_shapes, select_tensors
+from bonsaiq.models.gguf.hadamard import read_hadamard
+from bonsaiq.models.gguf.model import read_family
+from bonsaiq.models.gguf.parts import read_parts
+from bonsaiq.models.roles import EMBEDDING, OUTPUT, tensor_shapes
+from bonsaiq.models.tensors import select_tensors
 from bonsaiq.protocol.errors import ModelError
 
 
 def has_head(path: Path) -> bool:
-    metadata = read_parts(path)[0].metadata
-    return bool(mtp_layers(metadata, read_family(metadata)))
+    family, keys = read_family(read_parts(path)[0].metadata)
+    return bool(family.mtp_layers(keys))
 
 
 def with_side_head(model: Model, path: Path) -> Model:
@@ -21,18 +22,18 @@ def with_side_head(model: Model, path: Path) -> Model:
     if path.is_dir():
         raise ModelError("an MTP head must be a GGUF file")
     a, (file, _) = model.architecture, read_parts(path)
-    family = read_family(file.metadata)
-    layers = mtp_layers(file.metadata, family)
-    theirs, ours = f"blk.{layers.start}.", f"blk.{len(a.recurrent_layers)}."
+    family, keys = read_family(file.metadata)
+    layers = family.mtp_layers(keys)
+    theirs, ours = f"blk.{layers.start}.", f"blk.{len(a.layers)}."
     stored = {name: tensor for name, tensor in file.tensors.items() if name.startswith(theirs)}
     if not layers or not stored:
         raise ModelError("it has no MTP head")
-    if family.name != a.name or theirs != ours:
+    if family.name != a.family or theirs != ours:
         raise ModelError(
             f"its MTP head is for a {family.name} model of {layers.start} layers, "
-            f"not a {a.name} model of {len(a.recurrent_layers)}"
+            f"not a {a.family} model of {len(a.layers)}"
         )
-    if a.norm_offset:
+    if a.output_norm.offset:
         raise ModelError("a GGUF head cannot join a model from a folder; give the model as GGUF too")
 
     hadamard = read_hadamard(file.metadata, file.tensors)
@@ -43,8 +44,10 @@ def with_side_head(model: Model, path: Path) -> Model:
         stored = {f"{ours}nextn.{own[name]}.weight": file.tensors[name] for name in own.keys() & file.tensors} | stored
 
     trunk = {name: tensor for name, tensor in model.tensors.items() if not name.startswith(ours)}
-    head = select_tensors(head_shapes(a), stored, family.gguf_name)
+    a = a.with_draft_head()
+    shapes = {name: shape for name, shape in tensor_shapes(a).items() if name.startswith(ours)}
+    head = select_tensors(shapes, stored, family.gguf_name)
     if model.hadamard:
         rotation = replace(model.hadamard, rotated=model.hadamard.rotated - head.keys())
         model = replace(model, hadamard=rotation)
-    return replace(model, architecture=replace(a, draft_head=True), tensors=trunk | head)
+    return replace(model, architecture=a, tensors=trunk | head)

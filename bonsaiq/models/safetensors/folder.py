@@ -1,17 +1,18 @@
 """A model from a Hugging Face folder."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bonsaiq.models import cards
-from bonsaiq.models.description import Architecture, Model
+from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
+from bonsaiq.models.description import Model
+from bonsaiq.models.families import FAMILIES, MODEL_TYPES, find_family
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import json_object, read_text, reading
-from bonsaiq.models.folder_config import checkpoint_name, read_architecture, text_settings
-from bonsaiq.models.layout import MAX_CONTEXT, StoredTensor, add_part, check_geometry, select_tensors, tensor_shapes
-from bonsaiq.models.safetensors_file import read_safetensors
+from bonsaiq.models.roles import tensor_shapes
+from bonsaiq.models.safetensors.file import read_safetensors
+from bonsaiq.models.tensors import StoredTensor, add_part, select_tensors
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -40,7 +41,7 @@ _SAMPLING = {
 def load_folder(folder: Path, name: str) -> Model:
     config, architecture = read_config(folder)
     with reading(CONFIG):
-        tied = config.flag("tie_word_embeddings", text_settings(config).flag("tie_word_embeddings", False))
+        tied = config.flag("tie_word_embeddings", _text_settings(config).flag("tie_word_embeddings", False))
     files = tuple(folder / file for file in weight_files(folder))
     stored: dict[str, StoredTensor] = {}
     for path in files:
@@ -51,23 +52,19 @@ def load_folder(folder: Path, name: str) -> Model:
         stored.setdefault("model.embed_tokens.weight", head)
     if not tied and "lm_head.weight" not in stored:
         raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
-    if architecture.delta_net and "mtp.fc.weight" in stored:
-        architecture = replace(architecture, draft_head=True)
+    family = FAMILIES[architecture.family]
+    stored_name = partial(family.checkpoint_name, architecture)
+    if family.may_have_draft_head and stored_name(f"blk.{len(architecture.layers)}.nextn.eh_proj.weight") in stored:
+        architecture = architecture.with_draft_head()
     # A checkpoint has the logarithm of -ssm_a.
     shapes = {name + "_log" * name.endswith("ssm_a"): shape for name, shape in tensor_shapes(architecture).items()}
-    tensors = select_tensors(shapes, stored, partial(checkpoint_name, architecture))
+    tensors = select_tensors(shapes, stored, stored_name)
 
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
-    return Model(
-        architecture,
-        tensors,
-        None,
-        _card(folder, name, text_settings(config), tokenizer_json, tokenizer),
-        tokenizer,
-        files,
-    )
+    card = _card(folder, name, _text_settings(config), tokenizer_json, tokenizer)
+    return Model(architecture, tensors, None, card, tokenizer, files)
 
 
 def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -87,9 +84,19 @@ def read_config(folder: Path) -> tuple[Fields, Architecture]:
         raise ModelError(f"the folder has no {CONFIG}{hint}")
     config = _read_json(folder / CONFIG)
     with reading(CONFIG):
-        architecture = read_architecture(config)
-        check_geometry(architecture)
+        family = find_family(config.text("model_type"), MODEL_TYPES)
+        for name in config.texts("architectures", []):
+            if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
+                raise ModelError(f"it is a {shown(name)}, not a model that writes text")
+        config.only("quantization_config")
+        architecture = family.from_config(_text_settings(config))
+        architecture.check()
     return config, architecture
+
+
+def _text_settings(config: Fields) -> Fields:
+    """A model that can also see keeps its language model's settings apart."""
+    return config.section("text_config") if "text_config" in config else config
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bonsaiq.models.fields import shown
 from bonsaiq.models.files import MAX_HEADER_BYTES, check_download, cut_short, json_object
-from bonsaiq.models.layout import StoredTensor
+from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}

@@ -3,74 +3,70 @@
 import math
 from dataclasses import replace
 
-from bonsaiq.models.description import Architecture, RopeScaling, Yarn
+from bonsaiq.models.architecture import MAX_CONTEXT, Rope, RopeScaling, Yarn
 from bonsaiq.models.fields import Fields, shown
-from bonsaiq.models.layout import MAX_CONTEXT
 from bonsaiq.protocol.errors import ModelError
 
 # By default YaRN keeps the frequencies that turn 32 times in the original context, and divides those that turn once.
 _FAST_TURNS, _SLOW_TURNS = 32, 1
 
 
-def with_gguf_rope(a: Architecture, fields: Fields) -> Architecture:
+def gguf_rope(fields: Fields, head_size: int, adjacent: bool) -> Rope:
     """`fields` are the architecture's keys. Llama 3's scaling is not among them: it is the tensor rope_freqs."""
-    a = replace(
-        a,
-        rope_dimensions=fields.integer("rope.dimension_count", a.head_size),
-        rope_base=fields.number("rope.freq_base", 10000, low=2),
-    )
+    dimensions = fields.integer("rope.dimension_count", head_size)
+    plain = Rope(dimensions, fields.number("rope.freq_base", 10000, low=2), adjacent)
     scaling = fields.under("rope.scaling.")
     scaling.only("type", "none", "linear", "yarn")
     scaling.only("attn_factor", 1)
     kind = scaling.text("type", "linear")
     factor = scaling.number("factor", fields.number("rope.scale_linear", 0), high=1e6)
     if kind == "none" or factor in (0, 1):
-        return a
+        return plain
     if kind == "linear":
-        return replace(a, rope_scaling=RopeScaling(factor))
+        return replace(plain, scaling=RopeScaling(factor))
     for key, supported in (("beta_fast", _FAST_TURNS), ("beta_slow", _SLOW_TURNS), ("ext_factor", 1)):
         scaling.only(f"yarn_{key}", supported)
     scaling.only("yarn_attn_factor", 1)
     scaling.only("yarn_log_multiplier", 0)
     context = scaling.integer("original_context_length", fields.get("context_length"), high=MAX_CONTEXT)
-    return replace(a, yarn=_yarn(a, factor, context))
+    return replace(plain, scaling=_yarn(plain, factor, context))
 
 
-def with_config_rope(a: Architecture, config: Fields) -> Architecture:
+def config_rope(config: Fields, head_size: int, partial: float | None) -> Rope:
     """transformers 5 moved rope_theta, partial_rotary_factor and rope_scaling into rope_parameters."""
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     rope = config.section(key)
     base = config.section("rope_parameters").number("rope_theta", config.number("rope_theta", 10000, low=2), low=2)
-    turned = config.number("partial_rotary_factor", 0.25 if a.delta_net else 1, high=1)
+    turned = config.number("partial_rotary_factor", partial or 1, high=1)
     turned = rope.number("partial_rotary_factor", turned, high=1)
-    if turned != 1 and not a.delta_net:
-        raise ModelError(f"partial_rotary_factor = {turned} is not supported in a {a.name} model")
-    a = replace(a, rope_dimensions=int(a.head_size * turned), rope_base=rope.number("rope_theta", base, low=2))
+    if turned != 1 and not partial:
+        raise ModelError(f"partial_rotary_factor = {turned} is not supported in this architecture")
+    plain = Rope(int(head_size * turned), rope.number("rope_theta", base, low=2))
 
     kind = rope.text("rope_type", rope.text("type", "default"))
     if kind == "default":
-        return a
+        return plain
     if kind not in ("linear", "llama3", "yarn"):
         raise ModelError(f"{key} of type {shown(kind)} is not supported; supported are linear, llama3 and yarn")
     factor = rope.number("factor", low=1, high=1e6)
     if kind == "linear":
-        return replace(a, rope_scaling=RopeScaling(factor))
+        return replace(plain, scaling=RopeScaling(factor))
     context = rope.integer("original_max_position_embeddings", config.get("max_position_embeddings"), high=MAX_CONTEXT)
     if kind == "llama3":
         low = rope.number("low_freq_factor")
-        return replace(a, rope_scaling=RopeScaling(factor, low, rope.number("high_freq_factor", low=low), context))
+        return replace(plain, scaling=RopeScaling(factor, low, rope.number("high_freq_factor", low=low), context))
     for name, supported in (("beta_fast", _FAST_TURNS), ("beta_slow", _SLOW_TURNS), ("truncate", True)):
         rope.only(name, supported)
     for name in ("attention_factor", "mscale", "mscale_all_dim"):
         rope.only(name)
-    return replace(a, yarn=_yarn(a, factor, context))
+    return replace(plain, scaling=_yarn(plain, factor, context))
 
 
-def _yarn(a: Architecture, factor: float, original_context: int) -> Yarn:
+def _yarn(rope: Rope, factor: float, original_context: int) -> Yarn:
     def pair_that_turns(turns: int) -> float:
-        return a.rope_dimensions / 2 * math.log(original_context / (2 * math.pi * turns), a.rope_base)
+        return rope.dimensions / 2 * math.log(original_context / (2 * math.pi * turns), rope.base)
 
     start = max(math.floor(pair_that_turns(_FAST_TURNS)), 0)
-    end = min(math.ceil(pair_that_turns(_SLOW_TURNS)), a.rope_dimensions - 1)
+    end = min(math.ceil(pair_that_turns(_SLOW_TURNS)), rope.dimensions - 1)
     # Rounded, since the last bit of a logarithm varies with the C library.
     return Yarn(factor, start, max(end, start + 1), round(1 + 0.1 * math.log(factor), 7))

@@ -4,13 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models import cards
+from bonsaiq.models.architecture import MAX_CONTEXT, MAX_VOCAB
 from bonsaiq.models.description import Model
+from bonsaiq.models.families import FAMILIES, find_family
+from bonsaiq.models.families.base import Family
 from bonsaiq.models.fields import Fields
-from bonsaiq.models.gguf_architecture import mtp_layers, read_architecture, read_family
-from bonsaiq.models.gguf_parts import read_parts
-from bonsaiq.models.gguf_vocabulary import Vocabulary, read_vocabulary
-from bonsaiq.models.hadamard import read_hadamard
-from bonsaiq.models.layout import MAX_CONTEXT, check_geometry, select_tensors, stacked_in, tensor_shapes
+from bonsaiq.models.gguf.file import GgufFile
+from bonsaiq.models.gguf.hadamard import read_hadamard
+from bonsaiq.models.gguf.parts import read_parts
+from bonsaiq.models.gguf.vocabulary import Vocabulary, read_vocabulary
+from bonsaiq.models.roles import EMBEDDING, split_name, tensor_shapes
+from bonsaiq.models.tensors import select_tensors, stacked_in
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -32,26 +36,45 @@ _SAMPLING = {
 
 def load_gguf(path: Path, name: str) -> Model:
     file, paths = read_parts(path)
-    family = read_family(file.metadata)
-    mtp = mtp_layers(file.metadata, family)
-    if mtp and not any(name.startswith("blk.0.") for name in file.tensors):
+    family, keys = read_family(file.metadata)
+    mtp, stored_layers = family.mtp_layers(keys), {split_name(name)[0] for name in file.tensors}
+    if mtp and 0 not in stored_layers:
         raise ModelError("it holds only an MTP head; give it as --mtp, beside the model's main file")
-    architecture = read_architecture(file, family)
-    check_geometry(architecture)
+    architecture = family.from_gguf(keys, _vocab_size(file))
+    architecture.check()
+    if mtp and mtp.start in stored_layers:
+        architecture = architecture.with_draft_head()
 
     # Drafts of any depth come from the first MTP layer.
-    unused = tuple(f"blk.{layer}." for layer in mtp[1:])
-    stored = {name: tensor for name, tensor in file.tensors.items() if not name.startswith(unused)}
+    stored = {name: tensor for name, tensor in file.tensors.items() if split_name(name)[0] not in mtp[1:]}
     shapes = tensor_shapes(architecture)
     tensors = select_tensors(shapes, stored, family.gguf_name)
     if hadamard := read_hadamard(file.metadata, file.tensors):
         rotated = {part for listed in hadamard.rotated for part in stacked_in(listed, shapes) or [listed]}
         hadamard = replace(hadamard, rotated=frozenset(rotated & shapes.keys()))
-    context = file.metadata.integer(f"{family.name}.context_length", high=MAX_CONTEXT)
+    context = keys.integer("context_length", high=MAX_CONTEXT)
     vocabulary = read_vocabulary(file.metadata)
     tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, architecture.vocab_size)
     card = _card(file.metadata, name, vocabulary, tokenizer, context)
     return Model(architecture, tensors, hadamard, card, tokenizer, paths)
+
+
+def read_family(metadata: Fields) -> tuple[Family, Fields]:
+    """The family, and the keys under its name."""
+    name, kind = metadata.text("general.architecture"), metadata.text("general.type", "model")
+    if name == "clip" or kind in ("mmproj", "adapter"):
+        found = "an adapter" if kind == "adapter" else "a vision projector"
+        raise ModelError(f"it is {found}, not a language model; give the model's main file")
+    return find_family(name, FAMILIES), metadata.under(name + ".")
+
+
+def _vocab_size(file: GgufFile) -> int:
+    if EMBEDDING not in file.tensors:
+        raise ModelError(f"tensor {EMBEDDING} is missing")
+    rows = file.tensors[EMBEDDING].shape[-1]
+    if not 1 <= rows <= MAX_VOCAB:
+        raise ModelError(f"it has {rows:,} tokens; supported are 1 to {MAX_VOCAB:,}")
+    return rows
 
 
 def _card(metadata: Fields, name: str, vocabulary: Vocabulary, tokenizer: Tokenizer, context: int) -> ModelCard:
