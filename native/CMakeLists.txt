@@ -32,13 +32,14 @@ if(BONSAIQ_SIMDE)
 endif()
 include_directories(include src)
 
-file(GLOB portable_sources CONFIGURE_DEPENDS src/core/*.c src/engine/*.c src/gpu/*.c src/grammar/*.c src/sampler/*.c)
-add_library(portable OBJECT ${portable_sources} src/kernels/block.c src/kernels/scalar.c)
+file(GLOB portable_sources CONFIGURE_DEPENDS src/core/*.c src/model/*.c src/model/panels/*.c src/backends/*.c
+     src/backends/cpu/*.c src/backends/cuda/*.c src/grammar/*.c src/sampler/*.c)
+add_library(portable OBJECT ${portable_sources} src/backends/cpu/kernels/scalar.c)
 
 # Each instruction set is its own object, so the library runs on any CPU and picks one at start.
-set(kernels src/kernels/dispatch.c)
+set(kernels src/backends/cpu/kernels/dispatch.c)
 macro(add_instruction_set name)
-    add_library(${name} OBJECT src/kernels/${name}.c)
+    add_library(${name} OBJECT src/backends/cpu/kernels/${name}.c)
     if(BONSAIQ_SIMDE)
         target_compile_options(${name} PRIVATE -O1 -Wno-psabi -I${PROJECT_SOURCE_DIR}/../tests/native/c)
     else()
@@ -80,5 +81,5 @@ target_link_libraries(_native PRIVATE bonsaiq)
 install(TARGETS _native DESTINATION bonsaiq/native)
 
 if("$ENV{BONSAIQ_CUDA}")
-    add_subdirectory(cuda)
+    add_subdirectory(src/backends/cuda/kernels)
 endif()

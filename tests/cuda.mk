@@ -1,7 +1,8 @@
 # The CUDA back end; see docs/gpu.md.
 .PHONY: build-cuda test-cuda compile-cuda gpu-check
 
-CUDA_SOURCES := $(wildcard native/cuda/*.cu native/cuda/*.cuh)
+CUDA_KERNELS := native/src/backends/cuda/kernels
+CUDA_SOURCES := $(wildcard $(CUDA_KERNELS)/*.cu $(CUDA_KERNELS)/*.cuh)
 SHIM_SOURCES := $(wildcard tests/cuda/shim/*)
 C_FILES += $(CUDA_SOURCES) $(filter %.cpp,$(SHIM_SOURCES))
 
@@ -29,16 +30,17 @@ test-cuda: .venv/.dev build $(SHIM)/libbonsaiq_cuda.so $(if $(shell command -v n
 # For sm_80 and sm_90. A register spill, or an array in local memory, is an error in any kernel.
 compile-cuda: .venv/.tools
 	export PATH="$(CURDIR)/$(BIN):$$PATH"; \
-	cmake -S native/cuda -B build/cuda -G Ninja --log-level=WARNING \
+	cmake -S $(CUDA_KERNELS) -B build/cuda -G Ninja --log-level=WARNING \
 	    -DBONSAIQ_NVCC_FLAGS="-Werror=all-warnings;-Xptxas=--warn-on-local-memory-usage,--warning-as-error" && \
 	cmake --build build/cuda
 
 gpu-check: .venv/.dev build-cuda
 	$(BIN)/python -m tests.cuda.gpu_check $(ARGS)
 
-$(SHIM)/kernels.o: $(CUDA_SOURCES) tests/cuda/shim/cuda_runtime.h native/src/gpu/driver.h $(wildcard native/include/*)
+$(SHIM)/kernels.o: $(CUDA_SOURCES) tests/cuda/shim/cuda_runtime.h native/src/backends/cuda/driver.h \
+    $(wildcard native/include/* native/src/model/*.h)
 	@mkdir -p $(@D)
-	$(SHIM_CXX) -O2 $(SHIM_SANITIZERS) -c -x c++ native/cuda/driver.cu -o $@
+	$(SHIM_CXX) -O2 $(SHIM_SANITIZERS) -c -x c++ $(CUDA_KERNELS)/driver.cu -o $@
 
 $(SHIM)/%.o: tests/cuda/shim/%.cpp tests/cuda/shim/cuda_runtime.h
 	@mkdir -p $(@D)

@@ -4,9 +4,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "core/handle.h"
 #include "core/portable_math.h"
-#include "kernels/kernels.h"
 
 // A run that one vectorised maximum can dismiss.
 enum { SKIP_BLOCK = 128 };

@@ -1,4 +1,4 @@
-// As much of CUDA as native/cuda uses, played on the CPU. threads.cpp has the kernels' side and runtime.cpp the host's.
+// As much of CUDA as the kernels use, played on the CPU. threads.cpp has the kernels' side and runtime.cpp the host's.
 #pragma once
 
 #include <bit>
@@ -30,7 +30,7 @@ int __dp4a(int a, int b, int sum);
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 
-// In place of native/cuda/instructions.cuh.
+// In place of the kernels' instructions.cuh.
 void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 float from_f16(uint16_t half);
 uint16_t to_f16(float value);

@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cpu/kernels/kernels.h"
 #include "check.h"
-#include "kernels/kernels.h"
 
 // Half a unit in the last place of a float, relative: the most that one rounding adds.
 static const double ROUNDING = 0x1p-24;

@@ -6,7 +6,7 @@
 
 #include "check.h"
 #include "core/numbers.h"
-#include "engine/model.h"
+#include "model/model.h"
 
 enum { WIDTH = 128, FFN = 256, VOCAB = 100, HEAD = 32, TOKENS = 290, PAGES = 5, DRAFTS = 3 };
 

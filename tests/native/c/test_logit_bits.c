@@ -3,8 +3,8 @@
 #include <inttypes.h>
 
 #include "core/numbers.h"
-#include "engine/file_types.h"
 #include "kernel_checks.h"
+#include "model/panels/file_types.h"
 
 // A change that moves these must raise BQ_NUMERICS_VERSION.
 static const uint64_t PINNED[] = {[BQ_KV_Q8] = 0x2EAFC1B80DF731B5, [BQ_KV_F16] = 0x4AA253F148376FAD};

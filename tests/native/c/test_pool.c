@@ -1,7 +1,7 @@
 #include <time.h>
 
+#include "backends/cpu/pool.h"
 #include "check.h"
-#include "core/pool.h"
 
 enum { MOST_ITEMS = 300, THREADS = 5 };
 

@@ -1,7 +1,7 @@
 // The integer products: every instruction set gives the same bits, and those agree with double precision.
 #include "core/numbers.h"
-#include "engine/file_types.h"
 #include "kernel_checks.h"
+#include "model/panels/file_types.h"
 
 typedef enum { RANDOM, LOWEST, HIGHEST, ODD_SCALES, PATTERNS } pattern;
 

@@ -1,0 +1,91 @@
+// Operations on one token's row.
+#pragma once
+
+#include "backends/cpu/kernels/generic/math.h"
+#include "core/numbers.h"
+
+#define EACH_VECTOR(i, n) for (int i = 0; i < (n); i += BQ_LANES)
+
+static float dot(const float *a, const float *b, int n) {
+    vec sum = vec_set(0);
+    EACH_VECTOR (i, n) sum = vec_fma(vec_load(a + i), vec_load(b + i), sum);
+    return vec_sum(sum);
+}
+
+static void multiply(float *out, const float *a, const float *b, int n) {
+    EACH_VECTOR (i, n) vec_store(out + i, vec_mul(vec_load(a + i), vec_load(b + i)));
+}
+
+static void scale(float *out, const float *x, float factor, int n) {
+    EACH_VECTOR (i, n) vec_store(out + i, vec_mul(vec_load(x + i), vec_set(factor)));
+}
+
+static void blend(float *out, float out_factor, const float *x, float x_factor, int n) {
+    EACH_VECTOR (i, n) {
+        vec kept = vec_mul(vec_load(out + i), vec_set(out_factor));
+        vec_store(out + i, vec_fma(vec_load(x + i), vec_set(x_factor), kept));
+    }
+}
+
+static void widen(float *out, const void *x, bq_element type, int n) {
+    EACH_VECTOR (i, n) vec_store(out + i, vec_load_element((const uint8_t *)x + i * bq_element_bytes(type), type));
+}
+
+static void rms_norm(float *out, const float *x, const float *weights, float epsilon, int n) {
+    vec factor = vec_set(1 / sqrtf(dot(x, x, n) / (float)n + epsilon));
+    EACH_VECTOR (i, n) vec_store(out + i, vec_mul(vec_mul(vec_load(x + i), factor), vec_load(weights + i)));
+}
+
+static void silu_gate(float *out, const float *x, const float *gate, int n) {
+    EACH_VECTOR (i, n) {
+        vec g = vec_load(gate + i);
+        vec_store(out + i, vec_times_sigmoid(vec_mul(vec_load(x + i), g), g));
+    }
+}
+
+static void sigmoid_gate(float *out, const float *x, const float *gate, int n) {
+    EACH_VECTOR (i, n) vec_store(out + i, vec_times_sigmoid(vec_load(x + i), vec_load(gate + i)));
+}
+
+static void hadamard(float *x, int block, int n) {
+    // A lane takes the sum of its pair if it is the lower one, else the difference.
+    static const float signs[4][BQ_LANES] = {{1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
+                                             {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
+                                             {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
+                                             {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
+    vec factor = vec_set(1 / sqrtf((float)block));
+    for (float *end = x + n; x < end; x += block) {
+        EACH_VECTOR (i, block) {
+            vec a = vec_mul(vec_load(x + i), factor);
+            BQ_UNROLL for (int level = 0; level < 4; level++) {
+                a = vec_fma(a, vec_load(signs[level]), vec_swap(a, 1 << level));
+            }
+            vec_store(x + i, a);
+        }
+        for (int distance = BQ_LANES; distance < block; distance *= 2)
+            for (float *low = x; low < x + block; low += 2 * distance)
+                EACH_VECTOR (i, distance) {
+                    vec a = vec_load(low + i), b = vec_load(low + distance + i);
+                    vec_store(low + i, vec_add(a, b));
+                    vec_store(low + distance + i, vec_sub(a, b));
+                }
+    }
+}
+
+static void quantize(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset) {
+    for (const float *end = x + n; x < end; x += group, tile += bq_tile_group_bytes(group, tokens)) {
+        vec magnitude = vec_set(0x1p-80f); // a floor, so that a group of zeros needs no special case
+        EACH_VECTOR (i, group) magnitude = vec_max(magnitude, vec_abs(vec_load(x + i)));
+        float largest = vec_largest(magnitude);
+        vec factor = vec_set(127 / largest), sum = vec_set(0);
+        EACH_VECTOR (i, group) {
+            vec rounded = vec_fma(vec_load(x + i), factor, vec_set(BQ_ROUNDER));
+            vec_store_low_bytes(tile + i * tokens + token * BQ_CHUNK_COLUMNS, rounded);
+            sum = vec_add(sum, vec_sub(rounded, vec_set(BQ_ROUNDER)));
+        }
+        bq_group_header *header = (bq_group_header *)(tile + group * tokens) + token;
+        header->scale = largest * (1.0f / 127);
+        header->sum = vec_sum(sum);
+        if (offset) header->start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * header->sum);
+    }
+}

@@ -1,0 +1,105 @@
+// The vectorised operations. Every instruction set fills one table, and all tables give the same bits.
+// Lengths are multiples of BQ_LANES unless a comment says otherwise.
+#pragma once
+
+#include <stdbool.h>
+
+#include "model/delta_state.h"
+#include "model/panels/layout.h"
+
+typedef struct {
+    int bytes; // how far ahead, over all streams together
+    bool stops_at_l2;
+} bq_prefetch;
+
+// How a thread reads weights fastest from memory. That depends on who made the CPU, not on its instruction set.
+typedef struct {
+    int streams; // panels that are read in step
+    bq_prefetch prefetch;
+} bq_reading;
+
+bq_reading bq_best_reading(void);
+
+// The same columns of one or more weight panels, times one activation tile.
+typedef struct {
+    float *out; // [tokens][BQ_PANEL_ROWS], added to
+    size_t out_pitch;
+    const uint8_t *weights;
+    int panels;                          // 0 counts as 1
+    size_t panel_pitch, out_panel_pitch; // in bytes and in floats
+    bq_format format;
+    const uint8_t *activations;
+    int tokens;
+    int groups; // whole blocks
+    // NULL if the weights come from memory: the kernel then prefetches them itself. Otherwise they are bytes in cache
+    // already, and it spreads prefetches over `ahead_bytes` from here.
+    const uint8_t *ahead;
+    size_t ahead_bytes;
+    bq_prefetch prefetch; // of weights that come from memory
+} bq_int_tile;
+
+// out[r][c] = fma(left[r][d], right[d][c], out[r][c]) for d ascending. Pitches count elements.
+typedef struct {
+    float *out;
+    const float *left;
+    const void *right;
+    bq_element right_type;
+    size_t out_pitch, left_pitch, right_pitch;
+    int rows, columns, depth; // any number of rows, any depth
+    const uint8_t *ahead;     // as many bytes as `right` has are prefetched from here, unless NULL
+} bq_float_tile;
+
+// One value head of the gated delta rule, over a run of tokens. Pitches count floats.
+typedef struct {
+    float *state; // one matrix of model/delta_state.h
+    int size, tokens;
+    const float *queries, *keys, *values;
+    size_t pitch;
+    const float *decays, *betas, *overlaps; // [tokens]; an overlap is query . key
+    float *out;
+    size_t out_pitch;
+
+    // The first `replays` changes of the log are applied before any token. The last `drafts` tokens change only
+    // `spare`, which holds one strip, and their updates overwrite the log's.
+    int replays, drafts;
+    float *log, *spare;
+} bq_delta_head;
+
+typedef struct {
+    const char *name;
+
+    void (*int_tile)(const bq_int_tile *tile);
+    // Copies blocks whose codes are narrower than bytes into the packing bq_unpacked().
+    void (*unpack)(uint8_t *out, const uint8_t *panel, bq_format format, int blocks);
+    // Writes row `token` of an activation tile of `tokens` rows, for weights stored with `offset`.
+    void (*quantize)(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset);
+
+    void (*float_tile)(const bq_float_tile *tile);
+    void (*widen)(float *out, const void *x, bq_element type, int n);
+
+    float (*dot)(const float *a, const float *b, int n);
+    void (*multiply)(float *out, const float *a, const float *b, int n);
+    void (*scale)(float *out, const float *x, float factor, int n);
+    // out = out * out_factor + x * x_factor
+    void (*blend)(float *out, float out_factor, const float *x, float x_factor, int n);
+    void (*rms_norm)(float *out, const float *x, const float *weights, float epsilon, int n);
+    void (*silu_gate)(float *out, const float *x, const float *gate, int n);
+    void (*sigmoid_gate)(float *out, const float *x, const float *gate, int n);
+    // The normalised Walsh-Hadamard transform of each run of `block` values, in place.
+    void (*hadamard)(float *x, int block, int n);
+
+    // Any n. The maximum of nothing is -infinity.
+    float (*max)(const float *x, size_t n);
+    // Any n. Returns the sum of exp(x[i] - shift) and stores the terms unless `out` is NULL. A term below e^-64 is 0.
+    float (*exp_sum)(float *out, const float *x, size_t n, float shift);
+
+    // x = silu(causal convolution), for one token. `history` is [taps - 1][pitch] and moves on; weights [taps][pitch].
+    void (*convolve)(float *x, float *history, const float *weights, size_t pitch, int taps, int n);
+    void (*delta_rule)(const bq_delta_head *head);
+} bq_kernel_table;
+
+// NULL, with the error set, if this CPU lacks the named set. No name means $BONSAIQ_ISA, or else the best.
+const bq_kernel_table *bq_kernels_named(const char *name);
+
+// The default table. Never NULL: a bad $BONSAIQ_ISA is reported when the engine is made.
+const bq_kernel_table *bq_kernels(void);

@@ -1,0 +1,275 @@
+// A product has two stages. First each token's row is normalised or gated, rotated and quantised, once for all the
+// matrices that want it in the same form. Then threads share out the weight panels, and never a sum.
+#include "backends/cpu/product.h"
+
+#include "core/numbers.h"
+
+enum {
+    // Four tokens fill a cache line of an activation tile, so threads that take whole fours never share one.
+    TOKENS_PER_ITEM = 4,
+    // Items shrink, down to one panel, until there are this many for each thread.
+    ITEMS_PER_THREAD = 3,
+    // A large batch is blocked for the caches. A slice of two panels stays in L1 while all tokens pass over it, and a
+    // band of the activations stays in L2 while a set of panels passes over that.
+    SLICE_PANELS = 2,
+    SLICE_COLUMNS = BQ_LARGEST_BLOCK,
+    BAND_BYTES = 256 << 10,
+    SET_PANELS = 8,
+    // No format has more than one byte of scales for eight weights.
+    UNPACKED_PANEL_BYTES = SLICE_COLUMNS * BQ_PANEL_ROWS * 9 / 8,
+    UNPACKED_BYTES = SLICE_PANELS * UNPACKED_PANEL_BYTES,
+};
+
+typedef struct {
+    bq_engine *engine;
+    bq_input input;
+    const bq_matrix *matrices;
+    int count;
+    uint8_t *forms[BQ_MAX_SHARED_INPUTS]; // each matrix's prepared input
+    bool owns_form[BQ_MAX_SHARED_INPUTS];
+    int item_panels; // the most that a thread takes at a time
+    bq_rows out;
+    int out_columns[BQ_MAX_SHARED_INPUTS];
+    bool add;
+} product;
+
+size_t bq_product_scratch_bytes(int rows, int columns, int matrices) {
+    return (size_t)matrices * rows * columns * sizeof(float);
+}
+
+size_t bq_product_workspace_bytes(int rows, int columns) {
+    return bq_max(2 * columns, UNPACKED_BYTES / 4 + SET_PANELS * rows * BQ_PANEL_ROWS) * sizeof(float);
+}
+
+static size_t form_row_bytes(const bq_matrix *matrix) {
+    if (!matrix->format.packing) return matrix->columns * sizeof(float);
+    return matrix->columns / matrix->format.group * bq_tile_group_bytes(matrix->format.group, 1);
+}
+
+static bool same_form(const bq_matrix *a, const bq_matrix *b) {
+    return a->signs == b->signs && a->format.group == b->format.group && a->format.offset == b->format.offset;
+}
+
+static void prepare_row(const product *job, int token, float *workspace) {
+    const bq_kernel_table *kernels = job->engine->kernels;
+    const bq_architecture *architecture = &job->engine->architecture;
+    const bq_input *input = &job->input;
+    const int columns = job->matrices->columns;
+    const float *plain = bq_row(input->rows, token);
+    if (input->norm) kernels->rms_norm(workspace, plain, input->norm, architecture->norm_epsilon, columns);
+    if (input->gates) kernels->silu_gate(workspace, plain, input->gates + token * input->rows.pitch, columns);
+    if (input->norm || input->gates) plain = workspace;
+
+    for (int m = 0; m < job->count; m++) {
+        if (!job->owns_form[m]) continue;
+        const bq_matrix *matrix = &job->matrices[m];
+        const float *row = plain;
+        if (matrix->signs) {
+            kernels->multiply(workspace + columns, plain, matrix->signs, columns);
+            kernels->hadamard(workspace + columns, architecture->hadamard_block, columns);
+            row = workspace + columns;
+        }
+        if (matrix->format.packing) {
+            int first = token - token % BQ_TILE_TOKENS;
+            kernels->quantize(job->forms[m] + first * form_row_bytes(matrix), token - first,
+                              bq_min(BQ_TILE_TOKENS, input->count - first), row, columns, matrix->format.group,
+                              matrix->format.offset);
+        } else {
+            memcpy(job->forms[m] + token * form_row_bytes(matrix), row, form_row_bytes(matrix));
+        }
+    }
+}
+
+static void prepare_rows(void *context, int begin, int end, int thread) {
+    const product *job = context;
+    for (int token = begin * TOKENS_PER_ITEM; token < bq_min(end * TOKENS_PER_ITEM, job->input.count); token++)
+        prepare_row(job, token, bq_workspace(job->engine, thread));
+}
+
+// Up to SET_PANELS evenly spaced panels of one matrix.
+typedef struct {
+    const bq_kernel_table *kernels;
+    const bq_matrix *matrix;
+    const uint8_t *weights, *form;
+    int panels, spacing, tokens;
+    float *sums; // [panels][tokens][BQ_PANEL_ROWS]
+    uint8_t *unpacked;
+} panel_set;
+
+static float *panel_sums(const panel_set *set, int panel) { return set->sums + panel * set->tokens * BQ_PANEL_ROWS; }
+
+static const uint8_t *panel_weights(const panel_set *set, int panel) {
+    return set->weights + panel * set->spacing * set->matrix->panel_bytes;
+}
+
+static void multiply_floats(const panel_set *set) {
+    const bq_matrix *matrix = set->matrix;
+    const size_t column_bytes = BQ_PANEL_ROWS * bq_element_bytes(matrix->element);
+    for (int panel = 0; panel < set->panels; panel++)
+        for (int column = 0; column < matrix->columns; column += SLICE_COLUMNS) {
+            const uint8_t *slice = panel_weights(set, panel) + column * column_bytes;
+            set->kernels->float_tile(&(bq_float_tile){.out = panel_sums(set, panel),
+                                                      .out_pitch = BQ_PANEL_ROWS,
+                                                      .left = (const float *)set->form + column,
+                                                      .left_pitch = matrix->columns,
+                                                      .right = slice,
+                                                      .right_type = matrix->element,
+                                                      .right_pitch = BQ_PANEL_ROWS,
+                                                      .rows = set->tokens,
+                                                      .columns = BQ_PANEL_ROWS,
+                                                      .depth = bq_min(SLICE_COLUMNS, matrix->columns - column),
+                                                      .ahead = slice + 64 * column_bytes});
+        }
+}
+
+static bq_int_tile whole_set(const panel_set *set) {
+    const bq_matrix *matrix = set->matrix;
+    return (bq_int_tile){.out = set->sums,
+                         .out_pitch = BQ_PANEL_ROWS,
+                         .weights = set->weights,
+                         .panels = set->panels,
+                         .panel_pitch = set->spacing * matrix->panel_bytes,
+                         .out_panel_pitch = set->tokens * BQ_PANEL_ROWS,
+                         .format = matrix->format,
+                         .activations = set->form,
+                         .tokens = set->tokens,
+                         .groups = matrix->columns / matrix->format.group};
+}
+
+// One tile of tokens: the weights stream from memory through the kernel, once.
+static void multiply_few(const panel_set *set) {
+    bq_int_tile tile = whole_set(set);
+    tile.prefetch = bq_best_reading().prefetch;
+    set->kernels->int_tile(&tile);
+}
+
+static size_t columns_bytes(bq_format format, int columns) {
+    return columns / bq_block_columns(format) * bq_block_bytes(format);
+}
+
+static const uint8_t *weights_at(const panel_set *set, int panel, int column) {
+    return panel_weights(set, panel) + columns_bytes(set->matrix->format, column);
+}
+
+// The token tiles take turns to prefetch the slice that comes next.
+static void multiply_slice(const panel_set *set, int panel, int column, const uint8_t *next) {
+    const bq_matrix *matrix = set->matrix;
+    const int columns = bq_min(SLICE_COLUMNS, matrix->columns - column);
+    bq_int_tile tile = whole_set(set);
+    tile.out = panel_sums(set, panel), tile.weights = weights_at(set, panel, column);
+    tile.panels = bq_min(SLICE_PANELS, set->panels - panel), tile.groups = columns / tile.format.group;
+    if (tile.format.packing != BQ_BYTES) {
+        for (int p = 0; p < tile.panels; p++)
+            set->kernels->unpack(set->unpacked + p * UNPACKED_PANEL_BYTES, tile.weights + p * tile.panel_pitch,
+                                 tile.format, columns / bq_block_columns(tile.format));
+        tile.weights = set->unpacked, tile.panel_pitch = UNPACKED_PANEL_BYTES;
+        tile.format.packing = bq_unpacked(tile.format.packing);
+    }
+    const size_t row_bytes = form_row_bytes(matrix), skipped_groups = column / tile.format.group;
+    const int tiles = bq_ceil_div(set->tokens, BQ_TILE_TOKENS);
+    tile.ahead_bytes = columns_bytes(matrix->format, SLICE_COLUMNS) / (tiles / SLICE_PANELS);
+    for (int i = 0, first = 0; i < tiles; i++, first += BQ_TILE_TOKENS, tile.out += BQ_TILE_TOKENS * BQ_PANEL_ROWS) {
+        tile.tokens = bq_min(BQ_TILE_TOKENS, set->tokens - first);
+        tile.activations =
+            set->form + first * row_bytes + skipped_groups * bq_tile_group_bytes(tile.format.group, tile.tokens);
+        tile.ahead = next + i % SLICE_PANELS * matrix->panel_bytes + i / SLICE_PANELS * tile.ahead_bytes;
+        if (i == tiles - tiles % SLICE_PANELS) tile.ahead = next, tile.ahead_bytes = 0;
+        set->kernels->int_tile(&tile);
+    }
+}
+
+static void multiply_many(const panel_set *set) {
+    const int columns = set->matrix->columns,
+              band = bq_max(BAND_BYTES / set->tokens / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
+    for (int start = 0; start < columns; start += band) {
+        const int end = bq_min(start + band, columns);
+        for (int panel = 0, later = SLICE_PANELS; panel < set->panels; panel = later, later += SLICE_PANELS)
+            for (int column = start; column < end; column += SLICE_COLUMNS) {
+                const uint8_t *next = column + SLICE_COLUMNS < end ? weights_at(set, panel, column + SLICE_COLUMNS)
+                                      : later < set->panels        ? weights_at(set, later, start)
+                                      : end < columns              ? weights_at(set, 0, end)
+                                                                   : weights_at(set, set->panels, 0);
+                multiply_slice(set, panel, column, next);
+            }
+    }
+}
+
+static void write_sums(const product *job, const panel_set *set, int out_column) {
+    for (int token = 0; token < set->tokens; token++)
+        for (int panel = 0; panel < set->panels; panel++) {
+            const float *restrict sums = panel_sums(set, panel) + token * BQ_PANEL_ROWS;
+            float *restrict out = bq_row(job->out, token) + out_column + panel * set->spacing * BQ_PANEL_ROWS;
+            if (job->add)
+                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i];
+            else
+                memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
+        }
+}
+
+static int panels_of(const bq_matrix *matrix) { return bq_ceil_div(matrix->rows, BQ_PANEL_ROWS); }
+static int items_of(const product *job, int m) { return bq_ceil_div(panels_of(&job->matrices[m]), job->item_panels); }
+
+static void multiply_set(const product *job, int m, int first, int panels, int spacing, int thread) {
+    const bq_matrix *matrix = &job->matrices[m];
+    uint8_t *workspace = bq_workspace(job->engine, thread);
+    const panel_set set = {.kernels = job->engine->kernels,
+                           .matrix = matrix,
+                           .weights = matrix->panels + first * matrix->panel_bytes,
+                           .form = job->forms[m],
+                           .panels = panels,
+                           .spacing = spacing,
+                           .tokens = job->input.count,
+                           .sums = (float *)(workspace + UNPACKED_BYTES),
+                           .unpacked = workspace};
+    memset(set.sums, 0, sizeof(float) * set.panels * set.tokens * BQ_PANEL_ROWS);
+    if (!matrix->format.packing)
+        multiply_floats(&set);
+    else if (set.tokens <= BQ_TILE_TOKENS)
+        multiply_few(&set);
+    else
+        multiply_many(&set);
+    write_sums(job, &set, job->out_columns[m] + first * BQ_PANEL_ROWS);
+}
+
+// In a large batch an item is neighbouring panels. In a small one it is a panel from each of several stretches of the
+// matrix, so that a run of items reads several long streams: one alone does not keep the memory busy.
+static void multiply_matrix_items(const product *job, int m, int begin, int end, int thread) {
+    const int panels = panels_of(&job->matrices[m]), items = items_of(job, m);
+    if (job->input.count <= BQ_TILE_TOKENS) {
+        for (int item = begin; item < end; item++)
+            multiply_set(job, m, item, bq_ceil_div(panels - item, items), items, thread);
+        return;
+    }
+    const int last = bq_min(end * job->item_panels, panels);
+    for (int panel = begin * job->item_panels; panel < last; panel += SET_PANELS)
+        multiply_set(job, m, panel, bq_min(SET_PANELS, last - panel), 1, thread);
+}
+
+// Items are numbered through all the matrices.
+static void multiply_items(void *context, int begin, int end, int thread) {
+    const product *job = context;
+    for (int m = 0; m < job->count; begin -= items_of(job, m), end -= items_of(job, m), m++)
+        multiply_matrix_items(job, m, bq_max(begin, 0), bq_min(end, items_of(job, m)), thread);
+}
+
+bool bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_rows out, bool add) {
+    product job = {.engine = engine, .input = input, .matrices = matrices, .count = count, .out = out, .add = add};
+    int panels = 0;
+    for (int m = 0; m < count; m++) {
+        int twin = 0;
+        while (!same_form(&matrices[twin], &matrices[m])) twin++;
+        job.owns_form[m] = twin == m;
+        job.forms[m] =
+            twin < m ? job.forms[twin] : bq_arena_take(&engine->scratch, input.count * form_row_bytes(&matrices[m]));
+        if (!job.forms[m]) return false;
+        job.out_columns[m] = panels * BQ_PANEL_ROWS;
+        panels += panels_of(&matrices[m]);
+    }
+    const int most = input.count <= BQ_TILE_TOKENS ? bq_best_reading().streams : SLICE_PANELS;
+    job.item_panels = bq_max(1, bq_min(most, panels / (ITEMS_PER_THREAD * engine->capacity.threads)));
+    int items = 0;
+    for (int m = 0; m < count; m++) items += items_of(&job, m);
+    bq_run(engine, BQ_STAGE_INPUTS, prepare_rows, &job, bq_ceil_div(input.count, TOKENS_PER_ITEM));
+    bq_run(engine, BQ_STAGE_PRODUCTS, multiply_items, &job, items);
+    return bq_arena_release(&engine->scratch, job.forms[0]);
+}

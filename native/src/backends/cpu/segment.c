@@ -1,0 +1,135 @@
+#include "backends/cpu/segment.h"
+
+#include <math.h>
+
+#include "core/numbers.h"
+#include "model/kv.h"
+
+// With more queries than one register tile holds, widening a KV tile once beats widening it in every register tile.
+enum { WIDEN_ABOVE_QUERIES = 12 };
+
+typedef struct {
+    const bq_kernel_table *kernels;
+    bq_segment_buffers *buffers;
+    bool q8;
+    int head_size, queries;
+    size_t key_bytes;
+} segment;
+
+static size_t query_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_tile_group_bytes(BQ_Q8_GROUP, 1); }
+
+void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,
+                          const float *query) {
+    const int size = engine->architecture.head_size, first = index - index % BQ_TILE_TOKENS;
+    if (engine->capacity.kv_type == BQ_KV_F16)
+        memcpy(buffers->queries + index * size, query, size * sizeof *query);
+    else
+        engine->kernels->quantize((uint8_t *)buffers->queries + first * query_bytes(size), index - first,
+                                  bq_min(BQ_TILE_TOKENS, count - first), query, size, BQ_Q8_GROUP, BQ_Q8_OFFSET);
+}
+
+static void multiply_by_tile(const segment *s, bq_float_tile product) {
+    if (s->queries > WIDEN_ABOVE_QUERIES) {
+        s->kernels->widen(s->buffers->widened, product.right, product.right_type, product.depth * product.right_pitch);
+        product.right = s->buffers->widened, product.right_type = BQ_ELEMENT_F32, product.ahead = NULL;
+    }
+    s->kernels->float_tile(&product);
+}
+
+// Scores go to columns [first, first + length) of the buffer, and maybe beyond. The tile's values are prefetched.
+static void score_tile(const segment *s, const uint8_t *tile, int first, int length) {
+    const size_t pitch = sizeof s->buffers->scores[0] / sizeof(float);
+    if (!s->q8) {
+        multiply_by_tile(s, (bq_float_tile){.out = s->buffers->scores[0] + first,
+                                            .out_pitch = pitch,
+                                            .left = s->buffers->queries,
+                                            .left_pitch = s->head_size,
+                                            .right = tile,
+                                            .right_type = BQ_ELEMENT_F16,
+                                            .right_pitch = BQ_PAGE_TOKENS,
+                                            .rows = s->queries,
+                                            .columns = (int)bq_round_up(length, BQ_LANES),
+                                            .depth = s->head_size,
+                                            .ahead = tile + s->key_bytes});
+        return;
+    }
+    for (int row = 0; row < length; row += BQ_PANEL_ROWS)
+        for (int query = 0; query < s->queries; query += BQ_TILE_TOKENS)
+            s->kernels->int_tile(
+                &(bq_int_tile){.out = s->buffers->scores[query] + first + row,
+                               .out_pitch = pitch,
+                               .weights = tile + s->key_bytes * row / BQ_PAGE_TOKENS,
+                               .format = BQ_Q8_FORMAT,
+                               .activations = (uint8_t *)s->buffers->queries + query * query_bytes(s->head_size),
+                               .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
+                               .groups = s->head_size / BQ_Q8_GROUP,
+                               .ahead = query ? tile : NULL,
+                               .prefetch = bq_best_reading().prefetch});
+    memcpy(s->buffers->value_scales + first, tile + s->key_bytes, BQ_PAGE_TOKENS * sizeof(float));
+}
+
+// Turns one query's first `visible` scores into weights, and the rest into zeros, whatever stale cells made them.
+static void weigh(const segment *s, int query, int visible, int length, bq_weighted_sum out) {
+    float *scores = s->buffers->scores[query];
+    out.largest[query] = s->kernels->max(scores, visible);
+    out.weight[query] = s->kernels->exp_sum(scores, scores, visible, out.largest[query]);
+    if (s->q8) s->kernels->multiply(scores, scores, s->buffers->value_scales, (int)bq_round_up(visible, BQ_LANES));
+    if (visible < length) memset(scores + visible, 0, (length - visible) * sizeof *scores);
+}
+
+void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
+                       bq_segment_buffers *buffers, bq_weighted_sum out) {
+    const bq_architecture *a = &engine->architecture;
+    const segment s = {.kernels = engine->kernels,
+                       .buffers = buffers,
+                       .q8 = engine->capacity.kv_type == BQ_KV_Q8,
+                       .head_size = a->head_size,
+                       .queries = block->count,
+                       .key_bytes = bq_kv_key_bytes(engine->capacity.kv_type, a->head_size)};
+    const int end = bq_visible(a, block, block->count - 1), length = bq_min(end - start, BQ_SEGMENT_TOKENS);
+
+    for (int query = 0; query < s.queries; query++)
+        memset(buffers->scores[query], 0, bq_round_up(length, BQ_PANEL_ROWS) * sizeof(float));
+    for (int first = 0; first < length; first += BQ_PAGE_TOKENS)
+        score_tile(&s, bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head), first,
+                   bq_min(BQ_PAGE_TOKENS, length - first));
+    for (int query = 0; query < s.queries; query++)
+        weigh(&s, query, bq_max(0, bq_min(length, bq_visible(a, block, query) - start)), length, out);
+
+    memset(out.values, 0, sizeof(float) * s.queries * s.head_size);
+    for (int first = 0; first < length; first += BQ_PAGE_TOKENS) {
+        const uint8_t *tile = bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head);
+        const int later = start + first + BQ_SEGMENT_TOKENS; // whose keys the next segment will want
+        multiply_by_tile(&s, (bq_float_tile){.out = out.values,
+                                             .out_pitch = s.head_size,
+                                             .left = buffers->scores[0] + first,
+                                             .left_pitch = sizeof buffers->scores[0] / sizeof(float),
+                                             .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
+                                             .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
+                                             .right_pitch = s.head_size,
+                                             .rows = s.queries,
+                                             .columns = s.head_size,
+                                             .depth = bq_min(BQ_PAGE_TOKENS, length - first),
+                                             .ahead = later < end ? bq_kv_tile(engine, layer, block->span->pages, later,
+                                                                               block->kv_head)
+                                                                  : NULL});
+    }
+}
+
+void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighted_sum later, int count) {
+    const int size = engine->architecture.head_size;
+    float factors[BQ_BLOCK_QUERIES][2] = {0};
+    for (int query = 0; query < count; query++) {
+        float largest = later.largest[query] > total.largest[query] ? later.largest[query] : total.largest[query];
+        factors[query][0] = total.largest[query] - largest;
+        factors[query][1] = later.largest[query] - largest;
+        total.largest[query] = largest;
+    }
+    // A segment that the query does not see gets the factors 1 and 0 exactly, and so changes nothing.
+    engine->kernels->exp_sum((float *)factors, (float *)factors, 2 * count, 0);
+    for (int query = 0; query < count; query++) {
+        total.weight[query] = total.weight[query] * factors[query][0] + later.weight[query] * factors[query][1];
+        engine->kernels->blend(total.values + query * size, factors[query][0], later.values + query * size,
+                               factors[query][1], size);
+    }
+}

@@ -1,0 +1,55 @@
+// Reading the panels of model/panels/layout.h. A line holds one word of each of 32 rows, so a warp reads it in one
+// access.
+#pragma once
+
+#include "common.cuh"
+
+namespace {
+
+template <int BITS_, int GROUP_> struct Codes {
+    static constexpr int BITS = BITS_, GROUP = GROUP_, LINES = GROUP * BITS / 32, QUADS_PER_LINE = 8 / BITS;
+    static constexpr int BLOCK_BYTES = BQ_PANEL_SCALE_BYTES + LINES * BQ_QUAD_BYTES, OFFSET = BITS == 2;
+
+    __device__ static const uint8_t *line(const uint8_t *block, int index) {
+        return block + BQ_PANEL_SCALE_BYTES + index * BQ_QUAD_BYTES;
+    }
+
+    // Four signed bytes, each a weight plus OFFSET.
+    __device__ static uint32_t quad(uint32_t word, int index) {
+        return BITS == 8 ? word ^ 0x80808080 : word >> 2 * index & 0x03030303;
+    }
+
+    __device__ static float scale(const uint8_t *block, int row) { return from_f16(((const uint16_t *)block)[row]); }
+
+    __device__ static float weight(const uint8_t *panel, int row, int column) {
+        const uint8_t *block = panel + column / GROUP * BLOCK_BYTES;
+        const int index = column % GROUP / 4;
+        const uint32_t word = ((const uint32_t *)line(block, index / QUADS_PER_LINE))[row];
+        return (float)((int8_t)(quad(word, index % QUADS_PER_LINE) >> 8 * (column % 4)) - OFFSET) * scale(block, row);
+    }
+};
+
+using Ternary128 = Codes<2, 128>;
+using Ternary64 = Codes<2, 64>;
+using Bytes = Codes<8, BQ_Q8_GROUP>;
+
+template <bq_gpu_layout LAYOUT> struct Floats {
+    static constexpr int BYTES = LAYOUT == BQ_GPU_F32 ? 4 : 2;
+
+    __device__ static float weight(const uint8_t *panel, int row, int column) {
+        if (LAYOUT == BQ_GPU_F32) return ((const float *)panel)[column * PANEL_ROWS + row];
+        const uint16_t half = ((const uint16_t *)panel)[column * PANEL_ROWS + row];
+        return LAYOUT == BQ_GPU_F16 ? from_f16(half) : __uint_as_float((uint32_t)half << 16);
+    }
+};
+
+// Follows a quantised input's codes. A dot product that begins at `start` ends as the bits of BQ_ROUNDER + n.
+struct alignas(8) GroupHeader {
+    float scale;
+    int start;
+};
+
+// n * scale, rounded once and with no conversion: BQ_ROUNDER times an f16 is exact.
+__device__ float scaled(int sum, float scale) { return fmaf(__uint_as_float(sum), scale, -BQ_ROUNDER * scale); }
+
+} // namespace

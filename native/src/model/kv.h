@@ -1,0 +1,25 @@
+// The KV pool. A page holds 64 positions as [attention layer][KV head] tiles, and a tile is its keys, then its values:
+//
+//     q8:  keys as two Q8 weight panels of 32 positions | [64] float scales | [64][head size] int8
+//     f16: keys as [head size][64]                      | values as [64][head size]
+//
+// Either way the keys are laid out as the right-hand side of a product, with positions in lanes. q8 heads are
+// Hadamard-transformed first, which spreads their outliers; queries get the same transform, and outputs its inverse.
+#pragma once
+
+#include "model/model.h"
+
+size_t bq_kv_key_bytes(bq_kv_type type, int head_size);
+size_t bq_kv_tile_bytes(bq_kv_type type, int head_size);
+
+// Whether the page table is sound for `count` positions from the given one.
+bool bq_kv_check(const bq_engine *engine, const bq_cells *cells, int count);
+
+// The tile that holds `position`.
+uint8_t *bq_kv_tile(const bq_engine *engine, const bq_layer *layer, const int32_t *pages, int position, int head);
+
+// Takes a head into the basis that the pool uses, or back again.
+void bq_kv_change_basis(const bq_engine *engine, float *head);
+
+// Overwrites `key` and `value`.
+void bq_kv_store(const bq_engine *engine, uint8_t *tile, int position, float *key, float *value);
