@@ -21,10 +21,10 @@ services:
     image: redis:7.4-bookworm
     user: "999:999"
     read_only: true
-    command: [sh, -c, 'exec redis-server /etc/redis/redis.conf --requirepass "$$REDISCLI_AUTH"']
+    command: [sh, /etc/redis/start]
     env_file: secrets/private/redis.env
     volumes:
-      - ./redis/redis.conf:/etc/redis/redis.conf:ro
+      - ./redis:/etc/redis:ro
       - redis:/data
     networks: [queue]
     mem_limit: 1g

@@ -24,7 +24,7 @@ spec:
       containers:
         - name: redis
           image: redis:7.4-bookworm
-          command: [redis-server, /etc/redis/redis.conf, --requirepass, $(REDISCLI_AUTH)]
+          command: [sh, /etc/redis/start]
           env:
             - name: REDISCLI_AUTH
               valueFrom:

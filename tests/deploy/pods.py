@@ -97,6 +97,10 @@ class Pod:
     def wait_until_passes(self, probe_name):
         self.process.wait_until(lambda: self.passes(probe_name), f"the {probe_name} probe of {self._folder.name}")
 
+    def volume_holds(self, name, text):
+        """A file that goes away during the search counts as holding it."""
+        return subprocess.run(["grep", "-rqF", text, self._folder / name]).returncode != 1
+
     def terminate(self):
         self.process.signal(signal.SIGTERM)
         return self.process.wait()

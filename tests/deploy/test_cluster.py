@@ -153,8 +153,8 @@ def test_every_name_and_selector_finds_its_object(checkout, name):
     data = {(item["kind"], item["metadata"]["name"]): item["data"] for item in of_kind(objects, "Secret", "ConfigMap")}
     for reference in (*values_under(objects, "secretKeyRef"), *values_under(objects, "credentials")):
         assert reference.get("optional") or reference["key"] in data["Secret", reference["name"]]
-    for secret in values_under(objects, "secretName"):
-        assert ("Secret", secret) in data
+    for volume in values_under(objects, "secret"):
+        assert volume.get("optional") or ("Secret", volume["secretName"]) in data
     for reference in (*values_under(objects, "configMapRef"), *values_under(objects, "configMap")):
         assert ("ConfigMap", reference["name"]) in data
 
@@ -195,6 +195,19 @@ def test_grace_covers_a_drain_and_workers_get_whole_cpus(checkout, name):
 def test_an_external_redis_leaves_none_of_ours(checkout):
     objects = checkout.render("overlays/external-redis")
     assert [item["kind"] for item in objects if item["metadata"]["name"].startswith("bonsaiq-redis")] == ["Secret"]
+
+
+def test_an_external_redis_may_have_any_port_and_its_own_ca(checkout):
+    objects = checkout.render("overlays/external-redis")
+    (rule,) = one(objects, "NetworkPolicy", "bonsaiq-to-redis")["spec"]["egress"]
+    assert rule["ports"] == [{"protocol": "TCP"}]
+    assert {"ipBlock": {"cidr": "0.0.0.0/0", "except": ["169.254.0.0/16"]}} in rule["to"]
+    pods = [pod_of(workload) for workload in of_kind(objects, *WORKLOADS)]
+    assert len(pods) == 2
+    for pod in pods:
+        assert {"name": "redis-tls", "secret": {"secretName": "bonsaiq-redis-tls", "optional": True}} in pod["volumes"]
+        mounts = {mount["name"]: mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+        assert mounts["redis-tls"] == "/etc/redis-tls"
 
 
 def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp_path):

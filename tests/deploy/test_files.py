@@ -1,5 +1,6 @@
 """The files of deploy/ that nothing here can start: Compose's, systemd's and the generated ones."""
 
+import fnmatch
 import importlib
 import re
 import runpy
@@ -20,7 +21,7 @@ DEPLOY = ROOT / "deploy"
 def options_of(words, environment, monkeypatch):
     """Parses a command line of bonsaiq as bonsaiq does, without running it."""
     name, *arguments = words
-    command = typer.main.get_command(importlib.import_module(f"bonsaiq.cli.{name}").app)
+    command = typer.main.get_command(importlib.import_module(f"bonsaiq.cli.commands.{name}").app)
     with monkeypatch.context() as patch:
         for variable, value in environment.items():
             patch.setenv(variable, value or "")
@@ -76,3 +77,12 @@ def test_systemd_accepts_the_units(tmp_path, monkeypatch):
         (tmp_path / unit.name).write_text(text.replace("/opt/bonsaiq/bin", str(Path(sys.executable).parent)))
         verdict = subprocess.run(["systemd-analyze", "verify", tmp_path / unit.name], capture_output=True, text=True)
         assert (verdict.returncode, verdict.stderr) == (0, "")
+
+
+def test_a_gpu_worker_can_reach_its_card_and_driver():
+    unit = variables_in(DEPLOY / "systemd/bonsaiq-worker.service")
+    assert ("PrivateDevices" in unit, unit["DevicePolicy"]) == (False, "closed")
+    allowed, access = unit["DeviceAllow"].split()
+    groups = ["char-nvidia", "char-nvidiactl", "char-nvidia-frontend", "char-nvidia-uvm"]
+    assert (fnmatch.filter([*groups, "char-mem"], allowed), access) == (groups, "rw")
+    assert "\nENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n" in (DEPLOY / "Dockerfile.gpu").read_text()

@@ -17,6 +17,8 @@ from tests.support.redis_server import wait_until
 pytestmark = pytest.mark.timeout(900)
 
 PROMPT = "A secret about junipers"
+# A prompt is stored as token ids. This is stored as it is, and is too short for Redis to compress away.
+STOP = "q7Zk-xW2"
 
 
 @pytest.fixture
@@ -25,6 +27,7 @@ def node(checkout, public_folder):
     with MockHub() as hub:
         hub.repos["HuggingFaceTB/SmolLM2-360M-Instruct"] = {SAPLING.name: SAPLING.read_bytes()}
         added = {"HF_ENDPOINT": hub.url, "BONSAIQ_THREADS": "1"}  # no cgroup divides the cores here
+        added["REWRITE_EVERY_S"] = "2"
         with contextlib.closing(Node(checkout.render("base"), image, public_folder, added)) as node:
             yield node
 
@@ -64,11 +67,13 @@ def test_the_base_starts_serves_survives_a_restart_of_redis_and_drains(node, che
     # With no worker left, a job waits in Redis's volume.
     assert [pod.terminate() for pod in workers] == [0, 0]
     logs = [pod.process.log for pod in workers]
-    job_id = call("POST", "/v1/jobs", prompt=PROMPT, max_tokens=8, ignore_eos=True, seed=1).json()["id"]
+    job_id = call("POST", "/v1/jobs", prompt=PROMPT, max_tokens=8, ignore_eos=True, seed=1, stop=STOP).json()["id"]
     assert redis.terminate() == 0
+    assert redis.volume_holds("data", STOP)
     redis.start()
     workers[0].start()
     assert wait_until(lambda: finished(job_id), "the job", 180, 0.2)["text"] == reply["choices"][0]["text"]
+    wait_until(lambda: not redis.volume_holds("data", STOP), "the request to leave the volume")
 
     workers[0].process.signal(signal.SIGTERM)
     assert [pod.terminate() for pod in apis] + [workers[0].process.wait()] == [0, 0, 0]
