@@ -18,11 +18,11 @@ from bench.speed.contenders import (
     our_server,
     through_http,
 )
-from bench.speed.results import Comparison, Result
+from bench.speed.results import EIGHTH, Comparison, Result
 from bonsaiq.diagnostics.limits import Limits, open_probe
 from bonsaiq.models.load import load_model
 
-EIGHTH, SMOLLM = "An eighth of the 27B", "SmolLM2-360M Q8_0"
+SMOLLM = "SmolLM2-360M Q8_0"
 EIGHTH_LENGTHS = Lengths(decode_steps=24, stream_steps=10)
 SMOLLM_LENGTHS = Lengths(decode_steps=64, stream_steps=32)
 DEPTH = 4096

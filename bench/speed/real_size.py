@@ -39,6 +39,7 @@ def real_size(settings: Settings) -> Result:
             peak_bytes = worker_peak_bytes(full)
     decode, predicted = statistics.median(samples["full"]["decode"]), statistics.median(samples["eighth"]["decode"]) / 8
     return Result(
+        whole_27b={"decode": decode, "prefill": prefill},
         checks=[
             Check(
                 what="The 27B shape: from `bonsaiq serve` to ready, warm page cache",
@@ -59,7 +60,7 @@ def real_size(settings: Settings) -> Result:
                 met=abs(decode / predicted - 1) <= DECODE_TOLERANCE,
             ),
             Check(what="The 27B shape: prefill, tokens a second", figure=f"{prefill:.1f}"),
-        ]
+        ],
     )
 
 

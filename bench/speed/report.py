@@ -4,7 +4,7 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 
-from bench.speed.results import Check, Comparison, Result
+from bench.speed.results import EIGHTH, Check, Comparison, Result
 
 MEASURES = {"prefill": "Prefill", "decode": "Decode", "streams": "Four streams"}
 
@@ -36,6 +36,7 @@ def sections(results: Sequence[Result]) -> dict[str, str]:
     best, *others = by_instruction_set(results) or [[]]
     return {
         "setup": _setup(results),
+        "whole": "".join(_whole(result.whole_27b) for result in results if result.whole_27b),
         "headline": _headline(best),
         "rates": _rates(best),
         "avx2": _rates(others[0] if others else []),
@@ -73,6 +74,14 @@ def _spread(samples: Sequence[float], unit: str, decimals: int) -> str:
     return f"{middle} {unit} (from {low} to {high})"
 
 
+def _whole(rates: Mapping[str, float]) -> str:
+    decode, prefill = rates["decode"], rates["prefill"]
+    return (
+        f"On two cores the whole 27B writes **{decode:.1f} tokens a second** and reads {prefill:.1f}, so a first prompt"
+        f" of 9,000 tokens takes\nat least **{9000 / prefill // 60:.0f} minutes**."
+    )
+
+
 def _headline(comparisons: Sequence[Comparison]) -> str:
     def cell(comparison: Comparison | None) -> str:
         return f"{rate_text(comparison.ours)} ({comparison.ratio:.1f}×)" if comparison else ""
@@ -80,6 +89,7 @@ def _headline(comparisons: Sequence[Comparison]) -> str:
     rows = [
         (model, *(cell(measures.get(measure)) for measure in MEASURES))
         for model, measures in against_the_fastest(comparisons).items()
+        if model != EIGHTH  # no user gets its rates
     ]
     return _table(("Tokens a second (over llama.cpp)", *MEASURES.values()), rows)
 

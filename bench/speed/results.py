@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 # Decode cannot outrun the memory, so at this share of the limit it has met any target.
 ENOUGH_OF_THE_BANDWIDTH = 0.85
+EIGHTH = "An eighth of the 27B"
 
 
 class Comparison(BaseModel):
@@ -62,6 +63,8 @@ class Check(BaseModel):
 
 class Result(BaseModel):
     comparisons: list[Comparison] = []
+    # Tokens a second by measure, for the README.
+    whole_27b: dict[str, float] = {}
     checks: list[Check] = []
     # Hardware, versions and settings, by name.
     facts: dict[str, str] = {}

@@ -8,7 +8,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No API replica can be scraped.
-          runbook: docs/operations.md#bonsaiqnoapi
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqRedisDown
         expr: max by (namespace) (bonsaiq_redis_up) == 0
@@ -16,7 +16,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No API replica reaches Redis.
-          runbook: docs/operations.md#bonsaiqredisdown
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqNoWorker
         # A model that was retired keeps its name in Redis, so it counts only while jobs wait for it.
@@ -30,7 +30,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No worker takes jobs{{ with $labels.model }} for {{ . }}{{ end }}.
-          runbook: docs/operations.md#bonsaiqnoworker
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqQueueGrowing
         expr: |
@@ -41,7 +41,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The queue of {{ $labels.model }} is longer than its slots, and growing.
-          runbook: docs/operations.md#bonsaiqqueuegrowing
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqWorkerStuck
         # A worker that stays stuck exits, so the alert has to outlast the state.
@@ -49,14 +49,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Worker {{ $labels.instance }} made no progress for a whole lease.
-          runbook: docs/operations.md#bonsaiqworkerstuck
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqFailovers
         expr: max by (namespace, model) (increase(bonsaiq_lost_workers_total[30m])) > 1.5
         labels: {severity: warning}
         annotations:
           summary: More than one worker of {{ $labels.model }} died within half an hour.
-          runbook: docs/operations.md#bonsaiqfailovers
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqErrors
         expr: |
@@ -67,7 +67,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Over 5% of responses are server errors.
-          runbook: docs/operations.md#bonsaiqerrors
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqJobsFailing
         expr: |
@@ -78,7 +78,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over 5% of the jobs of {{ $labels.model }} fail.
-          runbook: docs/operations.md#bonsaiqjobsfailing
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqKvFull
         expr: max by (namespace, instance) (bonsaiq_worker_kv_cache_usage_perc) > 0.9
@@ -86,7 +86,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Jobs hold over 90% of the KV pages of {{ $labels.instance }}.
-          runbook: docs/operations.md#bonsaiqkvfull
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqTenantStarved
         expr: |
@@ -96,7 +96,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Tenant {{ $labels.tenant }} waits without a slot while others are served.
-          runbook: docs/operations.md#bonsaiqtenantstarved
+          runbook: docs/monitoring.md#alerts
 
       - alert: BonsaiqRedisMemory
         expr: max by (namespace) (bonsaiq_redis_memory_bytes / (bonsaiq_redis_memory_limit_bytes > 0)) > 0.8
@@ -104,4 +104,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Redis has used over 80% of its memory limit.
-          runbook: docs/operations.md#bonsaiqredismemory
+          runbook: docs/monitoring.md#alerts

@@ -8,7 +8,7 @@ import pytest
 from bench.speed.chart import chart
 from bench.speed.contenders import Lengths, combined_rate, interleave, our_server, through_http
 from bench.speed.report import fill_in, sections
-from bench.speed.results import Check, Comparison, Result
+from bench.speed.results import EIGHTH, Check, Comparison, Result
 from tests.support.paths import ROOT, SAPLING
 
 
@@ -54,6 +54,14 @@ def test_the_headline_and_the_chart_show_the_peers_fastest_file():
     assert "| 20.0 (50%) | 5.0 (12%), slow | 40.0 | 4.00× | 2×, met |" in texts["rates"]
     labels = [element.text for element in ElementTree.fromstring(chart(comparisons, "a & b"))]
     assert {"A <model>", "a & b", "20.0 · 2.5×", "8.0"} <= set(labels)
+
+
+def test_the_readme_leads_with_the_whole_27b():
+    texts = sections([Result(whole_27b={"decode": 4.26, "prefill": 10}, comparisons=[comparison(model=EIGHTH)])])
+    readme = fill_in((ROOT / "README.md").read_text(), texts)
+    assert "writes **4.3 tokens a second** and reads 10.0" in readme
+    assert "**15 minutes**" in readme
+    assert EIGHTH not in readme
 
 
 def test_publishing_replaces_the_figures_and_nothing_else():

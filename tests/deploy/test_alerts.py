@@ -109,6 +109,6 @@ def test_every_alert_fires_stays_silent_and_has_a_runbook():
     assert {(f"Bonsaiq{case.alert}", bool(case.firing)) for case in CASES} == {
         (name, fires) for name in RULES for fires in (True, False)
     }
-    assert re.findall(r"^### (Bonsaiq\w+)$", (ROOT / "docs/operations.md").read_text(), re.MULTILINE) == list(RULES)
-    for name, rule in RULES.items():
-        assert rule["annotations"]["runbook"] == f"docs/operations.md#{name.lower()}"
+    runbook = (ROOT / "docs/monitoring.md").read_text().partition("\n## Alerts\n")[2]
+    assert re.findall(r"^\| `(Bonsaiq\w+)`", runbook, re.MULTILINE) == list(RULES)
+    assert {rule["annotations"]["runbook"] for rule in RULES.values()} == {"docs/monitoring.md#alerts"}

@@ -143,7 +143,7 @@ def test_alerts_and_the_manual_name_only_metrics_that_exist(fleet, usages):
     (group,) = fleet.prometheus.get("/api/v1/rules").json()["data"]["groups"]
     assert {(rule["health"], rule["state"] == "firing") for rule in group["rules"]} == {("ok", False)}
 
-    section = (ROOT / "docs/operations.md").read_text().partition("\n## Metrics\n")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/monitoring.md").read_text().partition("\n## Metrics\n")[2].partition("\n## ")[0]
     described = {name for row in re.findall(r"^\| (`.*?) \|", section, re.M) for name in re.findall(r"`(\w+)`", row)}
     ours = (re.sub(r"^bonsaiq_(worker_)?|_(bucket|count|sum)$", "", name) for name in scraped if "bonsaiq_" in name)
     assert described == {name for name in ours if not name.startswith("process_")}
