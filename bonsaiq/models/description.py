@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsaiq.models.architecture import Architecture
+from bonsaiq.models.files import ModelFile, reading
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 
@@ -49,16 +50,20 @@ class Tensor:
     type: TensorType
     rows: int
     columns: int
-    path: Path
+    file: ModelFile
     offset: int
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def size_bytes(self) -> int:
         return self.type.size_bytes(self.rows * self.columns)
 
-    def map(self) -> NDArray[np.uint8]:
-        """The stored bytes. They stop counting as resident memory when the array is dropped."""
-        return np.memmap(self.path, np.uint8, "r", self.offset, (self.size_bytes,))
+    def read(self) -> NDArray[np.uint8]:
+        with reading(str(self.path)):
+            return self.file.read(self.offset, self.size_bytes)
 
 
 @dataclass(frozen=True)
@@ -86,4 +91,4 @@ class Model:
     # Built from the card. Checking the model needs it, and a large vocabulary takes over a second to build.
     tokenizer: Tokenizer
     # The files that hold the weights. A side MTP file is not among them, since it cannot change a reply.
-    files: tuple[Path, ...]
+    files: tuple[ModelFile, ...]

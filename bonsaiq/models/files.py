@@ -1,11 +1,17 @@
-"""What all model files share: the usual ways a download goes wrong, and JSON."""
+"""What all model files share: how they are read, the usual ways a download goes wrong, and JSON."""
 
+import io
+import os
+import stat
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pydantic_core
+from numpy.typing import NDArray
 
 from bonsaiq.protocol.errors import ModelError
 
@@ -13,19 +19,48 @@ from bonsaiq.protocol.errors import ModelError
 MAX_HEADER_BYTES = 128 << 20
 
 
-def check_download(path: Path) -> None:
-    """Name the things that people get in place of the file they asked for."""
-    if not path.is_file():
-        raise ModelError("it is not a regular file" if path.exists() else "it is missing")
-    with path.open("rb") as file:
-        start = file.read(256)
-    if not start:
-        raise ModelError("it is empty")
-    start = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-    if start.startswith(b"version https://git-lfs"):
-        raise ModelError("it is a Git LFS pointer, not the file itself; run `git lfs pull`, or use `bonsaiq pull`")
-    if start.startswith((b"<!doctype", b"<html")):
-        raise ModelError("it is an HTML page, not the file itself; download it from its /resolve/ address")
+class ModelFile:
+    """A file that is opened once, so that its header, its digest and its weights are those of one version of it.
+
+    It is read and never mapped: a mapped file that shrinks kills the process. It closes when it is dropped.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or a pipe would wait for a writer
+        except FileNotFoundError:
+            raise ModelError("it is missing") from None
+        weakref.finalize(self, os.close, self._descriptor)
+        self.status = os.fstat(self._descriptor)
+        self.size_bytes = self.status.st_size
+        self._check_download()
+
+    def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
+        data, done = np.empty(size_bytes, np.uint8), 0
+        while done < size_bytes and (count := os.preadv(self._descriptor, [data[done:].data], offset + done)):
+            done += count
+        # Not the time of the last change of status: renaming a new file over this one moves that, and does no harm.
+        now = os.fstat(self._descriptor)
+        if (done, now.st_size, now.st_mtime_ns) != (size_bytes, self.size_bytes, self.status.st_mtime_ns):
+            raise changed()
+        return data
+
+    def _check_download(self) -> None:
+        """Name the things that people get in place of the file they asked for."""
+        if not stat.S_ISREG(self.status.st_mode):
+            raise ModelError("it is not a regular file")
+        if not self.size_bytes:
+            raise ModelError("it is empty")
+        start = self.read(0, min(256, self.size_bytes)).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if start.startswith(b"version https://git-lfs"):
+            raise ModelError("it is a Git LFS pointer, not the file itself; run `git lfs pull`, or use `bonsaiq pull`")
+        if start.startswith((b"<!doctype", b"<html")):
+            raise ModelError("it is an HTML page, not the file itself; download it from its /resolve/ address")
+
+
+def changed() -> ModelError:
+    return ModelError("it was cut short or changed while it was being read; start again once it is whole")
 
 
 def cut_short(size_bytes: int, needed_bytes: int) -> ModelError:
@@ -35,11 +70,11 @@ def cut_short(size_bytes: int, needed_bytes: int) -> ModelError:
 
 
 def read_text(path: Path) -> str:
-    check_download(path)
-    if path.stat().st_size > MAX_HEADER_BYTES:
+    file = ModelFile(path)
+    if file.size_bytes > MAX_HEADER_BYTES:
         raise ModelError(f"it is larger than the limit of {MAX_HEADER_BYTES >> 20} MiB")
     try:
-        return path.read_text("utf-8-sig")
+        return io.TextIOWrapper(io.BytesIO(file.read(0, file.size_bytes).data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ModelError(f"it is not UTF-8 (byte {error.start}); save it as UTF-8") from None
 

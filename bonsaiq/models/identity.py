@@ -1,7 +1,6 @@
 """What tells one model from another: a digest of its architecture and its weights."""
 
 import json
-import mmap
 import os
 import re
 import tempfile
@@ -15,9 +14,10 @@ from blake3 import blake3
 
 from bonsaiq.models.architecture import DeltaNet, RopeScaling, Yarn
 from bonsaiq.models.description import Model
-from bonsaiq.models.files import reading
+from bonsaiq.models.files import ModelFile, reading
 
 PIECE_BYTES = 16 << 20
+_READ_BYTES = 1 << 18
 _THREADS = 8
 
 
@@ -68,23 +68,24 @@ def format1_weights(model: Model) -> str | None:
 def weights_digest(model: Model) -> str:
     """Equal for equal files, wherever they lie. Remembered, so that a restart does not read gigabytes twice."""
     digests = []
-    for path in model.files:
-        with reading(str(path)):
-            digests.append(_file_digest(path.resolve()))
+    for file in model.files:
+        with reading(str(file.path)):
+            digests.append(_file_digest(file))
     return blake3(" ".join(digests).encode()).hexdigest()
 
 
-def _file_digest(path: Path) -> str:
-    status = path.stat()
-    stamp = f"{status.st_size} {status.st_mtime_ns} {PIECE_BYTES} "
+def _file_digest(file: ModelFile) -> str:
+    # Copying can keep a file's size and time, but not its inode and the time of that inode's last change.
+    status = file.status
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns} {PIECE_BYTES} "
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111, as it never raises
-    entry = cache / "bonsaiq/digests" / blake3(bytes(path)).hexdigest()
+    entry = cache / "bonsaiq/digests" / blake3(bytes(file.path.resolve())).hexdigest()
     with suppress(OSError):
         if known := re.fullmatch(stamp + "([0-9a-f]{64})", entry.read_text("latin-1")):
             return known[1]
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        pieces = pool.map(partial(_piece_digest, path), range(0, status.st_size, PIECE_BYTES))
+        pieces = pool.map(partial(_piece_digest, file), range(0, status.st_size, PIECE_BYTES))
         digest = blake3(b"".join(pieces)).hexdigest()
     # A cache that cannot be written costs only time.
     with suppress(OSError):
@@ -95,9 +96,10 @@ def _file_digest(path: Path) -> str:
     return digest
 
 
-def _piece_digest(path: Path, start: int) -> bytes:
-    """Pieces spread the work over the cores, and keep the file from counting as resident memory. BLAKE3 is four times
-    as quick as SHA-256, which would take most of a first start."""
-    size_bytes = min(PIECE_BYTES, path.stat().st_size - start)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), size_bytes, access=mmap.ACCESS_READ, offset=start) as piece:
-        return blake3(piece).digest()
+def _piece_digest(file: ModelFile, start: int) -> bytes:
+    """Pieces spread the work over the cores. BLAKE3 is four times as quick as SHA-256, which would take most of a first
+    start."""
+    hasher, end = blake3(), min(start + PIECE_BYTES, file.size_bytes)
+    for offset in range(start, end, _READ_BYTES):
+        hasher.update(file.read(offset, min(_READ_BYTES, end - offset)).data)
+    return hasher.digest()

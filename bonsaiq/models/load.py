@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models.description import Model
-from bonsaiq.models.files import read_text, reading
+from bonsaiq.models.files import changed, read_text, reading
 from bonsaiq.models.gguf.model import load_gguf
 from bonsaiq.models.gguf.mtp import with_side_head
 from bonsaiq.models.gguf.parts import whole_name
@@ -25,11 +25,22 @@ def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = N
     template = _read_template(chat_template) if chat_template else None
     with reading(spec):
         path, name = _locate(spec, update, mtp=False)
-        model = load_folder(path, name) if path.is_dir() else load_gguf(path, name)
+        model = _read_model(path, name)
     if mtp:
         with reading(mtp):
             model = with_side_head(model, _locate(mtp, update, mtp=True)[0])
     return replace(model, card=model.card.model_copy(update={"chat_template": template})) if template else model
+
+
+def _read_model(path: Path, name: str) -> Model:
+    """Files are opened one after another, so a swap in between would give parts of two versions."""
+    folder, read = (path, load_folder) if path.is_dir() else (path.parent, load_gguf)
+    before = folder.stat()
+    model = read(path, name)
+    opened = [(folder, before), *((file.path, file.status) for file in model.files)]
+    if not all(os.path.samestat(place.stat(), status) for place, status in opened):
+        raise changed()
+    return model
 
 
 def _read_template(path: Path) -> str:

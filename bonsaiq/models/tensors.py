@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from bonsaiq.models.description import Tensor, TensorType
 from bonsaiq.models.fields import shown
+from bonsaiq.models.files import ModelFile
 from bonsaiq.models.roles import OPTIONAL, Shapes, split_name
 from bonsaiq.protocol.errors import ModelError
 
@@ -27,7 +27,7 @@ class StoredTensor:
     type_name: str
     # Input width first.
     shape: tuple[int, ...]
-    path: Path
+    file: ModelFile
     offset: int
 
 
@@ -81,7 +81,7 @@ def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
     supported = tuple(TensorType.__members__) if is_matrix else _FLOATS
     if stored.type_name not in supported:
         raise ModelError(f"tensor {name} has type {stored.type_name}; supported are {', '.join(supported)}")
-    return Tensor(TensorType[stored.type_name], (*shape, 1)[1], shape[0], stored.path, stored.offset)
+    return Tensor(TensorType[stored.type_name], (*shape, 1)[1], shape[0], stored.file, stored.offset)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

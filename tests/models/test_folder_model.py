@@ -176,7 +176,7 @@ def test_bad_files_are_named(folder, refusal, file, content, cause):
 
 def test_shards(tmp_path, refusal):
     folder = random_models.write_random_folder(tmp_path, random_models.llama(1), shards=2)
-    first, second = load_model(str(folder)).files
+    first, second = (file.path for file in load_model(str(folder)).files)
     assert "give the folder that holds it" in refusal(first)
     os.truncate(second, second.stat().st_size - 1)
     assert f"{second.name}: it is truncated" in refusal(folder)

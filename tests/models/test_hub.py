@@ -33,6 +33,10 @@ BONSAI_FILES = [
 ]
 
 
+def paths(spec, **options):
+    return [file.path for file in load_model(spec, **options).files]
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """This process and its children see only the mock, and an empty cache."""
@@ -79,7 +83,7 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
     model = load_model("prism/bonsai" + suffix)
     assert hub.downloads == [file] and model.card.name == "prism/bonsai" + suffix
     hub.requests = 0
-    assert load_model("prism/bonsai" + suffix).files == model.files
+    assert paths("prism/bonsai" + suffix) == [model.files[0].path]
     assert hub.requests == 0
 
 
@@ -102,10 +106,10 @@ def test_refusals_download_nothing(hub, refusal, spec, cause):
 def test_every_part_of_a_split_model_is_fetched(hub, tmp_path):
     parts = write_split_gguf(tmp_path / "m-Q8_0.gguf", *random_models.gguf_parts(random_models.llama(1), "Q8_0"), 2)
     hub.repos["acme/split"] = {f"Q8_0/{part.name}": part.read_bytes() for part in parts}
-    files = load_model("acme/split:Q8_0").files
+    files = paths("acme/split:Q8_0")
     assert hub.downloads == list(hub.repos["acme/split"])
     files[1].unlink()
-    assert load_model("acme/split:Q8_0").files == files
+    assert paths("acme/split:Q8_0") == files
 
 
 def test_an_mtp_head_is_a_side_file_or_else_a_whole_model(hub):
@@ -128,7 +132,7 @@ def test_a_folder_brings_only_what_is_read(hub, llama):
 
 
 def test_an_interrupted_download_is_completed(hub, llama):
-    shard = load_model("acme/llama").files[1]
+    shard = paths("acme/llama")[1]
     shard.resolve().unlink()
     shard.unlink()
     hub.downloads.clear()
@@ -161,19 +165,19 @@ def test_the_token_opens_a_gated_repository(hub, refusal, monkeypatch):
 
 
 def test_offline_mode(hub, refusal, monkeypatch):
-    files = load_model("prism/bonsai:PQ2_0").files
+    files = paths("prism/bonsai:PQ2_0")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     hub.requests = 0
-    assert load_model("prism/bonsai:PQ2_0", update=True).files == files
+    assert paths("prism/bonsai:PQ2_0", update=True) == files
     assert "HF_HUB_OFFLINE" in refusal("prism/bonsai:F16")
     assert hub.requests == 0
 
 
 def test_a_hub_that_is_down(hub, refusal, caplog):
-    files = load_model("prism/bonsai:PQ2_0").files
+    files = paths("prism/bonsai:PQ2_0")
     hub.__exit__()
     assert "the download failed" in refusal("prism/bonsai:F16")
-    assert load_model("prism/bonsai:PQ2_0", update=True).files == files
+    assert paths("prism/bonsai:PQ2_0", update=True) == files
     assert "keeping the cached copy" in caplog.text
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 
 from bonsaiq.models.architecture import Norm
+from bonsaiq.models.files import ModelFile
 from bonsaiq.models.identity import PIECE_BYTES, format1_weights, model_digest, weights_digest
 from bonsaiq.models.load import load_model
 from tests.support import random_models
@@ -83,15 +84,20 @@ def test_the_name_that_format_1_gave_a_model(file):
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == FORMAT_1[file]
 
 
-def test_a_file_is_read_again_only_when_its_size_or_time_changes(tmp_path):
-    path = shutil.copyfile(SAPLING, tmp_path / "m.gguf")
-    model, written_ns = load_model(str(path)), path.stat().st_mtime_ns
-    assert weights_digest(model) == DIGEST
-    change_last_byte(path)
-    os.utime(path, ns=(0, written_ns))
-    assert weights_digest(model) == DIGEST
-    os.utime(path, ns=(0, written_ns + 10**9))
-    assert weights_digest(model) != DIGEST
+def test_a_file_is_hashed_once(monkeypatch):
+    first, second = load_model(str(SAPLING)), load_model(str(SAPLING))
+    assert weights_digest(first) == DIGEST
+    monkeypatch.delattr(ModelFile, "read")
+    assert weights_digest(second) == DIGEST
+
+
+def test_another_file_of_the_same_size_and_time_has_its_own_digest(tmp_path):
+    path, other = (shutil.copyfile(SAPLING, tmp_path / name) for name in ("m.gguf", "other"))
+    assert weights_digest(load_model(str(path))) == DIGEST
+    change_last_byte(other)
+    shutil.copystat(path, other)
+    other.replace(path)
+    assert weights_digest(load_model(str(path))) != DIGEST
 
 
 def test_a_cache_that_cannot_be_written(cache):
@@ -116,12 +122,12 @@ def test_every_piece_of_a_large_file_counts(tmp_path):
         with path.open("wb") as file:
             file.truncate(2 * PIECE_BYTES + 1)
             os.pwrite(file.fileno(), b"x", offset)
-        digests.add(weights_digest(replace(model, files=(path,))))
+        digests.add(weights_digest(replace(model, files=(ModelFile(path),))))
     assert len(digests) == 4
 
 
 def test_every_shard_counts_and_the_place_does_not(tmp_path):
     folders = [random_models.write_random_folder(tmp_path / name, random_models.llama(1), shards=2) for name in "abc"]
+    change_last_byte(folders[2] / "model-00002-of-00002.safetensors")
     models = [load_model(str(folder)) for folder in folders]
-    change_last_byte(models[2].files[1])
     assert weights_digest(models[0]) == weights_digest(models[1]) != weights_digest(models[2])

@@ -42,14 +42,15 @@ def test_saplings_head_guesses_the_recorded_replies(chained, least):
 
 def test_the_head_of_a_whole_file_joins_another_trunk():
     grafted, joined = load_model(str(SAPLING)), load_model(HEADLESS, mtp=str(SAPLING))
-    assert joined.architecture == grafted.architecture and joined.files == load_model(HEADLESS).files
+    assert joined.architecture == grafted.architecture and [str(file.path) for file in joined.files] == [HEADLESS]
     assert np.array_equal(ReferenceModel(joined).draft_logits(TOKENS), ReferenceModel(grafted).draft_logits(TOKENS))
 
 
 def test_a_side_file_brings_its_own_tables(tmp_path, trunk):
     side = side_file(tmp_path / "mtp-side.gguf")
     alone, model = load_model(trunk), load_model(trunk, mtp=side)
-    assert model.tensors.items() > alone.tensors.items() and model.hadamard.rotated == alone.hadamard.rotated
+    assert all(np.array_equal(model.tensors[name].read(), tensor.read()) for name, tensor in alone.tensors.items())
+    assert model.hadamard.rotated == alone.hadamard.rotated
     for name in ("embed_tokens", "shared_head_head", "shared_head_norm", "eh_proj"):
         assert str(model.tensors[f"blk.4.nextn.{name}.weight"].path) == side
     assert model.architecture.draft_head and model_digest(model) == model_digest(alone)

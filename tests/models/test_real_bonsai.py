@@ -33,7 +33,7 @@ def bonsai():
 
 
 def check_header(model):
-    [path] = model.files
+    path = model.files[0].path
     file, kind = read_gguf(path), model.tensors["output.weight"].type.name
     # A grafted file has an MTP head as layer 64.
     trunk = {name: (t.shape, t.type_name) for name, t in file.tensors.items() if not name.startswith("blk.64.")}

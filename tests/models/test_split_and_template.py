@@ -20,7 +20,7 @@ def test_any_part_names_the_whole_model(tmp_path, parts):
     whole = load_model(str(write_gguf(tmp_path / "m-Q2_0.gguf", *PARTS)))
     for part in parts:
         model = load_model(str(part))
-        assert model.files == tuple(parts) and model.card == whole.card
+        assert [file.path for file in model.files] == parts and model.card == whole.card
     assert np.array_equal(ReferenceModel(model).logits([1, 2, 3]), ReferenceModel(whole).logits([1, 2, 3]))
 
 

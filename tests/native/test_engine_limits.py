@@ -88,7 +88,7 @@ def test_a_geometry_that_the_kernels_cannot_run_is_refused_by_name(change, cause
 
 def test_a_wrong_or_missing_tensor_is_named_and_nothing_leaks():
     model, handles = load_model(str(SAPLING)), live_handles()
-    layout, data = tensor_layout(model, "blk.0.ffn_up.weight"), model.tensors["blk.0.ffn_up.weight"].map()
+    layout, data = tensor_layout(model, "blk.0.ffn_up.weight"), model.tensors["blk.0.ffn_up.weight"].read()
     with Engine(GEOMETRY, Capacity("q8", 2, 1, 1, weight_bytes=2**20)) as engine:
         with pytest.raises(NativeError, match=r"blk\.0\.ffn_down\.weight is 512 x 256, not 256 x 512"):
             engine.load(0, "ffn_down.weight", layout, data)

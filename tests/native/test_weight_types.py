@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from bonsaiq.models.description import Tensor, TensorType
+from bonsaiq.models.files import ModelFile
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span, TensorLayout, instruction_sets
 from bonsaiq.worker.model.loading import build_engine
@@ -35,14 +36,14 @@ def random_tensor(path, kind, like):
     for offset in SCALE_OFFSETS.get(kind, (0,)):
         blocks[:, offset : offset + 2] = rng.normal(0, 2e-4, (len(blocks), 1)).astype("<f2").view(np.uint8)
     blocks.tofile(path)
-    return Tensor(TensorType[kind], like.rows, like.columns, path, 0)
+    return Tensor(TensorType[kind], like.rows, like.columns, ModelFile(path), 0)
 
 
 def quantised_and_float(model, name, kind, folder):
     """The model with a random tensor of this type under `name`, and with the same weights as F32."""
     tensor = random_tensor(folder / "quantised", kind, model.tensors[name])
     dequantise(tensor).astype("<f4").tofile(folder / "floats")
-    floats = replace(tensor, type=TensorType.F32, path=folder / "floats")
+    floats = replace(tensor, type=TensorType.F32, file=ModelFile(folder / "floats"))
     return [replace(model, tensors={**model.tensors, name: version}) for version in (tensor, floats)]
 
 

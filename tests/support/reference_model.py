@@ -31,7 +31,8 @@ def dequantise_blocks(kind, data):
 
 def dequantise(tensor, rows=slice(None)):
     """float32[rows, columns]. `rows` is a slice or a list."""
-    stored = np.array(tensor.map().reshape(tensor.rows, -1)[rows])
+    mapped = np.memmap(tensor.path, np.uint8, "r", tensor.offset, (tensor.size_bytes,))
+    stored = np.array(mapped.reshape(tensor.rows, -1)[rows])
     return dequantise_blocks(tensor.type, stored.ravel()).reshape(len(stored), tensor.columns)
 
 

@@ -63,13 +63,13 @@ def build_engine(model: Model, capacity: Capacity, instruction_set: str | None =
     model = model if capacity.max_draft_rows else without_draft_head(model)
     engine = Engine(engine_geometry(model), capacity, instruction_set)
     try:
-        # One tensor is mapped at a time, so the file never adds more than that to resident memory.
+        # One tensor is read at a time, so the file never adds more than that to resident memory.
         for name, tensor in model.tensors.items():
             match name.split(".", 2):
                 case ["blk", layer, role]:
-                    engine.load(int(layer), role, tensor_layout(model, name), tensor.map())
+                    engine.load(int(layer), role, tensor_layout(model, name), tensor.read())
                 case _:
-                    engine.load(None, name, tensor_layout(model, name), tensor.map())
+                    engine.load(None, name, tensor_layout(model, name), tensor.read())
         engine.seal()
     except BaseException:
         engine.close()

@@ -1,7 +1,6 @@
 """The GGUF container: metadata and where each tensor lies. Every count is checked before it is believed."""
 
 import math
-import mmap
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 
 from bonsaiq.models.description import TensorType
 from bonsaiq.models.fields import Fields, shown
-from bonsaiq.models.files import MAX_HEADER_BYTES, check_download, cut_short
+from bonsaiq.models.files import MAX_HEADER_BYTES, ModelFile, cut_short
 from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
@@ -72,6 +71,7 @@ class GgufFile:
     metadata: Fields
     tensors: dict[str, StoredTensor]
     data_offset: int
+    parts: tuple[ModelFile, ...]
 
 
 @dataclass(frozen=True)
@@ -91,17 +91,16 @@ class _Entry:
 
 
 class _Cursor:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data = data
+    def __init__(self, file: ModelFile) -> None:
         self.position = 0
-        self._end = min(len(data), MAX_HEADER_BYTES)
+        self._file = file
+        # As much of the file's start as has been needed, and some more.
+        self._data = b""
         self._strings_left = MAX_STRINGS
 
     def take(self, size_bytes: int) -> bytes:
         start, self.position = self.position, self.position + size_bytes
-        if self.position > self._end:
-            raise self._overrun(self.position)
-        return self.data[start : self.position]
+        return self._up_to(self.position)[start : self.position]
 
     def number(self, code: str) -> Any:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
@@ -119,12 +118,12 @@ class _Cursor:
         """`string` in a tight loop, since a vocabulary is most of a header."""
         count = self.count("strings", self._strings_left)
         self._strings_left -= count
-        data, position, end, length_at, strings = self.data, self.position, self._end, _LENGTH.unpack_from, []
+        data, position, length_at, strings = self._data, self.position, _LENGTH.unpack_from, []
         for _ in range(count):
-            start = position + 8
-            position = start + length_at(data, position)[0] if start <= end else start
-            if position > end:
-                raise self._overrun(position)
+            if (start := position + 8) > len(data):
+                data = self._up_to(start)
+            if (position := start + length_at(data, position)[0]) > len(data):
+                data = self._up_to(position)
             strings.append(data[start:position].decode("utf-8", "replace"))
         self.position = position
         return strings
@@ -146,21 +145,23 @@ class _Cursor:
                 return np.frombuffer(self.take(self.number("Q") * dtype.itemsize), dtype)
         raise ModelError(f"its header is damaged: key {shown(key)} has a value of type {kind}")
 
-    def _overrun(self, position: int) -> ModelError:
-        if position > MAX_HEADER_BYTES:
-            return ModelError(f"its header is damaged: a length in it passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
-        return cut_short(len(self.data), position)
+    def _up_to(self, end: int) -> bytes:
+        if end > MAX_HEADER_BYTES:
+            raise ModelError(f"its header is damaged: a length in it passes the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        if end > self._file.size_bytes:
+            raise cut_short(self._file.size_bytes, end)
+        if end > (have := len(self._data)):
+            self._data += self._file.read(have, min(2 * end, self._file.size_bytes) - have).tobytes()
+        return self._data
 
 
 def read_gguf(path: Path) -> GgufFile:
-    check_download(path)
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        cursor = _Cursor(data)
-        _check_format(cursor, path)
-        tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
-        metadata = _read_metadata(cursor, key_count)
-        entries = sorted((_read_entry(cursor) for _ in range(tensor_count)), key=lambda entry: entry.offset)
-        file_bytes = len(data)
+    file = ModelFile(path)
+    cursor = _Cursor(file)
+    _check_format(cursor, path)
+    tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)
+    metadata = _read_metadata(cursor, key_count)
+    entries = sorted((_read_entry(cursor) for _ in range(tensor_count)), key=lambda entry: entry.offset)
 
     if isinstance(metadata.get("general.quantization_version"), str):
         raise ModelError("general.quantization_version is a string, which marks oxibonsai's own block layout")
@@ -168,15 +169,15 @@ def read_gguf(path: Path) -> GgufFile:
     if alignment & (alignment - 1):
         raise ModelError(f"general.alignment is {alignment}, but must be a power of two")
     data_offset = _round_up(cursor.position, alignment)
-    entries = _settle_q2_0(entries, alignment, data_offset, file_bytes)
-    _check_extents(entries, alignment, data_offset, file_bytes)
+    entries = _settle_q2_0(entries, alignment, data_offset, file.size_bytes)
+    _check_extents(entries, alignment, data_offset, file.size_bytes)
 
     tensors: dict[str, StoredTensor] = {}
     for entry in entries:
         if entry.name in tensors:
             raise ModelError(f"tensor {shown(entry.name)} appears twice")
-        tensors[entry.name] = StoredTensor(_TYPES[entry.type_id][0], entry.shape, path, data_offset + entry.offset)
-    return GgufFile(metadata, tensors, data_offset)
+        tensors[entry.name] = StoredTensor(_TYPES[entry.type_id][0], entry.shape, file, data_offset + entry.offset)
+    return GgufFile(metadata, tensors, data_offset, (file,))
 
 
 def _check_format(cursor: _Cursor, path: Path) -> None:

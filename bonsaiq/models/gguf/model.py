@@ -35,7 +35,7 @@ _SAMPLING = {
 
 
 def load_gguf(path: Path, name: str) -> Model:
-    file, paths = read_parts(path)
+    file = read_parts(path)
     family, keys = read_family(file.metadata)
     mtp, stored_layers = family.mtp_layers(keys), {split_name(name)[0] for name in file.tensors}
     if mtp and 0 not in stored_layers:
@@ -56,7 +56,7 @@ def load_gguf(path: Path, name: str) -> Model:
     vocabulary = read_vocabulary(file.metadata)
     tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, architecture.vocab_size)
     card = _card(file.metadata, name, vocabulary, tokenizer, context)
-    return Model(architecture, tensors, hadamard, card, tokenizer, paths)
+    return Model(architecture, tensors, hadamard, card, tokenizer, file.parts)
 
 
 def read_family(metadata: Fields) -> tuple[Family, Fields]:

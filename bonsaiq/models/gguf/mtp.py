@@ -13,7 +13,7 @@ from bonsaiq.protocol.errors import ModelError
 
 
 def has_head(path: Path) -> bool:
-    family, keys = read_family(read_parts(path)[0].metadata)
+    family, keys = read_family(read_parts(path).metadata)
     return bool(family.mtp_layers(keys))
 
 
@@ -21,7 +21,7 @@ def with_side_head(model: Model, path: Path) -> Model:
     """The head at `path` replaces any that the model has. The file may be a whole model, whose trunk is ignored."""
     if path.is_dir():
         raise ModelError("an MTP head must be a GGUF file")
-    a, (file, _) = model.architecture, read_parts(path)
+    a, file = model.architecture, read_parts(path)
     family, keys = read_family(file.metadata)
     layers = family.mtp_layers(keys)
     theirs, ours = f"blk.{layers.start}.", f"blk.{len(a.layers)}."

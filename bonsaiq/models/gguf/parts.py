@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bonsaiq.models.files import reading
 from bonsaiq.models.gguf.file import GgufFile, read_gguf
-from bonsaiq.models.tensors import add_part
+from bonsaiq.models.tensors import StoredTensor, add_part
 from bonsaiq.protocol.errors import ModelError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(?!00000)(\d{5})(\.gguf)", re.I | re.S)
@@ -24,23 +24,23 @@ def whole_name(name: str) -> str:
     return match[1] + match[4] if (match := _PART.fullmatch(name)) else name
 
 
-def read_parts(path: Path) -> tuple[GgufFile, tuple[Path, ...]]:
-    """All the parts as one file, and where they lie."""
+def read_parts(path: Path) -> GgufFile:
+    """All the parts as one file."""
     paths = tuple(path.with_name(name) for name in part_names(path.name))
     if paths == (path,):
         file = read_gguf(path)
         if (count := file.metadata.integer("split.count", 1, low=0)) > 1:
             raise ModelError(f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
-        return file, paths
+        return file
 
     files: list[GgufFile] = []
-    for index, part in enumerate(paths):
+    tensors: dict[str, StoredTensor] = {}
+    for number, part in enumerate(paths, 1):
         with reading(f"part {part.name}"):
             files.append(read_gguf(part))
             split = files[-1].metadata.under("split.")
             found = split.integer("no", low=0) + 1, split.integer("count")
-            if found != (index + 1, len(paths)):
+            if found != (number, len(paths)):
                 raise ModelError(f"it holds part {found[0]} of {found[1]}; download it again")
-            if index:
-                files[0] = replace(files[0], tensors=add_part(files[0].tensors, files.pop().tensors))
-    return files[0], paths
+            tensors = add_part(tensors, files[-1].tensors)
+    return replace(files[0], tensors=tensors, parts=tuple(file.parts[0] for file in files))

@@ -1,36 +1,32 @@
 """Where the tensors of a safetensors file lie. The safetensors library reads their bytes, but gives no offsets."""
 
 import math
-from pathlib import Path
 
 from bonsaiq.models.fields import shown
-from bonsaiq.models.files import MAX_HEADER_BYTES, check_download, cut_short, json_object
+from bonsaiq.models.files import MAX_HEADER_BYTES, ModelFile, cut_short, json_object
 from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
-def read_safetensors(path: Path) -> dict[str, StoredTensor]:
-    check_download(path)
-    file_bytes = path.stat().st_size
-    with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > MAX_HEADER_BYTES:
-            raise ModelError("it is not a safetensors file, or its header is damaged")
-        data_offset = 8 + header_bytes
-        if data_offset > file_bytes:
-            raise cut_short(file_bytes, data_offset)
-        header = json_object(file.read(header_bytes))
+def read_safetensors(file: ModelFile) -> dict[str, StoredTensor]:
+    header_bytes = int.from_bytes(file.read(0, min(8, file.size_bytes)).data, "little")
+    if header_bytes > MAX_HEADER_BYTES:
+        raise ModelError("it is not a safetensors file, or its header is damaged")
+    data_offset = 8 + header_bytes
+    if data_offset > file.size_bytes:
+        raise cut_short(file.size_bytes, data_offset)
+    header = json_object(file.read(8, header_bytes).tobytes())
     header.pop("__metadata__", None)
 
     tensors, needed_bytes = {}, 0
     for name, entry in header.items():
         dtype, shape, start, end = _entry(name, entry)
-        tensors[name] = StoredTensor(dtype, shape[::-1], path, data_offset + start)
+        tensors[name] = StoredTensor(dtype, shape[::-1], file, data_offset + start)
         needed_bytes = max(needed_bytes, data_offset + end)
-    if needed_bytes > file_bytes:
-        raise cut_short(file_bytes, needed_bytes)
+    if needed_bytes > file.size_bytes:
+        raise cut_short(file.size_bytes, needed_bytes)
     return tensors
 
 

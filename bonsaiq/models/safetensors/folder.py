@@ -9,7 +9,7 @@ from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
 from bonsaiq.models.description import Model
 from bonsaiq.models.families import FAMILIES, MODEL_TYPES, find_family
 from bonsaiq.models.fields import Fields, shown
-from bonsaiq.models.files import json_object, read_text, reading
+from bonsaiq.models.files import ModelFile, json_object, read_text, reading
 from bonsaiq.models.roles import tensor_shapes
 from bonsaiq.models.safetensors.file import read_safetensors
 from bonsaiq.models.tensors import StoredTensor, add_part, select_tensors
@@ -42,11 +42,12 @@ def load_folder(folder: Path, name: str) -> Model:
     config, architecture = read_config(folder)
     with reading(CONFIG):
         tied = config.flag("tie_word_embeddings", _text_settings(config).flag("tie_word_embeddings", False))
-    files = tuple(folder / file for file in weight_files(folder))
+    files = []
     stored: dict[str, StoredTensor] = {}
-    for path in files:
-        with reading(path.name):
-            stored = add_part(stored, _language_tensors(read_safetensors(path)))
+    for file in weight_files(folder):
+        with reading(file):
+            files.append(ModelFile(folder / file))
+            stored = add_part(stored, _language_tensors(read_safetensors(files[-1])))
 
     if tied and (head := stored.pop("lm_head.weight", None)):
         stored.setdefault("model.embed_tokens.weight", head)
@@ -64,7 +65,7 @@ def load_folder(folder: Path, name: str) -> Model:
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
     card = _card(folder, name, _text_settings(config), tokenizer_json, tokenizer)
-    return Model(architecture, tensors, None, card, tokenizer, files)
+    return Model(architecture, tensors, None, card, tokenizer, tuple(files))
 
 
 def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
