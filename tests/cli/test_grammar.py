@@ -24,6 +24,11 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+def test_a_schema_is_judged_by_the_standard_and_not_as_in_a_request(run):
+    result = run("check", "open.json", '{"properties": {"a": {"type": "null"}}}', '{"a":null,"b":1}', "3", '{"a":1}')
+    assert result.stdout == "match\nmatch\nno match at byte 5\n"
+
+
 def test_the_real_command_prints_a_line_per_text(tmp_path):
     (tmp_path / "price.gbnf").write_text(GRAMMAR)
     texts = ["--text", "€12", "--text", "€1x", "--text", "€", "--text", b"\xe2\xff"]

@@ -10,7 +10,7 @@ import numpy as np
 from referencing import Registry
 
 from bonsaiq.grammar.gbnf.parser import parse
-from bonsaiq.grammar.schema.compile import schema_gbnf, schema_source
+from bonsaiq.grammar.schema.compile import schema_gbnf, schema_source, standard_source
 from bonsaiq.grammar.schema.engine import TextMatcher
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.errors import InvalidRequest
@@ -31,8 +31,12 @@ def _factory():
     return ConstraintFactory(Letters, [Letters.END])
 
 
+# The standard's reading, and a request's narrower one.
+_LARK_SOURCES = {"lark": standard_source, "request": schema_source}
+
+
 def lark_constraint(schema):
-    return _factory().create(schema_source(schema))
+    return _factory().create(standard_source(schema))
 
 
 def gbnf_constraint(schema):
@@ -52,8 +56,8 @@ def allowed(constraint):
 
 def matcher(schema, printer="lark"):
     """A function that says whether the schema's grammar matches a text."""
-    if printer == "lark":
-        texts = TextMatcher(schema_source(schema).text)
+    if printer in _LARK_SOURCES:
+        texts = TextMatcher(_LARK_SOURCES[printer](schema).text)
         return lambda text: texts.first_mismatch(text.encode(errors="surrogatepass")) is None
     grammar = parse(schema_gbnf(schema))
     return lambda text: first_mismatch(grammar, text.encode(errors="surrogatepass")) is None

@@ -11,7 +11,7 @@ import typer
 
 from bonsaiq.cli.constraint_files import read_grammar, read_schema, reporting
 from bonsaiq.grammar.gbnf.parser import parse
-from bonsaiq.grammar.schema.compile import schema_gbnf, schema_source
+from bonsaiq.grammar.schema.compile import schema_gbnf, standard_source
 from bonsaiq.grammar.schema.engine import TextMatcher
 from bonsaiq.worker.reply.constraints.gbnf import first_mismatch
 
@@ -52,5 +52,5 @@ def from_schema(file: Annotated[Path, typer.Argument(help="A JSON Schema.")]) ->
 
 def _matcher(file: Path) -> Callable[[bytes], int | None]:
     if file.suffix.lower() == ".json":
-        return TextMatcher(schema_source(read_schema(file)).text).first_mismatch
+        return TextMatcher(standard_source(read_schema(file)).text).first_mismatch
     return partial(first_mismatch, parse(read_grammar(file)))

@@ -1,4 +1,4 @@
 """JSON Schema and regular expressions, turned into grammars.
 
-document -> keywords -> shapes -> normalise -> form -> lark or gbnf. Callers need only `compile` and `engine`.
+document -> reader -> shapes -> normalise -> form -> lark or gbnf. Callers need `compile`, `tools` and `engine`.
 """

@@ -177,7 +177,7 @@ class Algebra:
             self._lookahead += 1
             try:
                 shapes = self._read(term)
-                if all(isinstance(shape, Choice) or self._is_empty(shape) for shape in shapes):
+                if all(isinstance(shape, Choice) or self.is_empty(shape) for shape in shapes):
                     self._values[term] = {key for shape in shapes if isinstance(shape, Choice) for key in shape.values}
             except Unavailable:
                 pass
@@ -185,7 +185,7 @@ class Algebra:
                 self._lookahead -= 1
         return self._values[term]
 
-    def _is_empty(self, shape: Shape) -> bool:
+    def is_empty(self, shape: Shape) -> bool:
         if isinstance(shape, Choice):
             return not shape.values
         if isinstance(shape, Number):
@@ -251,11 +251,11 @@ class Algebra:
                 max(a.low, b.low),
                 least(a.high, b.high),
                 tuple(dict.fromkeys(a.witnesses + b.witnesses)),
-                a.expects_others or b.expects_others,
+                a.declared.plus(b.declared),
                 doubt=doubt,
             )
         self._spend(4)
-        return None if self._is_empty(met) else met
+        return None if self.is_empty(met) else met
 
     def _tags_differ(self, a: Object, b: Object) -> bool:
         """A short cut for tagged unions, where every pair of branches is compared."""

@@ -18,6 +18,7 @@ from bonsaiq.grammar.schema.shapes import (
     Array,
     Choice,
     Count,
+    Declared,
     Doubt,
     Keyed,
     Number,
@@ -29,16 +30,19 @@ from bonsaiq.grammar.schema.shapes import (
 )
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
-KEYWORDS = frozenset(
-    (
-        *("type", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-        *("minLength", "maxLength", "pattern", "format"),
+KEYWORDS_OF_TYPE = {
+    "number": ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "array": (
         *("items", "prefixItems", "additionalItems", "minItems", "maxItems", "uniqueItems"),
         *("contains", "minContains", "maxContains"),
+    ),
+    "object": (
         *("properties", "patternProperties", "additionalProperties", "required", "propertyNames"),
         *("minProperties", "maxProperties"),
-    )
-)
+    ),
+}
+KEYWORDS = frozenset(("type",)).union(*KEYWORDS_OF_TYPE.values())
 _MAX_LOWER_BOUND = 100_000
 # No reply is this long, so a larger upper bound binds nothing.
 _UNREACHABLE = 100_000_000
@@ -85,7 +89,7 @@ def _sizes(keywords: Keywords, noun: str, default_low: int = 0) -> tuple[int, in
     return low, high if high < _UNREACHABLE else None
 
 
-def _types(keywords: Keywords) -> set[str]:
+def stated_types(keywords: Keywords) -> set[str]:
     if "type" not in keywords:
         return set(TYPES)
     place = keywords["type"]
@@ -109,7 +113,7 @@ class Assertions:
     def shapes(self, keywords: Keywords) -> Shapes:
         if KEYWORDS.isdisjoint(keywords):
             return self._algebra.everything
-        types = _types(keywords)
+        types = stated_types(keywords)
         shapes: list[Shape] = []
         if "object" in types:
             shapes += self._objects(keywords)
@@ -189,14 +193,15 @@ class Assertions:
             name: algebra.terms.both(self._term(place), algebra.value_of(by_pattern, name))
             for name, place in members(keywords, "properties").items()
         }
+        declared = Declared(frozenset(named), tuple(keys for keys, _ in patterned))
         if place := keywords.get("additionalProperties"):
+            declared = declared._replace(patterns=(regexes.anything,))
             patterned.append(Keyed(regexes.negate(regexes.alt(keys for keys, _ in patterned)), self._term(place)))
         unnamed = Object(others=tuple(keyed for keyed in patterned if keyed.term is not ANY))
         required = key_list(keywords["required"]) if "required" in keywords else []
         named |= {name: algebra.value_of(unnamed, name) for name in required if name not in named}
         low, high = _sizes(keywords, "Properties")
-        expects_others = "additionalProperties" in keywords or "patternProperties" in keywords
-        shape = Object(named, frozenset(required), unnamed.others, low, high, expects_others=expects_others)
+        shape = Object(named, frozenset(required), unnamed.others, low, high, declared=declared)
         if place := keywords.get("propertyNames"):
             return algebra.intersect([shape], self._with_keys(self._read(place)))
         return [shape]
@@ -210,7 +215,10 @@ class Assertions:
             return regexes.sized(shape.language, shape.low, shape.high) if isinstance(shape, Text) else regexes.nothing
 
         def only(shapes: Shapes, doubt: Doubt | None) -> Object:
-            return Object(others=(Keyed(regexes.negate(regexes.alt(map(language, shapes))), NEVER),), doubt=doubt)
+            barred = Keyed(regexes.negate(regexes.alt(map(language, shapes))), NEVER)
+            listed = (value for shape in shapes if isinstance(shape, Choice) for value in shape.values.values())
+            declared = Declared(frozenset(value for value in listed if isinstance(value, str)))
+            return Object(others=(barred,), declared=declared, doubt=doubt)
 
         doubts = [shape.doubt for shape in names if shape.doubt]
         return [only([shape for shape in names if not shape.doubt], None), *(only(names, d) for d in doubts[:1])]

@@ -18,6 +18,13 @@ def schema_source(schema: object, *, strict: bool = False) -> LarkSource:
     return lark_source("start: json\n" + schema_rules(schema, "json", strict=strict), "JSON Schema")
 
 
+def standard_source(schema: object) -> LarkSource:
+    """For judging a text: it allows the keys and types that the standard does, which a request's grammar does not."""
+    with _refusing("JSON Schema"):
+        rules = lark.print_schema(normalise(schema, closed=False, typed=False), "json")
+    return lark_source("start: json\n" + rules, "JSON Schema")
+
+
 def schema_rules(schema: object, name: str, *, strict: bool = False) -> str:
     """Lark rules for a larger grammar. The rule `name` matches one value, with no white space around it.
 
@@ -29,7 +36,7 @@ def schema_rules(schema: object, name: str, *, strict: bool = False) -> str:
 
 def schema_gbnf(schema: object) -> str:
     with _refusing("JSON Schema"):
-        text = gbnf.print_schema(normalise(schema))
+        text = gbnf.print_schema(normalise(schema, strict=True, typed=False))
     try:
         parse(text)
     except InvalidRequest as error:

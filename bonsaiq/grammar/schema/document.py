@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
 from bonsaiq.grammar.schema.limits import Budget
@@ -12,12 +12,25 @@ _ONE_SCHEMA_OR_LIST = frozenset(
     "additionalItems additionalProperties allOf anyOf contains contentSchema else if items not oneOf prefixItems "  # noqa: SIM905
     "propertyNames then unevaluatedItems unevaluatedProperties".split()
 )
-_SCHEMAS_BY_NAME = frozenset(
+SCHEMAS_BY_NAME = frozenset(
     ("$defs", "definitions", "dependencies", "dependentSchemas", "patternProperties", "properties")
 )
 LATEST_DRAFT = 2020
 _DRAFTS = {"draft-04": 4, "draft-05": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019}
 _MAX_QUOTED = 200
+
+
+class Fault(NamedTuple):
+    """What to leave out of a schema that is refused: a keyword, a word of `required`, or something of a subschema."""
+
+    place: "Place"
+    is_schema: bool = False
+
+
+class Refusal(InvalidRequest):
+    def __init__(self, message: str, *faults: Fault) -> None:
+        super().__init__(message)
+        self.faults = list(faults)
 
 
 class Place:
@@ -50,16 +63,18 @@ class Place:
             place = place.parent
         return "/".join(["#", *reversed(steps)])
 
-    def invalid(self, reason: str) -> InvalidRequest:
-        return InvalidRequest(f"JSON Schema is invalid at {self.pointer}: {reason}")
+    def invalid(self, reason: str, *, is_schema: bool = False) -> Refusal:
+        return Refusal(f"JSON Schema is invalid at {self.pointer}: {reason}", Fault(self, is_schema))
 
-    def too_complex(self, reason: str) -> InvalidRequest:
-        """For the place of a schema."""
-        return InvalidRequest(f"JSON Schema at {self.pointer} cannot be enforced: {reason}")
+    def too_complex(self, reason: str, *keywords: str) -> Refusal:
+        """For the place of a schema. `keywords` are those of it that are to blame, if that is known."""
+        faults = [Fault(self[name]) for name in keywords if isinstance(self.value, dict) and name in self.value]
+        message = f"JSON Schema at {self.pointer} cannot be enforced: {reason}"
+        return Refusal(message, *(faults or [Fault(self, is_schema=True)]))
 
-    def unenforceable(self, reason: str) -> InvalidRequest:
+    def unenforceable(self, reason: str) -> Refusal:
         """For the place of a keyword."""
-        return InvalidRequest(f"JSON Schema keyword `{self.key}` at {self.pointer} cannot be enforced: {reason}")
+        return Refusal(f"JSON Schema keyword `{self.key}` at {self.pointer} cannot be enforced: {reason}", Fault(self))
 
 
 class Document:
@@ -90,7 +105,7 @@ class Document:
             for keyword, value in place.value.items():
                 if isinstance(value, dict) and keyword in _ONE_SCHEMA_OR_LIST:
                     pending.append(place[keyword])
-                elif isinstance(value, dict | list) and (keyword in _ONE_SCHEMA_OR_LIST or keyword in _SCHEMAS_BY_NAME):
+                elif isinstance(value, dict | list) and (keyword in _ONE_SCHEMA_OR_LIST or keyword in SCHEMAS_BY_NAME):
                     pending += reversed(place[keyword].children())
 
     def _register(self, place: Place) -> None:

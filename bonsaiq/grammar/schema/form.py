@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from bonsaiq.grammar.schema.document import Place
 from bonsaiq.grammar.schema.regex import Regex, Regexes
+from bonsaiq.grammar.schema.shapes import Declared
 
 
 @dataclass(eq=False, repr=False)
@@ -56,8 +57,6 @@ class Member:
     key: str | Regex
     value: Rule
     required: bool
-    # Any other key, where the schema lists its keys and merely does not forbid more. Models invent these endlessly.
-    stray: bool
 
 
 @dataclass(frozen=True)
@@ -68,6 +67,7 @@ class Members:
     names: tuple[str, ...]  # also those that must be absent
     low: int
     high: int | None
+    declared: Declared
 
 
 @dataclass(frozen=True)
@@ -86,5 +86,5 @@ Option = Literals | Numeral | String | Items | Containing | Members | Subset
 class Form:
     root: Rule
     regexes: Regexes
-    # Keys keep the schema's order, and stray ones are left out.
+    # Keys keep the schema's order.
     strict: bool = False

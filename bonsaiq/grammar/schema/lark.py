@@ -30,17 +30,16 @@ _PARAMETER_BITS = 64
 # Under & and ~, llguidance can take uncounted time on shared parts that would be huge if written out.
 _MAX_COMBINED_WEIGHT = 200_000
 _MAX_COUNTED = 255
-_MAX_STRAYS = 16  # in a row
 
 
 def print_schema(form: Form, name: str) -> str:
     """Rules of which `name` matches the schema. Every other name starts with it too."""
-    printer = _LarkPrinter(form.regexes, name, strict=form.strict)
+    printer = LarkPrinter(form.regexes, name, strict=form.strict)
     return printer.text(printer.reference(form.root))
 
 
 def print_pattern(regexes: Regexes, pattern: Regex, name: str) -> str:
-    printer = _LarkPrinter(regexes, name)
+    printer = LarkPrinter(regexes, name)
     body = printer.pattern(pattern, "part")
     return printer.text(printer.define("pattern", body, token=True) if body else '""')
 
@@ -64,7 +63,7 @@ def _when(text: str, *conditions: str) -> str:
     return f"{text} %if {condition}" if (condition := _all(*conditions)) else text
 
 
-class _LarkPrinter(Printer):
+class LarkPrinter(Printer):
     def __init__(self, regexes: Regexes, name: str, *, strict: bool = False) -> None:
         super().__init__(regexes, strict=strict)
         self._name = name
@@ -151,8 +150,9 @@ class _LarkPrinter(Printer):
         bits = min(len(tracked), _PARAMETER_BITS - (0 if room is None else _MAX_COUNTED.bit_length()))
         if bits < len(tracked):
             if wanted or room is not None:
-                keywords = "`minProperties` and `maxProperties`" if signs == "{}" else "`minItems` and `maxItems`"
-                raise rule.place.too_complex(f"{keywords} can count at most {bits} distinct entries")
+                least, most = ("minProperties", "maxProperties") if signs == "{}" else ("minItems", "maxItems")
+                reason = f"`{least}` and `{most}` can count at most {bits} distinct entries"
+                raise rule.place.too_complex(reason, least, most)
             bits = _PARAMETER_BITS - len(tracked).bit_length()
         ordered = tracked[bits:]
         upper = f"[{bits}:{_PARAMETER_BITS}]"
@@ -193,8 +193,7 @@ class _LarkPrinter(Printer):
         elif repeating and room is None:
             # A loop, not a recursion, so that a long map costs no more for each key.
             one = self.define(f"{rule.name}-other", either(repeating))
-            most = _MAX_STRAYS - 1 if any(entry.stray for entry in entries) else None
-            run = self.define(f"{rule.name}-others", sequence(one, self.repeat(sequence(comma, one), 0, most)))
+            run = self.define(f"{rule.name}-others", sequence(one, self.repeat(sequence(comma, one), 0, None)))
             if not options:
                 del self.bodies[entry], self.bodies[after]
                 return self.enclose(signs, run, empty=empty)

@@ -2,12 +2,12 @@
 
 import json
 from collections import deque
-from collections.abc import Hashable, Iterator
-from dataclasses import replace
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from bonsaiq.grammar.schema.algebra import Unavailable, least_demanding
-from bonsaiq.grammar.schema.document import Document, Place
+from bonsaiq.grammar.schema.algebra import Shapes, Unavailable, least_demanding
+from bonsaiq.grammar.schema.conflict import find_conflict, unsatisfiable
+from bonsaiq.grammar.schema.document import Document, Place, Refusal
 from bonsaiq.grammar.schema.form import (
     Containing,
     Form,
@@ -21,7 +21,8 @@ from bonsaiq.grammar.schema.form import (
     String,
     Subset,
 )
-from bonsaiq.grammar.schema.limits import MAX_COMBINATOR_DEPTH, Budget, TooComplex, check_json
+from bonsaiq.grammar.schema.intent import ImpliedTypes, close_objects
+from bonsaiq.grammar.schema.limits import MAX_COMBINATOR_DEPTH, MAX_STEPS, Budget, TooComplex, check_json
 from bonsaiq.grammar.schema.numbers import NumberSet, numerals
 from bonsaiq.grammar.schema.prune import prune
 from bonsaiq.grammar.schema.reader import Reader
@@ -35,6 +36,7 @@ from bonsaiq.grammar.schema.shapes import (
     Object,
     Scalar,
     Shape,
+    Source,
     Term,
     Text,
     Witness,
@@ -46,18 +48,23 @@ _MAX_LISTED = 256  # keys or integers that are spelled out one by one, so that n
 _MAX_WITNESS_CHOICES = 16
 
 
-def normalise(schema: object, budget: Budget | None = None, *, strict: bool = False) -> Form:
+def normalise(
+    schema: object, budget: Budget | None = None, *, strict: bool = False, closed: bool = True, typed: bool = True
+) -> Form:
     """Raises InvalidRequest if `schema` is invalid, unsatisfiable, past a limit or not enforceable.
 
-    Schemas that share a `budget` have one work limit between them.
+    Schemas that share a `budget` have one work limit between them. `closed` and `typed` are the two narrowings of
+    `intent`; without both, the schema is read by the standard alone.
     """
     check_json(schema)
-    budget = budget or Budget()
+    regexes = Regexes(budget or Budget())
     try:
-        document = Document(schema, budget)
+        root, rules = _Normaliser(Document(schema, regexes.budget), regexes, typed).run()
+        if closed:
+            close_objects(rules, regexes, strict=strict)
     except TooComplex as error:
         raise InvalidRequest(f"JSON Schema is too complex: {error}") from None
-    return replace(_Normaliser(document, Regexes(budget)).run(), strict=strict)
+    return Form(root, regexes, strict)
 
 
 def json_text(value: Scalar) -> str:
@@ -71,11 +78,12 @@ class _Slot(NamedTuple):
 
 
 class _Normaliser:
-    def __init__(self, document: Document, regexes: Regexes) -> None:
+    def __init__(self, document: Document, regexes: Regexes, typed: bool) -> None:
         self._root = document.root
         self._regexes = regexes
         self._spend = regexes.budget.spend
         self._reader = Reader(document, regexes)
+        self._types = ImpliedTypes(self._reader) if typed else None
         self._algebra = self._reader.algebra
         self._terms = self._algebra.terms
         self._rules: dict[Term, Rule] = {}
@@ -85,39 +93,58 @@ class _Normaliser:
         # Why a rule may have fewer values than its schema.
         self._doubts: dict[Rule, Doubt] = {}
 
-    def run(self) -> Form:
+    def run(self) -> tuple[Rule, list[Rule]]:
+        """The root's rule and all rules. A refusal words the first fault, and lists the others too."""
         self._reader.refuse_wrapper()
-        place = self._root
+        root = self._rule(self._reader.term(self._root))
+        refusals: list[Refusal] = []
+        while self._pending and self._regexes.budget.steps <= MAX_STEPS:
+            try:
+                self._fill(self._pending.popleft())
+            except Refusal as refusal:
+                refusals.append(refusal)
+        if refusals:
+            raise Refusal(str(refusals[0]), *dict.fromkeys(fault for refusal in refusals for fault in refusal.faults))
+        self._spend(0)  # in case the loop ended for lack of steps
+        rules = list(self._rules.values())
+        if culprits := prune(rules, root):
+            raise self._unsatisfiable(culprits)
+        return root, rules
+
+    def _fill(self, term: Term) -> None:
+        rule = self._rules[term]
         try:
-            root = self._rule(self._reader.term(place))
-            while self._pending:
-                term = self._pending.popleft()
-                rule = self._rules[term]
-                place = rule.place
-                for shape in self._reader.shapes(term):
-                    if shape.doubt:
-                        self._doubts.setdefault(rule, shape.doubt)
-                    else:
-                        rule.options += self._options(shape, rule)
-                if len(rule.options) > 1:
-                    rule.options = least_demanding(self._regexes.budget, rule.options, _option_demands)
+            for shape in self._intended(self._reader.shapes(term), term.sources):
+                if shape.doubt:
+                    self._doubts.setdefault(rule, shape.doubt)
+                else:
+                    rule.options += self._options(shape, rule)
+            if len(rule.options) > 1:
+                rule.options = least_demanding(self._regexes.budget, rule.options, _option_demands)
         except TooComplex as error:
-            raise place.too_complex(str(error)) from None
+            raise rule.place.too_complex(str(error)) from None
         except Unavailable as error:
             raise error.place.too_complex(
                 "its `$ref`, `allOf`, `anyOf` or `oneOf` leads back to it without entering a property or an item, "
-                f"or they are nested deeper than the limit of {MAX_COMBINATOR_DEPTH}"
+                f"or they are nested deeper than the limit of {MAX_COMBINATOR_DEPTH}",
+                *("$ref", "allOf", "anyOf", "oneOf"),
             ) from None
-        if culprits := prune(list(self._rules.values()), root):
-            raise self._unsatisfiable(culprits)
-        return Form(root, self._regexes)
 
-    def _unsatisfiable(self, culprits: list[Rule]) -> InvalidRequest:
+    def _intended(self, shapes: Shapes, sources: Sequence[Source]) -> Shapes:
+        return self._types.narrow(shapes, sources) if self._types else shapes
+
+    def _unsatisfiable(self, culprits: list[Rule]) -> Refusal:
         for rule in reversed(culprits):
             if doubt := self._doubts.get(rule):
                 return doubt.keyword.unenforceable(doubt.reason)
-        place = next((rule.place for rule in reversed(culprits) if rule.place is not self._root), self._root)
-        return InvalidRequest(f"JSON Schema is unsatisfiable: no value is valid at {place.pointer}")
+        rule = next((rule for rule in reversed(culprits) if rule.place is not self._root), culprits[0])
+        try:
+            conflict = find_conflict(
+                self._reader, rule.place, lambda shapes: self._intended(shapes, [Source(rule.place)])
+            )
+        except (TooComplex, Unavailable, Refusal):  # the search is only for a better message
+            conflict = []
+        return unsatisfiable(rule.place, conflict or _endless_words(rule, culprits))
 
     def _rule(self, term: Term) -> Rule:
         if term not in self._rules:
@@ -155,7 +182,7 @@ class _Normaliser:
         except TooComplex as error:
             if numbers.step in (None, 1) or "multipleOf" in str(error):
                 raise
-            raise rule.place.too_complex(f"with its `multipleOf`, {error}") from None
+            raise rule.place.too_complex(f"with its `multipleOf`, {error}", "multipleOf") from None
 
     def _array(self, shape: Array, rule: Rule) -> Option:
         both, negate, is_void = self._terms.both, self._terms.negate, self._algebra.is_void
@@ -221,21 +248,17 @@ class _Normaliser:
             choices = [chosen for variant in variants for chosen in self._witnessed(variant, witness)]
             variants = least_demanding(self._regexes.budget, choices, _slot_demands)[:_MAX_WITNESS_CHOICES]
         options: list[Option] = []
-        any_other = _Slot(self._regexes.anything, ANY, False)
         for variant in variants:
             self._spend(8 * len(variant))
             # A grammar cannot keep free keys distinct, so each kind counts once towards the minimum.
             if shape.low > len(variant) and not all(isinstance(slot.key, str) for slot in variant):
                 raise rule.place.too_complex(
-                    f"`minProperties` asks for {shape.low} distinct keys, and only declared keys can be kept so"
+                    f"`minProperties` asks for {shape.low} distinct keys, and only declared keys can be kept so",
+                    "minProperties",
                 )
-            listed = bool(shape.named) and not shape.expects_others
-            members = tuple(
-                Member(slot.key, self._rule(slot.term), slot.required, stray=listed and slot == any_other)
-                for slot in variant
-            )
+            members = tuple(Member(slot.key, self._rule(slot.term), slot.required) for slot in variant)
             names = tuple(slot.key for slot in variant if isinstance(slot.key, str))
-            options.append(Members(members, names, shape.low, shape.high))
+            options.append(Members(members, names, shape.low, shape.high, shape.declared))
         return options
 
     def _unnamed(self, shape: Object) -> Iterator[_Slot]:
@@ -249,15 +272,8 @@ class _Normaliser:
         for keys, term in classes:
             if (words := regexes.words(keys, _MAX_LISTED + len(shape.named))) is not None:
                 yield from (_Slot(word, term, False) for word in words if word not in shape.named)
-            elif self._has_free_key(keys, list(shape.named)):
+            elif regexes.holds_more_than(keys, shape.named):
                 yield _Slot(keys, term, False)
-
-    def _has_free_key(self, keys: Regex, names: list[str]) -> bool:
-        regexes = self._regexes
-        if keys.plain and keys.longest > max(map(len, names), default=0):
-            return True
-        taken = regexes.alt(regexes.text(name) for name in names if regexes.matches(keys, name))
-        return regexes.inhabited(regexes.both(keys, regexes.negate(taken)))
 
     def _witnessed(self, slots: list[_Slot], witness: Witness) -> Iterator[list[_Slot]]:
         """Each way to make one slot the witness. A class is narrowed whole, so a repeated key cannot undo it."""
@@ -271,11 +287,19 @@ class _Normaliser:
                 chosen = [_Slot(key, term, True)] if regexes.matches(witness.keys, key) else []
             else:
                 inside, rest = regexes.both(key, witness.keys), regexes.both(key, regexes.negate(witness.keys))
-                chosen = [_Slot(inside, term, True)] if self._has_free_key(inside, names) else []
-                if chosen and not required and self._has_free_key(rest, names):
+                chosen = [_Slot(inside, term, True)] if regexes.holds_more_than(inside, names) else []
+                if chosen and not required and regexes.holds_more_than(rest, names):
                     chosen.append(slots[index]._replace(key=rest))
             if chosen:
                 yield slots[:index] + chosen + slots[index + 1 :]
+
+
+def _endless_words(rule: Rule, culprits: list[Rule]) -> list[Place]:
+    """The words of `required` that lead back to an object that needs them."""
+    objects = [option for option in rule.options if isinstance(option, Members)]
+    keys = [member.key for option in objects for member in option.members if member.value in culprits]
+    words = rule.place.value.get("required") if isinstance(rule.place.value, dict) else None
+    return [rule.place["required"][words.index(key)] for key in keys if isinstance(words, list) and key in words]
 
 
 def _slot_demands(slots: list[_Slot]) -> tuple[Hashable, set[object]]:
@@ -286,7 +310,8 @@ def _option_demands(option: Option) -> tuple[Hashable, set[object]]:
     if not isinstance(option, Members):
         return option, set()
     values = frozenset((member.key, member.value) for member in option.members)
-    return (values, option.low, option.high), {member.key for member in option.members if member.required}
+    required: set[object] = {member.key for member in option.members if member.required}
+    return (values, option.low, option.high, option.declared), required
 
 
 def _name(place: Place) -> str:

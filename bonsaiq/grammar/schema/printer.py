@@ -28,7 +28,6 @@ class Entry(NamedTuple):
     text: str
     required: bool
     repeats: bool
-    stray: bool = False
 
 
 class Expression(str):
@@ -190,16 +189,12 @@ class Printer(ABC):
                 return self._entries("[]", [Entry(self.literal(text), False, False) for text in texts], low, high, rule)
 
     def members(self, option: Members, rule: Rule) -> str:
-        members = option.members
-        if self._strict:
-            wanted = tuple(member for member in members if not member.stray)
-            members = wanted if len(wanted) >= max(option.low, 1) else members
         entries = []
-        for member in members:
+        for member in option.members:
             key = member.key
             spelled = self.literal(json_text(key)) if isinstance(key, str) else self.free_key(key, option.names, rule)
             text = sequence(spelled, self.mark(":"), self.reference(member.value))
-            entries.append(Entry(text, member.required, not isinstance(key, str), member.stray))
+            entries.append(Entry(text, member.required, not isinstance(key, str)))
         return self._entries("{}", entries, option.low, option.high, rule)
 
     def _entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
@@ -207,7 +202,7 @@ class Printer(ABC):
         if len(entries) > 1:
             spell = self.ordered_entries if self._strict and signs == "{}" else self.entries
             return spell(signs, entries, low, high, rule)
-        text, required, repeats, _ = entries[0] if entries else Entry("", False, False)
+        text, required, repeats = entries[0] if entries else Entry("", False, False)
         more = self.repeat(sequence(self.mark(","), text), 0, high and high - 1) if repeats else ""
         return self.enclose(signs, sequence(text, more), empty=not (low or required))
 
@@ -218,7 +213,7 @@ class Printer(ABC):
         # The first required entry is the one without a comma.
         comma, first = self.mark(","), next(index for index, entry in enumerate(entries) if entry.required)
         items = []
-        for index, (text, needed, repeats, _) in enumerate(entries):
+        for index, (text, needed, repeats) in enumerate(entries):
             with_comma = sequence(text, comma) if index < first else sequence(comma, text)
             if index == first:
                 items.append(sequence(text, self.repeat(with_comma, 0, None if repeats else 0)))
@@ -242,7 +237,7 @@ class Printer(ABC):
 
         def body(index: int, count: int) -> str:
             self.regexes.budget.spend(30)
-            text, required, repeats, _ = entries[index]
+            text, required, repeats = entries[index]
             after = min(count + 1, low) if high is None else count + 1
             options = []
             if high is None or after + required_from[index + 1] <= high:

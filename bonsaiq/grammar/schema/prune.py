@@ -17,7 +17,7 @@ class _Waiting:
 
 def prune(rules: list[Rule], root: Rule) -> list[Rule]:
     """Prunes in place. If that would leave nothing, returns a path from `root` to the cause."""
-    alive = _find_alive(rules)
+    alive = find_alive(rules)
     if root not in alive:
         path = {root: None}
         rule: Rule | None = root
@@ -53,7 +53,7 @@ def _fits(option: Option) -> bool:
     return True
 
 
-def _find_alive(rules: list[Rule]) -> set[Rule]:
+def find_alive(rules: list[Rule]) -> set[Rule]:
     watchers: dict[Rule, list[tuple[_Waiting, bool]]] = {rule: [] for rule in rules}
     found = []
     for rule in rules:

@@ -10,12 +10,12 @@ from bonsaiq.grammar.schema.assertions import Assertions, Keywords, expect, key_
 from bonsaiq.grammar.schema.document import Document, Place
 from bonsaiq.grammar.schema.limits import MAX_COMBINATOR_DEPTH, TooComplex
 from bonsaiq.grammar.schema.regex import Regex, Regexes
-from bonsaiq.grammar.schema.shapes import ANY, NEVER, Array, Doubt, Keyed, Object, Shape, Source, Term, choice
+from bonsaiq.grammar.schema.shapes import ANY, NEVER, Array, Declared, Doubt, Keyed, Object, Shape, Source, Term, choice
 
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
-_KEYWORDS = assertions.KEYWORDS.union(
+KEYWORDS = assertions.KEYWORDS.union(
     _REFERENCES, _DEPENDENCIES, _UNEVALUATED, ("const", "enum", "allOf", "anyOf", "oneOf", "not", "if", "then", "else")
 )
 _WRAPPER_KEYS = ("schema", "json_schema", "parameters", "input_schema")
@@ -54,15 +54,16 @@ class Reader:
     def refuse_wrapper(self) -> None:
         """An envelope such as {"name": ..., "schema": ...} is itself a valid schema, which would constrain nothing."""
         root = self._document.root
-        if isinstance(root.value, dict) and _KEYWORDS.isdisjoint(root.value):
+        if isinstance(root.value, dict) and KEYWORDS.isdisjoint(root.value):
             for key in _WRAPPER_KEYS:
                 if isinstance(root.value.get(key), dict):
-                    raise root.invalid(f"it has no keyword, so any value would do; send only what is under `{key}`")
+                    reason = f"it has no keyword, so any value would do; send only what is under `{key}`"
+                    raise root.invalid(reason, is_schema=True)
 
     def term(self, place: Place) -> Term:
         """Bare references are followed, so that all uses of a definition share its rule."""
         for _ in range(MAX_COMBINATOR_DEPTH):
-            keywords = self._keywords(place)
+            keywords = self.keywords(place)
             if not keywords:
                 return NEVER if place.value is False else ANY
             if keywords.keys() != {"$ref"}:
@@ -86,15 +87,20 @@ class Reader:
             term = term.excluded[0]
         return term.sources[0].place if term.sources else self._document.root
 
-    def _keywords(self, place: Place) -> Keywords:
+    def keywords(self, place: Place) -> Keywords:
         if isinstance(place.value, bool):
             return {}
         if not isinstance(place.value, dict):
-            raise place.invalid("a schema must be an object, true or false")
+            raise place.invalid("a schema must be an object, true or false", is_schema=True)
         self._spend(3 + len(place.value))
         if self._document.draft <= 7 and "$ref" in place.value:
             return {"$ref": place["$ref"]}
-        return {keyword: place[keyword] for keyword in place.value if keyword in _KEYWORDS}
+        return {keyword: place[keyword] for keyword in place.value if keyword in KEYWORDS}
+
+    def conjuncts(self, keywords: Keywords) -> list[Place]:
+        """The subschemas that always apply to the value itself."""
+        targets = [self._document.resolve(keywords[name]) for name in _REFERENCES if name in keywords]
+        return targets + (self._branches(keywords["allOf"]) if "allOf" in keywords else [])
 
     def _read(self, place: Place, literal: bool = False) -> Shapes:
         source = Source(place, literal)
@@ -120,18 +126,18 @@ class Reader:
     def _schema(self, place: Place) -> Shapes:
         if place.value is False:
             return ()
-        keywords = self._keywords(place)
-        shapes = self._apply(keywords)
+        keywords = self.keywords(place)
+        shapes = self.apply(keywords)
         foreign = [keyword for keyword in keywords if not _has_keyword(self._document.draft, keyword)]
         if not foreign:
             return shapes
         # The author means these keywords, but a validator of the declared draft skips them. Satisfy both.
-        declared = self._apply({keyword: at for keyword, at in keywords.items() if keyword not in foreign})
+        declared = self.apply({keyword: at for keyword, at in keywords.items() if keyword not in foreign})
         doubt = Doubt(keywords[foreign[0]], "this schema's draft does not have it")
         doubtful = [replace(shape, doubt=doubt) for shape in (*shapes, *declared)]
         return self.algebra.union([*self.algebra.intersect(shapes, declared), *doubtful])
 
-    def _apply(self, keywords: Keywords) -> Shapes:
+    def apply(self, keywords: Keywords) -> Shapes:
         self._spend(12)
         shapes = self._assertions.shapes(keywords)
         # What narrows comes before what branches, so that branches are cut early.
@@ -212,7 +218,10 @@ class Reader:
                 result += part if seen.all_items else self._narrow(part, Array((ANY,) * seen.items, term))
             else:
                 unseen = Keyed(regexes.negate(regexes.alt(seen.patterns)), term)
-                result += self._narrow(part, Object(dict.fromkeys(seen.names, ANY), others=(unseen,)))
+                declared = Declared(patterns=(regexes.anything,))
+                result += self._narrow(
+                    part, Object(dict.fromkeys(seen.names, ANY), others=(unseen,), declared=declared)
+                )
         return algebra.union(result)
 
     def _evaluations(self, keywords: Keywords, asker: Place, condition: Shapes) -> Iterator[tuple[Shapes, _Evaluated]]:
@@ -220,12 +229,10 @@ class Reader:
         algebra = self.algebra
         self._spend(25)
         yield condition, self._evaluated(keywords, asker)
-        inner = [(self._document.resolve(keywords[k]), condition) for k in _REFERENCES if k in keywords]
-        for keyword in ("allOf", "anyOf", "oneOf"):
+        inner = [(place, condition) for place in self.conjuncts(keywords)]
+        for keyword in ("anyOf", "oneOf"):
             for branch in self._branches(keywords[keyword]) if keyword in keywords else ():
-                inner.append(
-                    (branch, condition if keyword == "allOf" else algebra.intersect(condition, self._read(branch)))
-                )
+                inner.append((branch, algebra.intersect(condition, self._read(branch))))
         if test := keywords.get("if"):
             passed = algebra.intersect(condition, self._read(test))
             inner += [(keywords[k], passed) for k in ("if", "then") if k in keywords]
@@ -234,7 +241,7 @@ class Reader:
         for key, place in members(keywords, "dependentSchemas").items():
             inner.append((place, algebra.intersect(condition, [_having([key])])))
         for place, within in inner:
-            yield from self._evaluations(self._keywords(place), asker, within)
+            yield from self._evaluations(self.keywords(place), asker, within)
 
     def _evaluated(self, keywords: Keywords, asker: Place) -> _Evaluated:
         if asker.key == "unevaluatedProperties":

@@ -5,7 +5,7 @@ Nothing here backtracks, and every step is charged to a budget. Equal expression
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -283,6 +283,12 @@ class Regexes:
                     distance = max(target.shortest, low - length - 1)
                     heapq.heappush(queue, (distance, length + 1, target.serial, target))
         return False
+
+    def holds_more_than(self, language: Regex, texts: Collection[str]) -> bool:
+        if language.plain and language.longest > max(map(len, texts), default=0):
+            return True
+        taken = self.alt(self.text(text) for text in texts if self.matches(language, text))
+        return self.inhabited(self.both(language, self.negate(taken)))
 
     def words(self, node: Regex, limit: int) -> list[str] | None:
         """Every match, or None if there may be more than `limit`."""

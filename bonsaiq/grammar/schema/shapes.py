@@ -140,6 +140,16 @@ class Witness(NamedTuple):
     term: Term
 
 
+class Declared(NamedTuple):
+    """The keys that a schema speaks of, if only to allow them. They do not change which values are valid."""
+
+    names: frozenset[str] = frozenset()
+    patterns: tuple[Regex, ...] = ()
+
+    def plus(self, other: "Declared") -> "Declared":
+        return Declared(self.names | other.names, tuple(dict.fromkeys(self.patterns + other.patterns)))
+
+
 @dataclass(frozen=True)
 class Object(_Shape):
     # All that is asked of a named key is in its term. Every required key, and every key outside a witness, is named.
@@ -150,8 +160,7 @@ class Object(_Shape):
     low: int = 0
     high: int | None = None
     witnesses: tuple[Witness, ...] = ()
-    # The schema speaks of further keys, if only to allow them.
-    expects_others: bool = False
+    declared: Declared = field(default_factory=Declared)
 
     def __hash__(self) -> int:
         return hash((frozenset(self.named.items()), self.required, self.others, self.low, self.high, self.witnesses))

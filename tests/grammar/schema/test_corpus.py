@@ -18,7 +18,14 @@ def outcomes(cases, printer):
     return Counter(verdict.outcome for verdict in verdicts)
 
 
-@pytest.mark.parametrize(("printer", "right"), [("lark", 194), pytest.param("gbnf", 175, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("printer", "right"),
+    [
+        ("lark", 194),
+        pytest.param("request", 184, marks=pytest.mark.slow),
+        pytest.param("gbnf", 175, marks=pytest.mark.slow),
+    ],
+)
 def test_real_schemas(printer, right):
     assert outcomes(real_schemas(public_data("schemas")), printer)["right"] >= right
 

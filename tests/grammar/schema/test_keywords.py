@@ -176,11 +176,6 @@ def test_a_long_map_does_not_exhaust_the_matcher():
     assert matcher(record(a=INTEGER) | {"additionalProperties": True})(with_other_keys(5000))
 
 
-def test_keys_that_the_schema_never_mentions_come_to_an_end():
-    matches = matcher(record(a=INTEGER))
-    assert matches(with_other_keys(16)) and not matches(with_other_keys(17))
-
-
 @pytest.mark.parametrize(("low", "high", "step"), [(-37, 1204, 1), (5, 999, 7), (-1000, -10, 12), (0, 1100, 250)])
 def test_integer_ranges_are_exact(low, high, step):
     matches = matcher({**INTEGER, "minimum": low, "maximum": high, "multipleOf": step})
