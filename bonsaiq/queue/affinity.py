@@ -4,7 +4,7 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-# lua/lib/affinity.lua has the same two numbers.
+# lua/policy/placement.lua and lua/lib/affinity.lua have the same two numbers.
 BLOCK_TOKENS = 16
 HASH_BYTES = 8
 

@@ -92,7 +92,7 @@ class QueueClient:
         memory = await self._scripts.command("INFO", "memory")
         return Snapshot(
             models={model["fingerprint"]: model["name"] for model in fleet["models"]},
-            totals={model["name"]: ModelTotals.from_stored(dict(model["totals"])) for model in fleet["models"]},
+            totals={model["name"]: _totals(model["totals"]) for model in fleet["models"]},
             workers=sorted(map(WorkerLoad.from_stored, fleet["workers"]), key=lambda worker: worker.name),
             queues=[QueueLoad.model_validate(queue) for queue in fleet["queues"]],
             tenants=sorted(map(TenantLoad.model_validate, fleet["tenants"]), key=lambda tenant: tenant.name),
@@ -130,6 +130,7 @@ class QueueClient:
             jobs=[
                 {
                     "id": secrets.token_hex(12),
+                    "kind": job.kind,
                     "data": GenerationJob.pack_data(job),
                     "prefixes": prefix_hashes(tenant.name, cost.cacheable),
                     "prompt_tokens": cost.prompt_tokens,
@@ -200,6 +201,10 @@ class QueueClient:
 
 def _sha256(value: bytes) -> str:
     return hashlib.sha256(value).hexdigest()
+
+
+def _totals(fields: list[str]) -> ModelTotals:
+    return ModelTotals.from_stored(dict(zip(fields[::2], fields[1::2], strict=True)))
 
 
 def _refusal(reply: dict[str, Any], tenant: Tenant) -> BonsaiqError:

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import hashlib
 from collections.abc import Sequence
-from importlib.resources import files
 from typing import Any
 
 import msgpack
@@ -12,13 +11,10 @@ import redis
 import redis.asyncio
 from redis.exceptions import NoScriptError
 
-from bonsaiq.protocol.record import FORMAT_VERSION
+from bonsaiq.queue.bundle import bundle, module_source
 from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.errors import Unavailable
-from bonsaiq.queue.keys import OWN_PREFIX, RQ_PREFIX
 
-_LIBRARY = ("lib/base", "lib/shares", "lib/jobs", "lib/affinity")
-_IN_PARTS = {"step": ("step/1-emit", "step/2-choose", "step/3-slots")}
 _RETRY_PAUSES_S = (0, 0.05, 0.2, 0.5, 1.0)
 _MAX_CONNECTIONS = 16
 
@@ -26,15 +22,7 @@ _MAX_CONNECTIONS = 16
 @functools.cache
 def _script(name: str) -> tuple[str, str]:
     """The source and its SHA-1."""
-    parts = (*_LIBRARY, *_IN_PARTS.get(name, [name]))
-    source = "\n".join(
-        [
-            f"local RQ_PREFIX, OWN_PREFIX, FORMAT_VERSION = '{RQ_PREFIX}', '{OWN_PREFIX}', {FORMAT_VERSION}",
-            "return cmsgpack.pack((function()",
-            *((files(__package__) / f"lua/{part}.lua").read_text() for part in parts),
-            "end)())",
-        ]
-    )
+    source = bundle(module_source(f"scripts.{name}"))
     return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
 
 

@@ -15,18 +15,18 @@ def lapse(server, worker):
 
 
 async def test_a_reaped_worker_is_fenced_and_usage_counts_once(server, queue, submit):
-    stale, heir = LockstepWorker(server.url), LockstepWorker(server.url)
+    stale, successor = LockstepWorker(server.url), LockstepWorker(server.url)
     job = generation(30, prompt_tokens=100)
     [job_id] = await submit("ann", job)
     stale.step(10)
     lapse(server, stale)
     assert sweep(server.client, connected_s=3599)["reaped"] == [], "a reaper must first be connected for a lease"
     assert sweep(server.client, connected_s=3600)["reaped"] == [stale.name]
-    heir.step(6)
+    successor.step(6)
     logged = await queue.log("ann", job_id)
     stale.step()
     assert stale.running == [] and await queue.log("ann", job_id) == logged
-    heir.run_dry()
+    successor.run_dry()
     assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(job)
     snapshot = await queue.snapshot()
     assert (snapshot.totals["fake"].prompt_tokens, snapshot.totals["fake"].completion_tokens) == (100, 30)
@@ -178,10 +178,10 @@ async def test_only_unstarted_jobs_that_fit_move_to_a_new_version(server, queue,
     old.member.leave(died=False)
     assert not (await queue.routes())["fake"].ready
 
-    stranger = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
+    unrelated = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
     sweep(server.client)
     assert {job.fingerprint for job in (await queue.jobs("ann")).jobs} == {old.fingerprint}
-    assert (await queue.routes())["fake"].fingerprint == stranger.fingerprint
+    assert (await queue.routes())["fake"].fingerprint == unrelated.fingerprint
 
     new = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}), weights="2", slots=1)
     sweep(server.client)

@@ -4,7 +4,6 @@ import os
 import pickle
 import socket
 from datetime import UTC, datetime
-from importlib.resources import files
 
 import msgpack
 import pytest
@@ -16,6 +15,7 @@ from bonsaiq.queue.job import ForeignJob, GenerationJob, GenerationQueue
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import Idempotency, Tenant
 from tests.support.lockstep import LockstepWorker, generation, sweep
+from tests.support.lua import call_lua
 from tests.support.redis_server import wait_until
 
 pytestmark = pytest.mark.anyio
@@ -57,13 +57,7 @@ async def test_rq_reads_the_job_without_pickle(server, submit, worker, monkeypat
 )
 def test_dates_are_written_as_rq_writes_them(redis_server, moment):
     seconds = int(datetime.fromisoformat(moment).replace(tzinfo=UTC).timestamp())
-    source = (files("bonsaiq.queue") / "lua/lib/base.lua").read_text()
-    source = (
-        "local RQ_PREFIX, OWN_PREFIX\n"
-        + source.replace("call('TIME')", f"{{'{seconds}', '42'}}")
-        + "\nreturn rq_date()"
-    )
-    assert redis_server.client.eval(source, 0, msgpack.packb({})).decode() == f"{moment}.000042Z"
+    assert call_lua(redis_server.client, "lib.rq", "date", seconds, 42) == f"{moment}.000042Z"
 
 
 @pytest.mark.parametrize("action", ["cancel", "delete"])

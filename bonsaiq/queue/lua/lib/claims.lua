@@ -1,0 +1,204 @@
+-- Which job should get a slot on a worker. `step` is the worker's state within one call; scripts/step.lua makes it.
+
+local affinity, backlog, draining = require('lib.affinity'), require('lib.backlog'), require('lib.draining')
+local fairness, placement = require('policy.fairness'), require('policy.placement')
+local fleet, jobs, keys, rq = require('lib.fleet'), require('lib.jobs'), require('lib.keys'), require('lib.rq')
+local shares, store, tenants = require('lib.shares'), require('lib.store'), require('lib.tenants')
+local transitions = require('lib.transitions')
+local call, own, count, now, runs_alone = redis.call, keys.own, store.count, store.now, placement.runs_alone
+
+local claims = {}
+
+local TENANTS_SCANNED, JOBS_SCANNED, EXPECTED_SCANNED = 16, 32, 16
+
+local function is_empty(step)
+  return #step.running + #step.parked == 0
+end
+
+local function is_peer(worker, name)
+  local other = name and name ~= worker.name and store.record('workers', name)
+  return other and not other.draining and other.model == worker.model
+end
+
+-- An idle machine serves a job faster than a shared one, and nobody should yield while a slot is free elsewhere.
+local function another_has_more_room(step)
+  local roomiest = call('ZREVRANGE', own('free', step.worker.model), 0, 1, 'WITHSCORES')
+  local room = tonumber(roomiest[1] == step.worker.name and roomiest[4] or roomiest[2]) or 0
+  return #step.running > 0 and room > step.worker.slots - #step.running
+end
+
+local function waits_for_its_cache(step, job, warmest, lost_blocks)
+  local room = tonumber(call('ZSCORE', own('free', step.worker.model), warmest)) or 0
+  if lost_blocks < placement.WORTHWHILE_BLOCKS and room < math.max(step.worker.slots - #step.running, 1) then
+    return false
+  end
+  call('HSETNX', job.key, 'left_at', now)
+  local waited_s = now - (tonumber(call('HGET', job.key, 'left_at')) or 0)
+  return waited_s < placement.patience_s(lost_blocks, step.prompt_token_s)
+end
+
+-- Nil if this worker cannot take the job, false if another should, else the blocks saved by running it here.
+local function appraise(step, job)
+  local worker = step.worker
+  local f = call('HMGET', job.key, 'queued_at', 'host', 'prefixes', 'warmest', 'warmest_blocks', 'passes')
+  -- One worker empties itself for a job that must run alone. The others go on.
+  if job.need > worker.context_limit or runs_alone(job) and is_peer(worker, f[2]) and not is_empty(step) then
+    return nil
+  end
+  if worker.draining then
+    return draining.must_run(step.outlook, job) and math.huge or nil
+  end
+  local here = affinity.warm_blocks(worker.name, f[3] or '', 0)
+  local saved = is_peer(worker, f[4]) and here - count(f[5]) or here
+  if saved < 0 and waits_for_its_cache(step, job, f[4], -saved) then
+    return false
+  end
+  local is_new = now - (tonumber(f[1]) or 0) < placement.DEFER_S
+  if saved < placement.WORTHWHILE_BLOCKS and is_new and another_has_more_room(step) then
+    return false
+  end
+  return (count(f[6]) >= placement.MAX_PASSES or runs_alone(job)) and math.huge or saved
+end
+
+-- What is left of a tenant's slot cap for background jobs. An interactive job that could run has its place kept, even
+-- if it waits for another worker; so this is negative while background jobs are in its way.
+function claims.room_for_background(step, name)
+  local room = tenants.slots_left(name)
+  if room == math.huge then
+    return room
+  end
+  local worker = step.worker
+  local queue = keys.queue(worker.model, name, false)
+  room = room - #jobs.parked_in(queue)
+  local queued = call('LRANGE', queue.key, 0, JOBS_SCANNED - 1)
+  if #queued > 0 and tenants.overdrawn_s(name) <= 0 and not rq.is_suspended() then
+    local context = fleet.ready_context(worker.model)
+      or step.outlook and step.outlook.superseded and worker.context_limit or -1
+    for _, id in ipairs(queued) do
+      if room < 0 then
+        break -- this runs at every step, and the sign is all that counts
+      end
+      local job = jobs.load(id, queue)
+      if job and job.need <= context then
+        room = room - 1
+      end
+    end
+  end
+  return room
+end
+
+local function may_claim(step, queue)
+  return not rq.is_suspended() and backlog.review(queue)
+    and (not queue.background or claims.room_for_background(step, queue.tenant) > 0)
+end
+
+function claims.may_resume(step, job)
+  local name = job.queue.tenant
+  return (job.queue.background and claims.room_for_background(step, name) or tenants.slots_left(name)) > 0
+end
+
+-- The first job of a queue that this worker should take, and the blocks that it saves. False if the jobs that fit
+-- are all left for other workers; nil if none fits.
+function claims.first_of(step, queue)
+  local verdict
+  for _, id in ipairs(may_claim(step, queue) and call('LRANGE', queue.key, 0, JOBS_SCANNED - 1) or {}) do
+    local job = jobs.load(id, queue)
+    if not job or job.ended or job.execution or transitions.settle(job).ended then
+      call('LREM', queue.key, 1, id)
+      if job and job.ended then -- `rq requeue` cannot revive it: its prompt is gone
+        call('HSET', job.key, 'status', job.ended)
+      end
+    else
+      local saved = appraise(step, job)
+      if saved then
+        return job, saved
+      elseif saved == false then
+        verdict = false
+      end
+    end
+  end
+  return verdict
+end
+
+-- The job that this worker has read most of, if that saves more than `head` does; else `head`.
+local function warmest_job(step, head, head_saved, ceiling)
+  local key = own('expected', step.worker.name)
+  local expected = call('ZREVRANGE', key, 0, EXPECTED_SCANNED - 1, 'WITHSCORES')
+  for i = 1, #expected, 2 do
+    if tonumber(expected[i + 1]) <= head_saved then
+      break
+    end
+    local job = jobs.load(expected[i])
+    if not job or job.status ~= 'queued' then
+      call('ZREM', key, expected[i])
+    elseif job.queue.pool == head.queue.pool and shares.counter(job.queue) <= ceiling and not runs_alone(job)
+      and call('LPOS', job.queue.key, job.id, 'MAXLEN', JOBS_SCANNED) and may_claim(step, job.queue) then
+      call('HSET', head.key, 'passes', count(call('HGET', head.key, 'passes')) + 1)
+      return job
+    end
+  end
+  return head
+end
+
+-- Who wants a slot in one class, with a counter of at most `ceiling`; lowest first, and parked before queued.
+function claims.contenders(step, background, ceiling, with_queued)
+  table.sort(step.parked, function(a, b) return a.execution > b.execution end)
+  local list = {}
+  for i, job in ipairs(step.parked) do
+    local counter = shares.counter(job.queue)
+    if job.queue.background == background and counter <= ceiling then
+      list[#list + 1] = { counter = counter, order = -i, queue = job.queue, job = job }
+    end
+  end
+  if with_queued then
+    local waiting = call('ZRANGEBYSCORE', own('waiting', keys.queue(step.worker.model, '', background).pool), '-inf',
+      ceiling == math.huge and '+inf' or ceiling, 'WITHSCORES', 'LIMIT', 0, TENANTS_SCANNED)
+    for i = 1, #waiting, 2 do
+      local queue = keys.queue(step.worker.model, waiting[i], background)
+      list[#list + 1] = { counter = tonumber(waiting[i + 1]), order = i, queue = queue }
+    end
+  end
+  table.sort(list, fairness.goes_first)
+  return list
+end
+
+local function next_of_class(step, background)
+  local ceiling
+  for _, contender in ipairs(claims.contenders(step, background, math.huge, step.taking)) do
+    if contender.job then
+      if claims.may_resume(step, contender.job) then
+        return contender.job
+      end
+    elseif step.taking and (not ceiling or contender.counter <= ceiling) then
+      local job, saved = claims.first_of(step, contender.queue)
+      if job ~= nil and not ceiling then
+        ceiling = fairness.passed_up_to(contender.counter, tenants.load(contender.queue.tenant).weight)
+        shares.raise_floor(contender.queue.pool, contender.counter) -- past any tenant whose jobs fit no worker
+      end
+      if job and runs_alone(job) and not is_empty(step) then
+        call('HSET', job.key, 'host', step.worker.name)
+        step.taking = false
+      elseif job then
+        return warmest_job(step, job, saved, ceiling)
+      end
+    end
+  end
+end
+
+-- For a draining worker. These do not wait for their tenant's turn or limits, since the worker cannot stay for that.
+local function next_begun(step)
+  for _, id in ipairs(call('SRANDMEMBER', own('begun', step.worker.model), JOBS_SCANNED)) do
+    local job = jobs.load(id)
+    if job and not transitions.settle(job).ended and appraise(step, job)
+      and (not runs_alone(job) or is_empty(step)) then
+      return job
+    end
+  end
+end
+
+function claims.next_job(step)
+  return step.worker.draining and not step.leaving and next_begun(step)
+    or next_of_class(step, false) or next_of_class(step, true)
+end
+
+return claims

@@ -1,0 +1,61 @@
+-- What a worker's steps produced: into the jobs' logs, and onto their tenants' accounts.
+
+local fleet, jobs, rq, shares = require('lib.fleet'), require('lib.jobs'), require('lib.rq'), require('lib.shares')
+local tenants, transitions = require('lib.tenants'), require('lib.transitions')
+local call = redis.call
+
+local reports = {}
+
+-- Returns the prompt and reply tokens that count as usage.
+local function log(job, report)
+  local before, last = job.tokens, nil
+  for _, event in ipairs(report.events) do
+    local kind, packed, tokens = event[1], event[2], event[3]
+    if kind == 'done' or kind == 'failed' then
+      last = event
+      break
+    end
+    jobs.append(job, packed, tokens)
+    if kind == 'progress' then
+      call('HSET', job.key, 'progress', packed)
+    end
+  end
+  local drawn = job.tokens - before
+  -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once. The prompt's usage is
+  -- settled by the first token of the reply, after which `reach` would count cached tokens as read.
+  local reached = before == 0 and math.min(job.reach + report.prefilled, job.prompt_tokens) or 0
+  local read = math.max(reached - job.prompt_charged, 0)
+  tenants.record_usage(job.queue.tenant, read, drawn)
+  shares.charge(job.queue, report.prefilled, drawn)
+
+  job.step, job.turn, job.reach = report.step, job.turn + report.prefilled + drawn, job.reach + report.prefilled + drawn
+  job.deaths = drawn > 0 and 0 or job.deaths
+  call('HSET', job.key, 'step', job.step, 'turn', job.turn, 'reach', job.reach, 'tokens', job.tokens,
+    'event', job.event, 'deaths', job.deaths, 'prompt_charged', job.prompt_charged + read)
+  if last then
+    transitions.finish(job, last[1] == 'done' and 'finished' or 'failed', last[2])
+    rq.count_outcome(job.worker, last[1] == 'done')
+  end
+  return read, drawn
+end
+
+-- Takes each report that is the next of its job's present execution. Returns the jobs that were served.
+function reports.take(worker, held, by_job)
+  local served, prompt_total, reply_total = {}, 0, 0
+  for _, job in ipairs(held) do
+    local report = by_job[job.id]
+    if report and report.execution == job.execution then
+      if report.step == job.step + 1 then
+        local read, drawn = log(job, report)
+        served[#served + 1], prompt_total, reply_total = job, prompt_total + read, reply_total + drawn
+      elseif report.step > job.step then
+        transitions.requeue(job) -- Redis lost writes in a failover, so the job goes on from the log that is left
+      end
+    end
+  end
+  fleet.add_to_total(worker.model, 'prompt_tokens', prompt_total)
+  fleet.add_to_total(worker.model, 'completion_tokens', reply_total)
+  return served
+end
+
+return reports

@@ -1,0 +1,38 @@
+-- The server's clock, and the reading of stored values.
+
+local own = require('lib.keys').own
+local call = redis.call
+
+local store = {}
+
+-- No other clock is ever read, so the machines of a fleet need not agree on the time.
+local clock = call('TIME')
+store.seconds, store.microseconds = tonumber(clock[1]), tonumber(clock[2])
+store.now = store.seconds + store.microseconds / 1e6
+
+-- A full Redis refuses a script only at its first write, and never refuses a DEL. A Redis that is full of prompts
+-- empties only if its jobs can still run, expire and be cancelled, so all but enqueue call this before they write.
+function store.write_even_if_full()
+  call('DEL', own('nothing'))
+end
+
+-- RQ's tools write job hashes too, so no field is taken on trust.
+function store.count(field)
+  local number = tonumber(field)
+  return number and number >= 0 and number < 2 ^ 53 and math.floor(number) or 0
+end
+
+function store.record(hash, name)
+  local packed = call('HGET', own(hash), name)
+  return packed and cmsgpack.unpack(packed)
+end
+
+function store.records(hash)
+  local records = call('HVALS', own(hash))
+  for i, packed in ipairs(records) do
+    records[i] = cmsgpack.unpack(packed)
+  end
+  return records
+end
+
+return store

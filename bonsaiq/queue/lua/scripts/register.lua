@@ -1,0 +1,26 @@
+-- Lists a worker and its model, or with `renew` extends the lease of one that is listed. False asks for more:
+-- a renewal must become a registration, or a registration must bring the card.
+
+local rq, store = require('lib.rq'), require('lib.store')
+local call, own, now = redis.call, require('lib.keys').own, store.now
+
+return function(args)
+  store.write_even_if_full()
+  local worker, model = args.worker, args.model
+  if args.card then
+    call('SET', own('card', worker.model), args.card)
+  end
+  if call('EXISTS', own('card', worker.model)) == 0 or args.renew and not store.record('workers', worker.name) then
+    return false
+  end
+  call('HSET', own('workers'), worker.name, cmsgpack.pack(worker))
+  rq.list_worker(worker, args.rq_fields or {}, call('EXISTS', own('held', worker.name)) == 1)
+  call('ZADD', own('leases'), now + worker.lease_s, worker.name)
+  call('ZREMRANGEBYSCORE', own('warm', worker.name), '-inf', now)
+  model.seen = now
+  call('HSET', own('models'), worker.model, cmsgpack.pack(model))
+  if not worker.draining then
+    call('HSET', own('latest'), model.name, worker.model)
+  end
+  return true
+end
