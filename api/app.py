@@ -1,9 +1,12 @@
 """The ASGI application."""
 
+import logging
 from collections.abc import Awaitable
+from contextlib import ExitStack
 from importlib.metadata import version
 
 from fastapi import FastAPI, Request, Response
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
@@ -11,25 +14,30 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Dialect
-from bonsaiq.api.http.errors import api_error
+from bonsaiq.api.http.errors import ApiError, api_error
+from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import describe_api
+from bonsaiq.api.http.origins import OriginPolicy
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.routes import jobs, models, operations, page, replies, text
-from bonsaiq.api.service import Service, json_response
+from bonsaiq.api.service import Service
+
+log = logging.getLogger(__name__)
 
 # nginx's number for a request whose client left first. It is only counted, never sent.
 _CLIENT_LEFT = 499
+_LOGGED_REFUSALS = 20
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="bonsaiq", version=version("bonsaiq"), redoc_url=None)
+def create_app(service: Service, origins: OriginPolicy) -> FastAPI:
+    app = FastAPI(title="bonsaiq", version=version("bonsaiq"), docs_url=None, redoc_url=None)
     app.openapi = lambda: describe_api(app)  # type: ignore[method-assign]
     app.state.service = service
     for module in (replies, jobs, models, text, operations, page):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_middleware(_Outcomes, metrics=service.metrics)
-    # Keys travel in headers and never in cookies, so another site's page gains nothing by a visitor's browser.
+    # Any page that gets this far may read the answer. Keys travel in headers and never in cookies.
     app.add_middleware(
         CORSMiddleware,
         allow_origins=["*"],
@@ -37,6 +45,7 @@ def create_app(service: Service) -> FastAPI:
         allow_headers=["*"],
         expose_headers=["Retry-After", "Location"],
     )
+    app.add_middleware(_OriginGuard, service=service, origins=origins)
     return app
 
 
@@ -50,8 +59,30 @@ async def _answer_routing_error(request: Request, error: Exception) -> Response:
     return _error_response(error, request.scope["path"])
 
 
+class _OriginGuard:
+    """Without keys, refuses foreign web pages and their preflights before any route sees them."""
+
+    def __init__(self, app: ASGIApp, service: Service, origins: OriginPolicy) -> None:
+        self._app = app
+        self._service = service
+        self._origins = origins
+        self._logged: set[str] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._service.watcher.refresh()
+        if self._service.config.key_by_digest or not (refusal := self._origins.refusal(Headers(scope=scope))):
+            await self._app(scope, receive, send)
+            return
+        # A browser hides the answer from the page, so the log is where its author learns the cause.
+        if refusal not in self._logged and len(self._logged) < _LOGGED_REFUSALS:
+            self._logged.add(refusal)
+            log.warning("Refused a request: %s", refusal)
+        self._service.metrics.count_response("unknown", 403)
+        await _error_response(ApiError(403, refusal), scope["path"])(scope, receive, send)
+
+
 class _Outcomes:
-    """Turns what a route raises into an error response, and counts every response."""
+    """Turns what a route raises into an error response, counts every response, and ends what a request held."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
@@ -68,7 +99,8 @@ class _Outcomes:
             return send(message)
 
         try:
-            await self._app(scope, receive, counting_send)
+            with ExitStack() as scope["held"]:
+                await self._app(scope, receive, counting_send)
         except ClientDisconnect:
             count(_CLIENT_LEFT)
         except Exception as error:

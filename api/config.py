@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+from bonsaiq.api.http.origins import parse_host, parse_origin
 from bonsaiq.settings import Flag, ServiceConfig
 
 
@@ -11,8 +12,14 @@ from bonsaiq.settings import Flag, ServiceConfig
 class ApiConfig(ServiceConfig):
     host: Annotated[str, Flag("Any address but loopback needs keys or --no-auth.")] = "127.0.0.1"
     port: Annotated[int, Flag("0 takes a free port.", min=0, max=65535)] = 8080
-    config: Annotated[Path | None, Flag("A TOML file of keys, tenants and presets. SIGHUP reloads it.")] = None
-    no_auth: Annotated[bool, Flag("Listen beyond loopback even without keys.")] = False
+    config: Annotated[Path | None, Flag("A TOML file of keys, tenants and presets. Changes hold at once.")] = None
+    no_auth: Annotated[bool, Flag("Serve without keys: beyond loopback, or after the last key has gone.")] = False
+    allow_origin: Annotated[
+        tuple[str, ...], Flag("A web origin that may use an API without keys.", metavar="ORIGIN", check=parse_origin)
+    ] = ()
+    allow_host: Annotated[
+        tuple[str, ...], Flag("A host name that an API without keys answers to.", metavar="NAME", check=parse_host)
+    ] = ()
     result_ttl_s: Annotated[int, Flag("Seconds that a reply is kept.", min=1, max=365 * 24 * 3600)] = 3600
     suffix_reuse: Annotated[
         bool,

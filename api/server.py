@@ -14,30 +14,31 @@ from collections.abc import Iterator
 import uvicorn
 import uvloop
 
-from bonsaiq.api.access.config_file import Config, ConfigError, load_config
+from bonsaiq.api.access.config_watcher import ConfigWatcher
 from bonsaiq.api.app import create_app
 from bonsaiq.api.config import ApiConfig
+from bonsaiq.api.http.origins import OriginPolicy
+from bonsaiq.api.http.protocol import IDLE_S, BoundedProtocol
 from bonsaiq.api.service import Service
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.connection import probe_redis, redact
+from bonsaiq.queue.scripts import stop_tasks
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-# Longer than the minute that proxies keep an idle connection, so that they never reuse one that is closing.
-_KEEP_ALIVE_S = 75
 # How long a thread that parses a large grammar may keep the event loop waiting for the interpreter.
 _SWITCH_INTERVAL_S = 0.0005
 
 
 def run(settings: ApiConfig) -> None:
     """Serves until SIGTERM or SIGINT."""
-    config = load_config(settings.config) if settings.config else Config()
-    with _listen(settings, is_guarded=bool(config.keys) or settings.no_auth) as listener:
+    watcher = ConfigWatcher(settings.config)
+    with _listen(settings, is_guarded=bool(watcher.seen_digests) or settings.no_auth) as listener:
         _allow_many_connections()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
-        uvloop.run(_serve(settings, config, listener))
+        uvloop.run(_serve(settings, watcher, listener))
 
 
 def _listen(settings: ApiConfig, *, is_guarded: bool) -> socket.socket:
@@ -64,17 +65,22 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _serve(settings: ApiConfig, config: Config, listener: socket.socket) -> None:
+async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.socket) -> None:
     async with QueueClient(settings.redis_url) as queue:
-        service = Service(queue, config, settings.result_ttl_s, settings.suffix_reuse, settings.keep_alive_s)
-        server = _Server(service, settings)
+        host, port = listener.getsockname()[:2]
+        is_loopback = ipaddress.ip_address(host).is_loopback
+        origins = OriginPolicy(
+            settings.allow_origin, settings.allow_host, listens_on=settings.host, is_loopback=is_loopback
+        )
+        service = Service(queue, settings, watcher)
+        server = _Server(service, origins)
         if not settings.unannounced:
-            host, port = listener.getsockname()[:2]
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         gc.freeze()  # What imports made never dies, and scanning it would pause every stream.
 
         # The probes answer meanwhile. A Redis that can never work, as with a wrong password, stops the server.
         serving = asyncio.create_task(server.serve([listener]))
+        upkeep = asyncio.create_task(service.keep_up())
         try:
             await _await_redis(settings.redis_url, serving)
         except BonsaiqError:
@@ -82,6 +88,7 @@ async def _serve(settings: ApiConfig, config: Config, listener: socket.socket) -
             raise
         finally:
             await serving
+            await stop_tasks([upkeep])
             await service.close()
 
 
@@ -94,15 +101,15 @@ async def _await_redis(url: str, serving: asyncio.Task[None]) -> None:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, settings: ApiConfig) -> None:
+    def __init__(self, service: Service, origins: OriginPolicy) -> None:
         # No access log: a query string may hold a key or a user's name.
         config = uvicorn.Config(
-            create_app(service),
-            http="httptools",
+            create_app(service, origins),
+            http=BoundedProtocol,
             ws="none",
             lifespan="off",
             backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_keep_alive=IDLE_S,
             proxy_headers=False,
             server_header=False,
             access_log=False,
@@ -111,14 +118,13 @@ class _Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
-        self._settings = settings
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self.stop, self._settings.drain_timeout_s)
+        loop.add_signal_handler(signal.SIGTERM, self.stop, self._service.settings.drain_timeout_s)
         loop.add_signal_handler(signal.SIGINT, self.stop, 0)
-        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        loop.add_signal_handler(signal.SIGHUP, self._service.watcher.mark_changed)
         yield
 
     def stop(self, drain_s: float) -> None:
@@ -126,26 +132,10 @@ class _Server(uvicorn.Server):
         if self.should_exit:
             drain_s = 0
         self.should_exit = True
-        self._service.followers.close_in(0)
-        self._service.waiters.close_in(drain_s)
+        self._service.connections.close_in(drain_s)
         asyncio.get_running_loop().call_later(drain_s + 1, self._drop_connections)
 
     def _drop_connections(self) -> None:
         """Those that are left belong to clients that neither read nor finish sending."""
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-    def _reload(self) -> None:
-        path = self._settings.config
-        if path is None:
-            log.warning("SIGHUP has nothing to reload, since there is no --config")
-            return
-        try:
-            config = load_config(path)
-            if self._service.config.keys and not (config.keys or self._settings.no_auth):
-                raise ConfigError(f"{path}: it has no keys, which would open the API to anyone")
-        except ConfigError as error:
-            log.error("The old configuration stays in force. %s", error)
-        else:
-            self._service.config = config
-            log.info("Reloaded %s: %d keys, %d tenants", path, len(config.keys), len(config.tenant_names))

@@ -5,19 +5,26 @@ import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
 
-import pydantic_core
 from starlette.requests import Request
 from starlette.responses import Response
 
-from bonsaiq.api.access.auth import Caller, authenticate
-from bonsaiq.api.access.config_file import Config
+from bonsaiq.api.access.auth import REVOKED, Caller, unauthorized
+from bonsaiq.api.access.config_file import ConfigFile
+from bonsaiq.api.access.config_watcher import ConfigWatcher
+from bonsaiq.api.access.gate import Gate
+from bonsaiq.api.access.quota import Quota
 from bonsaiq.api.catalog.models import Catalog
 from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.http.connections import Connections
+from bonsaiq.api.http.json_stream import paced_json, stream_json
+from bonsaiq.api.http.pacing import Pacer
+from bonsaiq.api.http.uploads import Uploads
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.protocol.generation import Generation
@@ -27,8 +34,11 @@ from bonsaiq.queue.records import Accepted, Idempotency
 
 log = logging.getLogger(__name__)
 
+MAX_JOB_READERS = 1024
+MAX_WAITING_BYTES = 64 << 20
 _THREADS = 8
 _THREADS_PER_TENANT = 2
+_UPKEEP_S = 0.5
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,23 +46,29 @@ RequestT = TypeVar("RequestT", bound=GenerationRequest)
 
 
 class Service:
-    def __init__(
-        self, queue: QueueClient, config: Config, result_ttl_s: int, suffix_reuse: bool, keep_alive_s: float
-    ) -> None:
+    def __init__(self, queue: QueueClient, settings: ApiConfig, watcher: ConfigWatcher) -> None:
         self.queue = queue
-        # Replaced as a whole on a reload.
-        self.config = config
+        self.settings = settings
+        self.watcher = watcher
+        self.gate = Gate(queue, watcher, no_auth=settings.no_auth)
         self.catalog = Catalog(queue)
         self.metrics = Metrics()
-        # Clients that wait on a dialect route, and clients that follow a job and can go on at another replica.
-        self.waiters = Connections()
-        self.followers = Connections()
-        self._result_ttl_s = result_ttl_s
-        self._defaults = Preset(suffix_reuse=suffix_reuse)
-        self.keep_alive_s = keep_alive_s
+        self.connections = Connections()
+        self.uploads = Uploads()
+        self.job_readers = Quota(MAX_JOB_READERS, f"This tenant is already reading {MAX_JOB_READERS:,} jobs at once.")
+        self.waiting_bytes = Quota(
+            MAX_WAITING_BYTES,
+            f"This tenant's open requests already hold {MAX_WAITING_BYTES >> 20} MiB. Send more of them to /v1/jobs.",
+        )
+        self._defaults = Preset(suffix_reuse=settings.suffix_reuse)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._cancellations: set[asyncio.Task[None]] = set()
+        self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
+        self._releases: set[asyncio.Task[None]] = set()
+
+    @property
+    def config(self) -> ConfigFile:
+        return self.watcher.current
 
     async def compute(self, caller: Caller, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run slow work off the event loop. One tenant's flood of it leaves threads for the others."""
@@ -60,18 +76,24 @@ class Service:
         async with turn:
             return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
 
+    def pacer(self, caller: Caller) -> Pacer:
+        """For work that stays on the loop, as rendering does."""
+        return self._pacers.setdefault(caller.account, Pacer())
+
+    async def respond(self, caller: Caller, content: Any) -> Response:
+        """For JSON that may be large."""
+        return await stream_json(paced_json(content, self.pacer(caller)), self.connections)
+
     async def find_model(self, name: str | None) -> ServedModel:
-        """By its own name or a preset's."""
-        if name is None or name not in self.config.presets:
-            return await self.catalog.find(name)
-        model = await self.catalog.find(self.config.presets[name].model)
-        return ServedModel(model.text, model.route, name)
+        return await self.catalog.find(name, self.config.names)
 
     async def resolve(self, request: RequestT) -> tuple[RequestT, ServedModel]:
         """Fill in what the request leaves out, from its preset and then from this server's defaults."""
-        if preset := self.config.presets.get(request.model or ""):
-            request = preset.apply(request)
-        return self._defaults.apply(request), await self.find_model(request.model)
+        config = self.config
+        model = await self.catalog.find(request.model, config.names)
+        if model.name in config.presets:
+            request = config.presets[model.name].apply(request)
+        return self._defaults.apply(request), model
 
     async def enqueue(
         self,
@@ -89,23 +111,27 @@ class Service:
             generations,
             priority=request.priority,
             deadline_s=caller.deadline_s(request.deadline),
-            result_ttl_s=self._result_ttl_s,
+            result_ttl_s=self.settings.result_ttl_s,
             idempotency=idempotency,
             attached=attached,
         )
-        for job_id in accepted.job_ids if accepted.created else ():
+        new_jobs = accepted.job_ids if accepted.created else []
+        if self.gate.is_revoked(caller):  # while its request was on the way
+            self.release(caller.tenant, new_jobs)
+            raise unauthorized(REVOKED)
+        for job_id in new_jobs:
             about = {"job": job_id, "tenant": caller.tenant}
             log.info("Job %s of %s is queued for %s", job_id, caller.tenant, model.route.fingerprint, extra=about)
         return accepted
 
-    def cancel_soon(self, tenant: str, job_ids: Collection[str]) -> None:
-        """In a task of its own, which outlives the request and an outage of Redis."""
-        if job_ids:
-            task = asyncio.create_task(self._cancel(tenant, list(job_ids)))
-            self._cancellations.add(task)
-            task.add_done_callback(self._cancellations.discard)
+    def release(self, tenant: str, job_ids: Collection[str]) -> asyncio.Task[None]:
+        """Cancels jobs in a task of its own, which outlives the request and an outage of Redis."""
+        task = asyncio.create_task(self._release(tenant, list(job_ids)))
+        self._releases.add(task)
+        task.add_done_callback(self._releases.discard)
+        return task
 
-    async def _cancel(self, tenant: str, job_ids: list[str]) -> None:
+    async def _release(self, tenant: str, job_ids: list[str]) -> None:
         # The last first, so that no sibling takes the slot that another has just left.
         while job_ids:
             try:
@@ -115,11 +141,23 @@ class Service:
             except Unavailable:
                 await asyncio.sleep(1)
 
+    async def keep_up(self) -> None:
+        """Follows the --config file, even while no request comes."""
+        while True:
+            await self.watcher.refresh()
+            try:
+                await self.catalog.report_faults(self.config.names)
+            except Unavailable:
+                pass
+            except Exception:
+                log.exception("The API's upkeep failed")
+            await asyncio.sleep(_UPKEEP_S)
+
     async def close(self) -> None:
-        """What is not cancelled by then is reaped, as the jobs of an API that died are."""
-        if self._cancellations:
-            await asyncio.wait(self._cancellations, timeout=2)
-        for task in self._cancellations:
+        """What is not released by then is reaped, as the jobs of an API that died are."""
+        if self._releases:
+            await asyncio.wait(self._releases, timeout=2)
+        for task in self._releases:
             task.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -129,11 +167,12 @@ def service_of(request: Request) -> Service:
     return service
 
 
-def admit(request: Request) -> tuple[Service, Caller]:
+async def admit(request: Request) -> tuple[Service, Caller]:
     """The first step of every route but the probes. It comes before the body is read."""
     service = service_of(request)
-    return service, authenticate(service.config, request.headers)
+    return service, await service.gate.admit(request.headers)
 
 
-def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(pydantic_core.to_json(content, inf_nan_mode="null"), status, headers, "application/json")
+def hold(request: Request, held: AbstractContextManager[None]) -> None:
+    """Enters `held` now, and leaves it when the response has been sent or abandoned."""
+    request.scope["held"].enter_context(held)

@@ -4,10 +4,12 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from bonsaiq.api.access.config_file import Config, Limits, check_tenant_name, hash_key
+from bonsaiq.api.access.config_file import ConfigFile, Key, Limits, check_tenant_name, hash_key
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.records import Tenant
+
+REVOKED = "the API key was revoked"
 
 
 @dataclass(frozen=True)
@@ -15,14 +17,18 @@ class Caller:
     # The tenant that the key or the X-Tenant header names.
     account: str
     limits: Limits
-    admin: bool
-    front_end: bool = False
+    # None where the API is open.
+    key: Key | None = None
     user: str | None = None
+
+    @property
+    def admin(self) -> bool:
+        return self.key is None or self.key.admin
 
     @property
     def tenant(self) -> str:
         """Owns the jobs. A user's id is hashed, since it may hold any character and may be an email address."""
-        if not (self.front_end and self.user):
+        if not (self.key and self.key.front_end and self.user):
             return self.account
         return f"{self.account}.{hashlib.sha256(self.user.encode()).hexdigest()[:20]}"
 
@@ -41,21 +47,30 @@ def account_of(tenant: str) -> str:
     return tenant.partition(".")[0]
 
 
-def authenticate(config: Config, headers: Mapping[str, str]) -> Caller:
-    if not config.keys:
-        try:
-            tenant = check_tenant_name(headers.get("x-tenant") or "default")
-        except ValueError as error:
-            raise InvalidRequest(f"X-Tenant: {error}") from None
-        return Caller(tenant, config.limits(tenant), admin=True)
+def unauthorized(message: str) -> ApiError:
+    return ApiError(401, message, headers={"WWW-Authenticate": "Bearer"})
 
+
+def anonymous(config: ConfigFile, headers: Mapping[str, str]) -> Caller:
+    try:
+        tenant = check_tenant_name(headers.get("x-tenant") or "default")
+    except ValueError as error:
+        raise InvalidRequest(f"X-Tenant: {error}") from None
+    return Caller(tenant, config.limits(tenant))
+
+
+def authenticate(config: ConfigFile, headers: Mapping[str, str]) -> Caller:
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    offered = [
-        text for text in (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key")) if text
-    ]
-    for text in offered:
-        if key := config.key_by_digest.get(hash_key(text)):
-            user = headers.get("x-openwebui-user-id")
-            return Caller(key.tenant, config.limits(key.tenant), key.admin, key.front_end, user)
-    message = "the API key is not known" if offered else "an API key is required: send `Authorization: Bearer KEY`"
-    raise ApiError(401, message, headers={"WWW-Authenticate": "Bearer"})
+    offered = (bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key"))
+    digests = [hash_key(text) for text in offered if text]
+    keys = [config.key_by_digest[digest] for digest in digests if digest in config.key_by_digest]
+    for key in keys:
+        if not key.has_expired():
+            return Caller(key.tenant, config.limits(key.tenant), key, headers.get("x-openwebui-user-id"))
+    if keys:
+        raise unauthorized("the API key has expired")
+    if not config.revoked_digests.isdisjoint(digests):
+        raise unauthorized(REVOKED)
+    raise unauthorized(
+        "the API key is not known" if digests else "an API key is required: send `Authorization: Bearer KEY`"
+    )

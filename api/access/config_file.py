@@ -1,14 +1,16 @@
-"""The --config file: keys, tenants and presets."""
+"""The --config file: keys, tenants, presets and aliases."""
 
 import hashlib
 import re
 import tomllib
+from datetime import UTC, date, datetime, time
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from bonsaiq.api.catalog.names import Names
 from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.http.body import describe
 from bonsaiq.api.request.generations import MAX_DEADLINE_S
@@ -24,6 +26,11 @@ def hash_key(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
+def key_id(digest: str) -> str:
+    """Names a key in lists, logs and jobs. It is no secret."""
+    return digest[:12]
+
+
 def check_tenant_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         raise ValueError("a tenant's name has 1 to 64 letters, digits, _ and -")
@@ -36,7 +43,29 @@ def _check_digest(digest: str) -> str:
     return digest.lower()
 
 
+def check_label(label: str) -> str:
+    if len(label) > 200 or not label.isprintable():
+        raise ValueError("should be one line of at most 200 characters")
+    return label
+
+
+def _moment(value: Any) -> datetime:
+    """Replicas in different time zones must agree, so a time without a zone is in UTC."""
+    if not isinstance(value, date):
+        raise ValueError("should be a date or a time without quotes, such as 2030-01-31 or 2030-01-31T12:00:00Z")
+    moment = value if isinstance(value, datetime) else datetime.combine(value, time())
+    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+
+def _check_alias_target(target: Any) -> Any:
+    if isinstance(target, dict):
+        raise ValueError('a name with a dot needs quotes, as in "gpt-4.1" = "bonsai"')
+    return target
+
+
 TenantName = Annotated[str, AfterValidator(check_tenant_name)]
+_Digest = Annotated[str, AfterValidator(_check_digest)]
+_ModelName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class _Table(BaseModel):
@@ -54,17 +83,34 @@ class Limits(_Table):
 
 
 class Key(_Table):
-    sha256: Annotated[str, AfterValidator(_check_digest)]
+    sha256: _Digest
     tenant: TenantName
     front_end: bool = False
     admin: bool = False
+    label: Annotated[str, AfterValidator(check_label)] = ""
+    expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
+
+    @property
+    def id(self) -> str:
+        return key_id(self.sha256)
+
+    def has_expired(self) -> bool:
+        return self.expires is not None and self.expires <= datetime.now(UTC)
 
 
-class Config(_Table):
+class Revocation(_Table):
+    sha256: _Digest
+
+
+class ConfigFile(_Table):
     defaults: Limits = Limits()
     tenants: dict[TenantName, Limits] = {}
-    presets: dict[Annotated[str, Field(min_length=1, max_length=200)], Preset] = {}
+    presets: dict[_ModelName, Preset] = {}
+    # From a pattern of names to a model or a preset.
+    aliases: dict[_ModelName, Annotated[_ModelName, BeforeValidator(_check_alias_target)]] = {}
     keys: list[Key] = []
+    # `key revoke` appends here, and so never rewrites what the operator wrote.
+    revoked: list[Revocation] = []
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
@@ -79,23 +125,38 @@ class Config(_Table):
         return self
 
     @cached_property
+    def revoked_digests(self) -> frozenset[str]:
+        return frozenset(entry.sha256 for entry in self.revoked)
+
+    @cached_property
     def key_by_digest(self) -> dict[str, Key]:
-        return {key.sha256: key for key in self.keys}
+        """The keys that are not revoked."""
+        return {key.sha256: key for key in self.keys if key.sha256 not in self.revoked_digests}
+
+    @property
+    def all_digests(self) -> frozenset[str]:
+        return self.revoked_digests.union(self.key_by_digest)
 
     @cached_property
     def tenant_names(self) -> frozenset[str]:
         return frozenset(self.tenants) | {key.tenant for key in self.keys}
+
+    @cached_property
+    def names(self) -> Names:
+        return Names(self.presets, self.aliases)
 
     def limits(self, tenant: str) -> Limits:
         own = self.tenants.get(tenant)
         return self.defaults.model_copy(update=own.model_dump(exclude_unset=True)) if own else self.defaults
 
 
-def parse_config(text: str, path: Path) -> Config:
+def parse_config(text: str, path: Path) -> ConfigFile:
     try:
-        return Config.model_validate(tomllib.loads(text))
+        return ConfigFile.model_validate(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise ConfigError(f"{path}: its values are nested too deeply") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {describe(error).replace('.[key]', '')}") from None
 
@@ -109,5 +170,5 @@ def read_config_text(path: Path) -> str:
         raise ConfigError(f"{path}: not UTF-8 text at byte {error.start}; save it as UTF-8") from None
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path) -> ConfigFile:
     return parse_config(read_config_text(path), path)

@@ -1,18 +1,18 @@
-"""The models that workers have published, and which of them a request means."""
+"""The models that workers have published, each with its tokenizer and template."""
 
 import asyncio
+import logging
 import time
 
+from bonsaiq.api.catalog.names import Names
 from bonsaiq.api.chat.model import ModelText, ServedModel
-from bonsaiq.api.http.errors import ApiError
-from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.client import QueueClient
-from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.routing import Route
+
+log = logging.getLogger(__name__)
 
 # A tokenizer takes up to a few hundred megabytes, so those of retired versions must go.
 _IDLE_LIMIT_S = 600
-NO_WORKER = "No worker is ready to serve a model yet."
 
 
 class Catalog:
@@ -21,23 +21,22 @@ class Catalog:
         self._texts: dict[str, ModelText] = {}
         self._last_used: dict[str, float] = {}
         self._loading = asyncio.Lock()
+        self._reported: set[str] = set()
 
     async def models(self) -> list[ServedModel]:
         return [await self._load(route) for route in (await self._queue.routes()).values()]
 
-    async def find(self, name: str | None) -> ServedModel:
-        """Where only one model is loaded, any name means it."""
-        routes = await self._queue.routes()
-        if name is not None and name in routes:
-            return await self._load(routes[name])
-        candidates = [route for route in routes.values() if route.ready] or list(routes.values())
-        if len(candidates) == 1:
-            return await self._load(candidates[0])
-        if not routes:
-            raise Unavailable(NO_WORKER)
-        if not name:
-            raise InvalidRequest(f"model: is required, since there are several: {', '.join(routes)}")
-        raise ApiError(404, f"model: there is no {name!r:.100}; the models are {', '.join(routes)}")
+    async def find(self, name: str | None, names: Names) -> ServedModel:
+        route, preset = names.resolve(name, await self._queue.routes())
+        return ServedModel((await self._load(route)).text, route, preset)
+
+    async def report_faults(self, names: Names) -> None:
+        """Logs each preset or alias that cannot be served, once, as when a second model comes."""
+        routes = await self._queue.routes() if names.presets or names.aliases else {}
+        faults = set(names.faults(routes) if routes else ())
+        for fault in sorted(faults - self._reported):
+            log.warning("Requests for it get a 404: %s", fault)
+        self._reported = faults
 
     async def _load(self, route: Route) -> ServedModel:
         now = self._last_used[route.fingerprint] = time.monotonic()

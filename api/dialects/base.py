@@ -4,7 +4,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, ClassVar, Generic, TypeVar
 
 from bonsaiq.api.chat.model import ServedModel
@@ -29,16 +28,6 @@ class Delta:
     # One for each token, if the request asked for them.
     logprobs: Sequence[Logprobs] = ()
     calls: Sequence[CallDelta] = ()
-
-    @staticmethod
-    def join(deltas: Sequence["Delta"]) -> "Delta":
-        return Delta(
-            "".join(delta.content for delta in deltas),
-            "".join(delta.reasoning for delta in deltas),
-            list(chain.from_iterable(delta.tokens for delta in deltas)),
-            list(chain.from_iterable(delta.logprobs for delta in deltas)),
-            list(chain.from_iterable(delta.calls for delta in deltas)),
-        )
 
 
 class Dialect(ABC, Generic[RequestT]):

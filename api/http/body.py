@@ -1,17 +1,17 @@
 """From the bytes of a request to checked fields."""
 
-import codecs
+import json
 import re
+from itertools import chain
 from typing import Annotated, Any, Self
 
-import pydantic_core
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
-from starlette.requests import Request
 
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
 
-MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 200
+MAX_PARTS = 250_000
 
 JsonObject = dict[str, Any]
 
@@ -53,26 +53,65 @@ def describe(error: ValidationError) -> str:
     return f"{place}: {message}" if place else message
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > MAX_BODY_BYTES:
-            raise too_large
-    return bytes(body)
-
-
 def parse_json(body: bytes) -> JsonObject:
-    """The parser refuses NaN, invalid UTF-8, lone surrogates, nesting past 200 and numbers past 4,300 digits."""
+    """Refuses NaN, invalid UTF-8, lone surrogates, deep nesting and numbers past 4,300 digits."""
+    _check_part_count(body)
     try:
-        fields = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings="keys")
+        # A parser that stays in C holds the interpreter, and so every stream, for 0.1 s. Each hook lets others run.
+        fields = json.loads(
+            body.decode("utf-8-sig"),
+            parse_int=_parse_integer,
+            parse_float=lambda digits: float(digits),
+            parse_constant=_refuse_constant,
+            object_hook=lambda fields: fields,
+        )
+        _check_values(fields)
+    except json.JSONDecodeError as error:
+        is_trailing = error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(",")
+        fault = "trailing comma" if is_trailing else error.msg.removesuffix(" at").lower()
+        cause = f"{fault} at line {error.lineno} column {error.colno}"
+    except UnicodeDecodeError as error:
+        cause = f"invalid unicode at byte {error.start}; send UTF-8"
+    except UnicodeEncodeError:
+        cause = "lone surrogate in a \\u escape"
+    except RecursionError:
+        cause = f"nested more than {MAX_DEPTH} levels deep"
     except ValueError as error:
-        cause = str(error).replace("unexpected end of hex escape", "lone surrogate in a \\u escape")
-        cause = cause.replace("recursion limit exceeded", "nested more than 200 levels deep")
-        raise InvalidRequest(f"the request body is not valid JSON: {cause}") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the request body must be a JSON object")
-    return fields
+        cause = str(error)
+    else:
+        if not isinstance(fields, dict):
+            raise InvalidRequest("the request body must be a JSON object")
+        return fields
+    raise InvalidRequest(f"the request body is not valid JSON: {cause}")
+
+
+def _check_part_count(body: bytes) -> None:
+    """Before parsing, since three bytes of JSON can make an object of sixty."""
+    if body.count(b'"') // 2 + body.count(b"[") + body.count(b"{") > MAX_PARTS:
+        stretches = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_PARTS + 2)
+        outside_strings = b"".join(stretches[::2])
+        if len(stretches) // 2 + outside_strings.count(b"[") + outside_strings.count(b"{") > MAX_PARTS:
+            raise ApiError(413, f"the request body has more than {MAX_PARTS:,} strings, arrays and objects")
+
+
+def _parse_integer(digits: str) -> int:
+    try:
+        return int(digits)
+    except ValueError:
+        raise ValueError("number out of range") from None
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _check_values(value: Any, depth: int = 1) -> None:
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()
+    elif isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            if type(item) is not int:
+                _check_values(item, depth + 1)

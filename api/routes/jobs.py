@@ -1,21 +1,25 @@
 """The queue's own routes. A job outlives its connection."""
 
+import io
 import json
 import re
+from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
+from bonsaiq.api.access.auth import Caller
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.completions import CompletionsRequest
 from bonsaiq.api.dialects.usage import finish_reason, timings, token_usage, usage
 from bonsaiq.api.http import sse
-from bonsaiq.api.http.body import JsonObject, parse_json, read_body
+from bonsaiq.api.http.body import JsonObject, parse_json
 from bonsaiq.api.http.errors import job_error
+from bonsaiq.api.http.json_stream import Pieces, json_response, stream_json, to_json
 from bonsaiq.api.http.openapi import parameters, request_body
 from bonsaiq.api.request.generations import GenerationRequest
-from bonsaiq.api.service import Service, admit, json_response
+from bonsaiq.api.service import Service, admit, hold
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Logprobs, Progress, Tokens
 from bonsaiq.queue.events import event_order
@@ -29,13 +33,14 @@ router = APIRouter(prefix="/v1/jobs")
 
 @router.post("", status_code=202, openapi_extra=request_body(ChatRequest, CompletionsRequest))
 async def create_job(request: Request) -> Response:
-    service, caller = admit(request)
+    service, caller = await admit(request)
     key = request.headers.get("idempotency-key")
-    fields, idempotency = await service.compute(caller, _read_job, await read_body(request), key)
-    caller = caller.for_user(fields.user)
-    fields, model = await service.resolve(fields)
-    plan = await service.compute(caller, fields.plan, model)
-    job_ids, is_new = await service.enqueue(caller, fields, model, plan.generations, idempotency=idempotency)
+    async with service.uploads.read(request, caller.account) as body:
+        fields, idempotency = await service.compute(caller, _read_job, body, key)
+        caller = caller.for_user(fields.user)
+        fields, model = await service.resolve(fields)
+        plan = await service.compute(caller, fields.plan, model)
+        job_ids, is_new = await service.enqueue(caller, fields, model, plan.generations, idempotency=idempotency)
 
     status = "queued" if is_new else (await service.queue.status(caller.tenant, job_ids[0])).status
     answer = {"id": job_ids[0], "status": status} | ({"ids": job_ids} if len(job_ids) > 1 else {})
@@ -52,64 +57,88 @@ def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempote
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_CHARS:
         raise InvalidRequest(f"Idempotency-Key: should have 1 to {MAX_IDEMPOTENCY_KEY_CHARS} characters")
     request_type: type[GenerationRequest] = ChatRequest if is_chat else CompletionsRequest
-    idempotency = Idempotency(key, json.dumps(fields, sort_keys=True).encode()) if key else None
-    return request_type.parse(fields), idempotency
+    # `json.dumps` would hold the interpreter, and so every stream, until it had done.
+    canonical = json.JSONEncoder(sort_keys=True).iterencode(fields)
+    return request_type.parse(fields), Idempotency(key, "".join(canonical).encode()) if key else None
 
 
 @router.get("", openapi_extra=parameters("query", limit="integer", cursor="string", user="string"))
 async def list_jobs(request: Request) -> Response:
-    service, tenant = _admit_tenant(request)
-    limit = request.query_params.get("limit", "20")
+    service, caller = await _admit_user(request)
+    limit, cursor = request.query_params.get("limit", "20"), request.query_params.get("cursor") or None
     if not (re.fullmatch(r"[0-9]{1,9}", limit) and 1 <= int(limit) <= MAX_PAGE):
         raise InvalidRequest(f"limit: should be a whole number from 1 to {MAX_PAGE}")
-    page = await service.queue.jobs(tenant, limit=int(limit), cursor=request.query_params.get("cursor") or None)
-    jobs = [_summary(job) for job in page.jobs]
-    return json_response({"object": "list", "data": jobs, "has_more": bool(page.cursor), "next_cursor": page.cursor})
+    page = await service.queue.jobs(caller.tenant, limit=int(limit), cursor=cursor)
+    jobs = map(_summary, page.jobs)
+    return await service.respond(
+        caller, {"object": "list", "data": jobs, "has_more": bool(page.cursor), "next_cursor": page.cursor}
+    )
 
 
 @router.get("/{job_id}")
 async def get_job(request: Request, job_id: str) -> Response:
-    service, tenant = _admit_tenant(request)
-    return await _whole_job(service, tenant, await service.queue.status(tenant, job_id))
+    service, caller = await _admit_user(request)
+    job = await service.queue.status(caller.tenant, job_id)
+    return await stream_json(_whole_job(service, caller, job), service.connections)
 
 
 @router.delete("/{job_id}")
-async def cancel_job(request: Request, job_id: str) -> Response:
-    service, tenant = _admit_tenant(request)
-    return await _whole_job(service, tenant, await service.queue.cancel(tenant, job_id))
+async def delete_job(request: Request, job_id: str) -> Response:
+    service, caller = await _admit_user(request)
+    job = await service.queue.cancel(caller.tenant, job_id)
+    return await stream_json(_whole_job(service, caller, job), service.connections)
 
 
 @router.get("/{job_id}/events", openapi_extra=parameters("header", **{"Last-Event-ID": "string"}))
 async def follow_job(request: Request, job_id: str) -> Response:
-    service, tenant = _admit_tenant(request)
+    service, caller = await _admit_user(request)
     if after := request.headers.get("last-event-id") or None:
         try:
             event_order(after)
         except InvalidRequest as error:
             raise InvalidRequest(f"Last-Event-ID: {error}") from None
-    await service.queue.status(tenant, job_id)
+    await service.queue.status(caller.tenant, job_id)
+    pacer = service.pacer(caller)
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        async with aclosing(service.queue.events(tenant, job_id, after)) as entries:
+        async with aclosing(service.queue.events(caller.tenant, job_id, after)) as entries:
             async for entry in entries:
+                await pacer.turn()
+                if service.gate.is_revoked(caller) and not isinstance(entry.event, Failed):
+                    return
                 yield _event_frame(entry)
 
     # This server's own trouble is not the job's end, so the stream just closes and the client resumes it.
     return sse.EventStream(
-        frames(), service.followers, lambda _: b"", lambda: b": keep-alive\n\n", service.keep_alive_s
+        frames(), service.connections, lambda _: b"", lambda: b": keep-alive\n\n", service.settings.keep_alive_s
     )
 
 
-def _admit_tenant(request: Request) -> tuple[Service, str]:
+async def _admit_user(request: Request) -> tuple[Service, Caller]:
     """These requests have no body, so a front end's `user` goes in the query."""
-    service, caller = admit(request)
-    return service, caller.for_user(request.query_params.get("user")).tenant
+    service, caller = await admit(request)
+    caller = caller.for_user(request.query_params.get("user"))
+    if request.method == "GET":
+        hold(request, service.job_readers.hold(caller.tenant))
+    return service, caller
 
 
-async def _whole_job(service: Service, tenant: str, job: JobStatus) -> Response:
+async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces:
+    """One pass over the log. Log-probabilities may take a hundred megabytes, so they go out as they are read."""
+    pacer = service.pacer(caller)
+    text, tokens, has_logprobs = io.StringIO(), array("i"), False
+    yield to_json(_summary(job)).removesuffix(b"}")
     # The log is read after the status, so a job that is said to have ended has all of its text.
-    events = [entry.event for entry in await service.queue.log(tenant, job.id) if isinstance(entry.event, Tokens)]
-    return json_response(_summary(job) | _output(events))
+    for _, event in await service.queue.log(caller.tenant, job.id):
+        await pacer.turn()
+        if isinstance(event, Tokens):
+            text.write(event.text)
+            tokens.extend(event.tokens)
+            for entry in event.logprobs or ():
+                yield (b"," if has_logprobs else b',"logprobs":[') + to_json(_logprobs(entry))
+                has_logprobs = True
+    rest = to_json({"text": text.getvalue(), "tokens": tokens.tolist()})
+    yield b"]" * has_logprobs + b"," + rest.removeprefix(b"{")
 
 
 def _summary(job: JobStatus) -> JsonObject:
@@ -130,13 +159,9 @@ def _summary(job: JobStatus) -> JsonObject:
     }
 
 
-def _output(events: list[Tokens]) -> JsonObject:
-    output = {
-        "text": "".join(event.text for event in events),
-        "tokens": [token for event in events for token in event.tokens],
-    }
-    logprobs = [_logprobs(entry) for event in events for entry in event.logprobs or ()]
-    return {**output, "logprobs": logprobs} if logprobs else output
+def _token_event(event: Tokens) -> JsonObject:
+    output = {"text": event.text, "tokens": event.tokens}
+    return {**output, "logprobs": map(_logprobs, event.logprobs)} if event.logprobs else output
 
 
 def _logprobs(entry: Logprobs) -> JsonObject:
@@ -150,7 +175,7 @@ def _progress(progress: Progress) -> JsonObject:
 def _event_frame(entry: Entry) -> bytes:
     match event := entry.event:
         case Tokens():
-            name, data = "token", _output([event])
+            name, data = "token", _token_event(event)
         case Progress():
             name, data = "progress", _progress(event)
         case Done():

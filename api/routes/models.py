@@ -9,8 +9,9 @@ from fastapi import APIRouter, Request, Response
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import parameters
-from bonsaiq.api.service import admit, json_response
+from bonsaiq.api.service import admit
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
@@ -23,7 +24,7 @@ router = APIRouter()
 @router.get("/v1/models")
 @router.get("/models", include_in_schema=False)
 async def list_models(request: Request) -> Response:
-    service, _ = admit(request)
+    service, _ = await admit(request)
     models = {model.name: model for model in await service.catalog.models()}
     for name in service.config.presets:
         with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
@@ -33,7 +34,7 @@ async def list_models(request: Request) -> Response:
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
-    service, _ = admit(request)
+    service, _ = await admit(request)
     return json_response(_describe(await service.find_model(name)))
 
 
@@ -51,7 +52,7 @@ def _describe(model: ServedModel) -> JsonObject:
 
 @router.get("/props", openapi_extra=parameters("query", model="string"))
 async def props(request: Request) -> Response:
-    service, _ = admit(request)
+    service, _ = await admit(request)
     model = await service.find_model(request.query_params.get("model"))
     card, preset = model.card, service.config.presets.get(model.name)
     defaults = Sampling.model_validate(card.sampling_defaults | (preset.plain_settings() if preset else {}))
@@ -73,7 +74,7 @@ async def props(request: Request) -> Response:
 @router.get("/slots", openapi_extra=parameters("query", model="string", fail_on_no_slot="integer"))
 async def slots(request: Request) -> Response:
     """The slots of every worker that serves the model."""
-    service, _ = admit(request)
+    service, _ = await admit(request)
     model = await service.find_model(request.query_params.get("model"))
     fleet = await service.queue.snapshot()
     workers = [w for w in fleet.workers if fleet.models.get(w.model) == model.card.name and not w.draining]

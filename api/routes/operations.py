@@ -7,10 +7,11 @@ from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from bonsaiq.api.access.auth import account_of
-from bonsaiq.api.catalog.models import NO_WORKER
+from bonsaiq.api.catalog.names import NO_WORKER
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
-from bonsaiq.api.service import admit, json_response, service_of
+from bonsaiq.api.http.json_stream import json_response
+from bonsaiq.api.service import admit, service_of
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.records import Snapshot
 
@@ -45,7 +46,7 @@ async def livez() -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    service, caller = admit(request)
+    service, caller = await admit(request)
     if not caller.admin:
         raise ApiError(403, "/metrics shows every tenant's use, so it needs a key with `admin = true`")
     try:
@@ -57,7 +58,7 @@ async def metrics(request: Request) -> Response:
 
 @router.get("/v1/status")
 async def status(request: Request) -> Response:
-    service, caller = admit(request)
+    service, caller = await admit(request)
     snapshot = await service.queue.snapshot()
     return json_response(_fleet(snapshot, lambda tenant: caller.admin or account_of(tenant) == caller.account))
 

@@ -1,4 +1,4 @@
-"""The web page. It is a client like any other, so its files need no key."""
+"""The chat page and the API's reference. They are clients like any other, so their files need no key."""
 
 from importlib.resources import files
 
@@ -23,6 +23,11 @@ router = APIRouter(include_in_schema=False)
 @router.get("/")
 async def page() -> Response:
     return await page_file("index.html")
+
+
+@router.get("/docs")
+async def docs() -> Response:
+    return await page_file("docs.html")
 
 
 @router.get("/web/{name}")

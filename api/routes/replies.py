@@ -1,6 +1,7 @@
 """The dialect routes: queue a request's jobs, follow them while the client waits, and cancel them if it leaves."""
 
 import asyncio
+import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -8,19 +9,26 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from bonsaiq.api.access.auth import Caller
+from bonsaiq.api.chat.tools.parser import CallDelta
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
 from bonsaiq.api.dialects.responses import Responses
-from bonsaiq.api.http.body import parse_json, read_body
+from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import job_error
 from bonsaiq.api.http.openapi import request_body
 from bonsaiq.api.http.sse import EventStream
-from bonsaiq.api.service import Service, admit, json_response
+from bonsaiq.api.request.logprobs import LogprobList
+from bonsaiq.api.service import Service, admit, hold
+from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
 from bonsaiq.queue.records import Entry
+
+# A reply that is not streamed is held until it ends. These take 100 MB.
+MAX_WHOLE_ALTERNATIVES = 1 << 23
 
 DIALECTS: dict[str, type[Dialect[Any]]] = {
     "/v1/chat/completions": Chat,
@@ -38,36 +46,42 @@ Updates = AsyncGenerator[tuple[int, Delta | Progress | Done | None], None]
 
 def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable[Response]]:
     async def reply(request: Request) -> Response:
-        service, caller = admit(request)
-        body = await read_body(request)
-        arrival = time.monotonic()
-        fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
-        caller = caller.for_user(fields.user)
-        fields, model = await service.resolve(fields)
-        dialect = await service.compute(caller, dialect_type, fields, model)
-        accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
-
-        updates = _updates(service, caller.tenant, accepted.job_ids, dialect, arrival)
-        if fields.stream:
-            frames = _frames(dialect, updates)
-            return EventStream(
-                frames, service.waiters, dialect.error_frame, dialect.keep_alive_frame, service.keep_alive_s
-            )
-        async with aclosing(updates), service.waiters.watch(request.receive):
+        service, caller, dialect, updates = await _accept(request, dialect_type)
+        if dialect.request.stream:
+            frames, keep_alive_s = _frames(dialect, updates), service.settings.keep_alive_s
+            return EventStream(frames, service.connections, dialect.error_frame, dialect.keep_alive_frame, keep_alive_s)
+        async with aclosing(updates), service.connections.watch(request.receive):
             replies, endings = await _fold(dialect, updates)
-        return await service.compute(caller, lambda: json_response(dialect.whole(replies, endings)))
+        return await service.respond(caller, await service.compute(caller, dialect.whole, replies, endings))
 
     return reply
 
 
-async def _updates(service: Service, tenant: str, job_ids: list[str], dialect: Dialect[Any], arrival: float) -> Updates:
+async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[Service, Caller, Dialect[Any], Updates]:
+    service, caller = await admit(request)
+    async with service.uploads.read(request, caller.account) as body:
+        arrival = time.monotonic()
+        fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
+        caller = caller.for_user(fields.user)
+        hold(request, service.waiting_bytes.hold(caller.tenant, len(body)))
+        fields, model = await service.resolve(fields)
+        dialect = await service.compute(caller, dialect_type, fields, model)
+        accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
+    return service, caller, dialect, _updates(service, caller, accepted.job_ids, dialect, arrival)
+
+
+async def _updates(
+    service: Service, caller: Caller, job_ids: list[str], dialect: Dialect[Any], arrival: float
+) -> Updates:
     """Ends when every job is done. If it is closed before that, or one job fails, the others are cancelled."""
+    tenant, pacer = caller.tenant, service.pacer(caller)
     unfinished = dict(enumerate(job_ids))
     clocks = [service.metrics.clock(dialect.model.card.name, arrival) for _ in job_ids]
     try:
         yield 0, None
         async with aclosing(_merge([service.queue.events(tenant, job_id) for job_id in job_ids])) as entries:
             async for index, (_, event) in entries:
+                await pacer.turn()
                 match event:
                     case Tokens():
                         clocks[index].tokens_came(len(event.tokens))
@@ -84,7 +98,8 @@ async def _updates(service: Service, tenant: str, job_ids: list[str], dialect: D
                     case Failed():
                         raise job_error(event)
     finally:
-        service.cancel_soon(tenant, unfinished.values())
+        if unfinished:
+            service.release(tenant, unfinished.values())
 
 
 async def _merge(logs: Sequence[AsyncGenerator[Entry, None]]) -> AsyncGenerator[tuple[int, Entry], None]:
@@ -137,14 +152,41 @@ async def _frames(dialect: Dialect[Any], updates: Updates) -> AsyncGenerator[byt
 
 
 async def _fold(dialect: Dialect[Any], updates: Updates) -> tuple[list[Delta], list[Done]]:
-    deltas: list[list[Delta]] = [[] for _ in dialect.generations]
+    sums = [_ReplySum() for _ in dialect.generations]
     endings: dict[int, Done] = {}
+    alternatives = 0
     async for index, update in updates:
-        if isinstance(update, Delta):
-            deltas[index].append(update)
-        elif isinstance(update, Done):
+        if isinstance(update, Done):
             endings[index] = update
-    return [Delta.join(choice) for choice in deltas], [endings[index] for index in sorted(endings)]
+        elif update is not None:
+            alternatives += sum(len(entry.top) for entry in update.logprobs)
+            if alternatives > MAX_WHOLE_ALTERNATIVES:
+                raise InvalidRequest(
+                    f"the reply has more than {MAX_WHOLE_ALTERNATIVES:,} alternatives; stream it, or use /v1/jobs"
+                )
+            if isinstance(update, Delta):
+                sums[index].add(update)
+    return [each.whole() for each in sums], [endings[index] for index in sorted(endings)]
+
+
+class _ReplySum:
+    """One choice's deltas so far, in little more memory than their text."""
+
+    def __init__(self) -> None:
+        self._content, self._reasoning = io.StringIO(), io.StringIO()
+        self._tokens: list[int] = []
+        self._logprobs = LogprobList()
+        self._calls: list[CallDelta] = []
+
+    def add(self, delta: Delta) -> None:
+        self._content.write(delta.content)
+        self._reasoning.write(delta.reasoning)
+        self._tokens += delta.tokens
+        self._logprobs.extend(delta.logprobs)
+        self._calls += delta.calls
+
+    def whole(self) -> Delta:
+        return Delta(self._content.getvalue(), self._reasoning.getvalue(), self._tokens, self._logprobs, self._calls)
 
 
 router = APIRouter()

@@ -10,9 +10,10 @@ from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.anthropic import MessagesRequest
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.conversational import ConversationRequest
-from bonsaiq.api.http.body import Fields, JsonObject, parse_json, read_body
+from bonsaiq.api.http.body import Fields, JsonObject, parse_json
+from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import request_body
-from bonsaiq.api.service import admit, json_response
+from bonsaiq.api.service import admit
 
 MAX_TOKENIZE_CHARS = 2 << 20
 MAX_DETOKENIZE_TOKENS = 1 << 20
@@ -27,23 +28,23 @@ class TokenizeRequest(Fields):
     parse_special: bool = True
     with_pieces: bool = False
 
-    def answer(self, model: ServedModel) -> Response:
+    def answer(self, model: ServedModel) -> JsonObject:
         tokens = model.tokenizer.encode(self.content, parse_special=self.parse_special)
         if self.add_special:
             tokens = model.with_bos(tokens)
         if not self.with_pieces:
-            return json_response({"tokens": tokens})
+            return {"tokens": tokens}
         described = {token: {"id": token, "piece": _piece(model.tokenizer.pieces[token])} for token in set(tokens)}
-        return json_response({"tokens": [described[token] for token in tokens]})
+        return {"tokens": (described[token] for token in tokens)}
 
 
 class DetokenizeRequest(Fields):
     model: str | None = None
     tokens: list[Any] = Field(max_length=MAX_DETOKENIZE_TOKENS)
 
-    def answer(self, model: ServedModel) -> Response:
+    def answer(self, model: ServedModel) -> JsonObject:
         model.check_tokens(self.tokens, "tokens")
-        return json_response({"content": model.tokenizer.decode(self.tokens)})
+        return {"content": model.tokenizer.decode(self.tokens)}
 
 
 def _piece(piece: bytes) -> str | list[int]:
@@ -54,10 +55,11 @@ def _piece(piece: bytes) -> str | list[int]:
 
 
 async def _answer(request: Request, request_type: type[TokenizeRequest | DetokenizeRequest]) -> Response:
-    service, caller = admit(request)
-    body = await read_body(request)
-    fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-    return await service.compute(caller, fields.answer, await service.find_model(fields.model))
+    service, caller = await admit(request)
+    async with service.uploads.read(request, caller.account) as body:
+        fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
+        answer = await service.compute(caller, fields.answer, await service.find_model(fields.model))
+    return await service.respond(caller, answer)
 
 
 @router.post("/tokenize", openapi_extra=request_body(TokenizeRequest))
@@ -73,10 +75,11 @@ async def detokenize(request: Request) -> Response:
 async def _describe_prompt(
     request: Request, request_type: type[ConversationRequest], describe: Callable[[ServedModel, list[int]], JsonObject]
 ) -> Response:
-    service, caller = admit(request)
-    body = await read_body(request)
-    fields, model = await service.resolve(await service.compute(caller, lambda: request_type.parse(parse_json(body))))
-    return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))
+    service, caller = await admit(request)
+    async with service.uploads.read(request, caller.account) as body:
+        fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
+        fields, model = await service.resolve(fields)
+        return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))
 
 
 @router.post("/apply-template", openapi_extra=request_body(ChatRequest))

@@ -57,7 +57,7 @@ class Connection:
     async def send(self, method, path, body=None, tenant="default"):
         """Returns the status, once the response's head has come."""
         content = body if isinstance(body, bytes) else json.dumps(body).encode() if body else b""
-        head = f"{method} {path} HTTP/1.1\r\nHost: x\r\nX-Tenant: {tenant}\r\nContent-Length: {len(content)}\r\n\r\n"
+        head = f"{method} {path} HTTP/1.1\r\nX-Tenant: {tenant}\r\nContent-Length: {len(content)}\r\n\r\n"
         self.writer.write(head.encode() + content)
         self.head = (await self.reader.readuntil(b"\r\n\r\n")).decode().lower()
         return int(self.head.split()[1])

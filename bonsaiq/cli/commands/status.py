@@ -1,16 +1,13 @@
 """bonsaiq status"""
 
 import json
-from collections.abc import Callable
 from typing import Annotated, Any
 
 import httpx
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, client_options, error_message, unreachable
+from bonsaiq.cli.tables import print_table
 from bonsaiq.protocol.errors import BonsaiqError
 
 _SHOWN_TENANTS = 30
@@ -42,20 +39,7 @@ def status(
 
 
 def _show(fleet: dict[str, list[Row]]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = 200
-
-    def table(rows: list[Row], when_empty: str, **columns: Callable[[Row], object]) -> None:
-        grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for heading in columns:
-            grid.add_column(heading.replace("_", " "), overflow="fold")
-        for row in rows:
-            grid.add_row(*(str(cell(row)) for cell in columns.values()))
-        console.print(grid if rows else when_empty)
-        console.print()
-
-    table(
+    print_table(
         fleet["workers"],
         "No worker is running.",
         Worker=lambda worker: worker["name"],
@@ -65,7 +49,7 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Context=lambda worker: worker["context_limit"],
         State=lambda worker: "draining" if worker["draining"] else "ready",
     )
-    table(
+    print_table(
         fleet["queues"],
         "The queues are empty.",
         Queue=lambda queue: queue["model"],
@@ -74,7 +58,7 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Running=lambda queue: queue["running"],
     )
     tenants = sorted(fleet["tenants"], key=lambda tenant: (-tenant["share"], -tenant["queued"]))
-    table(
+    print_table(
         tenants[:_SHOWN_TENANTS],
         "No tenant has jobs.",
         Tenant=lambda tenant: tenant["name"],
@@ -85,4 +69,4 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Recent_share=lambda tenant: f"{tenant['share']:.0%}",
     )
     if len(tenants) > _SHOWN_TENANTS:
-        console.print(f"{len(tenants) - _SHOWN_TENANTS} more tenants are left out; --json shows all.")
+        typer.echo(f"{len(tenants) - _SHOWN_TENANTS} more tenants are left out; --json shows all.")

@@ -1,11 +1,9 @@
 import codecs
-import subprocess
-import sys
 
 import pytest
 
-from bonsaiq.api.access.auth import authenticate
-from bonsaiq.api.access.config_file import Config, ConfigError, Limits, hash_key, load_config
+from bonsaiq.api.access.auth import anonymous, authenticate
+from bonsaiq.api.access.config_file import ConfigError, ConfigFile, Limits, hash_key, load_config
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
 
@@ -65,6 +63,10 @@ def test_files_as_editors_save_them(load, content):
         (TEXT.replace("[[keys]]", "[[key]]"), r"key: is not a known setting"),
         (TEXT + "[presets.a]\ntemprature = 1", r"presets\.a\.temprature: is not a known setting"),
         (TEXT + "[presets.a]\nmirostat = 3", r"presets\.a: mirostat: should be 0, 1 or 2"),
+        (TEXT + '[aliases]\ngpt-4.1 = "a"', r"aliases\.gpt-4: a name with a dot needs quotes"),
+        (TEXT + 'expires = "soon"', r"keys\[1\]\.expires: should be a date"),
+        (TEXT + 'label = "a\\u001b[2J"', r"keys\[1\]\.label: should be one line"),
+        (TEXT + "a = " + "[" * 5000, "nested too deeply"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
     ],
 )
@@ -90,6 +92,13 @@ def test_the_key_decides_the_tenant(load):
         assert refusal.value.status == 401
 
 
+@pytest.mark.parametrize("moment", ["-01-31", "-01-31T12:00:00", "-01-31T12:00:00+09:00"])
+def test_a_key_works_until_it_expires(load, moment):
+    assert authenticate(load(f"{TEXT}expires = 2999{moment}"), {"x-api-key": "two"}).account == "webui"
+    with pytest.raises(ApiError, match="has expired"):
+        authenticate(load(f"{TEXT}expires = 2020{moment}"), {"x-api-key": "two"})
+
+
 def test_users_of_a_front_end_are_tenants_beneath_it(load):
     shared = authenticate(load(TEXT), {"x-api-key": "two"})
     ann = authenticate(load(TEXT), {"x-api-key": "two", "x-openwebui-user-id": "ann@example.org"})
@@ -99,31 +108,7 @@ def test_users_of_a_front_end_are_tenants_beneath_it(load):
 
 
 def test_without_keys_a_header_names_the_tenant():
-    assert authenticate(Config(), {"authorization": "Bearer anything"}).tenant == "default"
-    assert authenticate(Config(), {"x-tenant": "team-1"}).tenant == "team-1"
+    assert anonymous(ConfigFile(), {"authorization": "Bearer anything"}).tenant == "default"
+    assert anonymous(ConfigFile(), {"x-tenant": "team-1"}).tenant == "team-1"
     with pytest.raises(InvalidRequest, match="X-Tenant"):
-        authenticate(Config(), {"x-tenant": "a:b"})
-
-
-def make_key(*arguments):
-    return subprocess.run([sys.executable, "-m", "bonsaiq.cli", "key", *arguments], capture_output=True, text=True)
-
-
-def test_the_key_command_stores_only_a_hash(tmp_path):
-    path = tmp_path / "keys.toml"
-    key = make_key("ann", "--config", path, "--admin").stdout.strip()
-    printed = make_key("webui", "--front-end")
-    path.write_text(path.read_text() + printed.stdout)
-
-    assert authenticate(load_config(path), {"x-api-key": key}).admin
-    assert authenticate(load_config(path), {"x-api-key": printed.stderr.split()[-1]}).front_end
-    assert "bq-" not in path.read_text()
-    assert path.stat().st_mode & 0o777 == 0o600
-
-
-def test_the_key_command_leaves_a_broken_file_alone(tmp_path):
-    path = tmp_path / "keys.toml"
-    path.write_text("keys = 3")
-    result = make_key("ann", "--config", path)
-    assert (result.returncode, result.stdout, path.read_text()) == (1, "", "keys = 3")
-    assert result.stderr.startswith(f"bonsaiq: {path}: ")
+        anonymous(ConfigFile(), {"x-tenant": "a:b"})

@@ -27,6 +27,10 @@ max_tokens = 3
 temperature = 0.25
 enable_thinking = false
 regex = "[a-z]+"
+
+[aliases]
+"claude-*" = "brief"
+stale = "gone"
 """
 FLAGS = {"webui": "front_end = true", "operator": "admin = true"}
 
@@ -180,18 +184,29 @@ def test_metrics(api):
     assert not [series for series in after if series[-1].startswith("webui.")]
 
 
-def test_a_reload_takes_a_good_file_and_keeps_the_old_one_otherwise(api, config_file):
-    def reload(text, outcome):
-        seen = api.log.count(outcome)
+def test_a_changed_file_holds_from_the_next_request_unless_it_is_bad(api, config_file):
+    def save(text):
         config_file.write_text(text)
-        api.process.send_signal(signal.SIGHUP)
-        wait_until(lambda: api.log.count(outcome) > seen, outcome)
         return [api.http.get("/v1/jobs", headers=key(name)).status_code for name in ("ann", "new")]
 
-    assert reload(entry("new") + "wieght = 1", "keys[0].wieght") == [200, 401]
-    assert reload("", "it has no keys") == [200, 401]
-    assert reload(entry("new"), "Reloaded") == [401, 200]
-    assert reload(CONFIG, "Reloaded") == [200, 401]
+    assert save(entry("new") + "wieght = 1") == [200, 401]
+    assert api.log.count("The old configuration stays in force") == api.log.count("keys[0].wieght") == 1
+    assert save(entry("new")) == [401, 200]
+    assert save(CONFIG) == [200, 401]
+
+    reloads = api.log.count("Reloaded")
+    api.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: api.log.count("Reloaded") > reloads, "SIGHUP to reload the file")
+
+
+def test_names_of_presets_are_exact_or_aliased(api):
+    def ask(name):
+        return api.post("/v1/completions", key("ann"), prompt="Hi", model=name)
+
+    assert (ask("breif").status_code, ask("breif").json()["error"]["message"][-14:]) == (404, "sapling, brief")
+    reply = ask("claude-sonnet-4-5").json()
+    assert (reply["model"], reply["usage"]["completion_tokens"]) == ("brief", 3)
+    wait_until(lambda: "the alias 'stale' leads to 'gone'" in api.log)
 
 
 def test_no_prompt_reply_or_key_is_logged(api, caplog):

@@ -225,7 +225,7 @@ def test_props_slots_and_templates(api):
 
 
 def test_cors(api):
-    headers = {"Origin": "http://a.test", "Access-Control-Request-Method": "POST"}
+    headers = {"Origin": "http://localhost:3000", "Access-Control-Request-Method": "POST"}
     preflight = api.http.options(CHAT, headers=headers | {"Access-Control-Request-Headers": "authorization"})
     assert (preflight.status_code, preflight.headers["access-control-allow-headers"]) == (200, "authorization")
-    assert api.post(CHAT, {"Origin": "http://a.test"}).headers["access-control-allow-origin"] == "*"
+    assert api.post(CHAT, {"Origin": "http://localhost:3000"}).headers["access-control-allow-origin"] == "*"

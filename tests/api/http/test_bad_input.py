@@ -1,6 +1,7 @@
 """Bad input is a 4xx that names the cause, and nothing is queued."""
 
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -11,8 +12,9 @@ from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
 from bonsaiq.api.dialects.responses import Responses
-from bonsaiq.api.http.body import MAX_BODY_BYTES, parse_json
+from bonsaiq.api.http.body import MAX_PARTS, parse_json
 from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.http.uploads import MAX_BODY_BYTES
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Generation
 from tests.api.served import served, user
@@ -38,7 +40,10 @@ def test_bodies_that_are_not_json(api, path):
     for content, cause in [
         (b"", "not valid JSON"),
         (b'{"prompt": "a",}', "trailing comma at line 1 column 16"),
-        (b'{"temperature": NaN}', "line 1 column 17"),
+        (b'{"temperature": NaN}', "NaN is not a JSON number"),
+        (b'{"prompt":\r\n "a" "b"}', "line 2 column 6"),
+        (b'{"\\ud800": 1}', "lone surrogate"),
+        (b'{"a": %b}' % (b"[" * 200 + b"]" * 200), "200 levels"),
         (b'{"prompt": "\\ud800"}', "lone surrogate"),
         (b'{"prompt": "\\udc00"}', "surrogate"),
         (b'{"prompt": "\xff"}', "invalid unicode"),
@@ -172,6 +177,13 @@ def test_a_body_over_the_limit(api):
     assert "8 MiB" in refusal(api, CHAT, unannounced, 413)["message"]
 
 
+def test_a_body_of_too_many_parts(api):
+    assert "250,000 strings" in refusal(api, CHAT, json.dumps({"unused": [[]] * MAX_PARTS}), 413)["message"]
+    assert "250,000 strings" in refusal(api, CHAT, json.dumps({"unused": ["\\"] * MAX_PARTS}), 413)["message"]
+    at_the_limit = {"unused": [[]] * (MAX_PARTS - 5), "text": '{"\\[' * MAX_PARTS}
+    assert parse_json(json.dumps(at_the_limit).encode()) == at_the_limit
+
+
 def test_unknown_routes_and_methods(api):
     assert refusal(api, "/v1/embeddings", b"{}", 404)["type"] == "not_found_error"
     assert api.http.get(CHAT).json()["error"]["code"] == 405
@@ -194,6 +206,8 @@ def test_any_value_in_any_field_is_served_or_refused(dialect, data):
     try:
         generations = dialect(dialect.request_type.parse(parse_json(body)), served()).generations
     except (InvalidRequest, ApiError) as error:
-        assert name in str(error)
+        # As a word of its own: `n` is a letter of any sentence.
+        assert re.search(rf"(^|[ `]){name}\b", str(error))
     else:
+        assert generations
         assert [Generation.unpack(generation.pack()) for generation in generations] == generations

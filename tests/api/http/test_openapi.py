@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,17 @@ def test_the_description_covers_the_routes_and_their_bodies(api):
     validator = jsonschema.Draft202012Validator(body | {"components": description["components"]})
     assert validator.is_valid(REFERENCE[6]["request"] | {"tool_choice": "required", "stop": "x"})
     assert not validator.is_valid({"messages": [{"role": "robot"}]})
-    assert "/openapi.json" in api.http.get("/docs").text
+
+
+@pytest.mark.parametrize("path", ["/", "/docs"])
+def test_the_pages_load_nothing_from_elsewhere(api, path):
+    page = api.http.get(path)
+    assert page.headers["content-security-policy"].startswith("default-src 'self';")
+    addresses = re.findall(r'(?:src|href)="([^"]*)"', page.text)
+    assert len(addresses) >= 3
+    for address in addresses:
+        assert "//" not in address
+        assert api.http.get("/" + address.removeprefix("./")).is_success
 
 
 @pytest.mark.slow

@@ -26,7 +26,6 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
         refused = api.post("/v1/completions", prompt="Hi", stream=True)
         assert (refused.status_code, refused.json()["error"]["type"]) == (503, "unavailable_error")
         assert "retry-after" in refused.headers
-        assert api.post("/v1/completions", prompt="Hi", top_k="x").status_code == 400
 
         redis_server.start()
         wait_until(lambda: probes(api) == [200, 200, 503])
@@ -55,8 +54,29 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
             wait_until(lambda: api.post("/completion", prompt="Hi").is_success, "the fleet to serve again")
 
 
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def test_a_jobs_event_stream_finishes_after_sigterm(worker, shared_redis):
+    with Api(shared_redis.url, "--drain-timeout", 600) as replica:
+        worker.stepper.gate.clear()
+        try:
+            job_id = replica.whole("/v1/jobs", prompt="Hi")["id"]
+            with replica.http.stream("GET", f"/v1/jobs/{job_id}/events") as following:
+                replica.process.send_signal(signal.SIGTERM)
+                wait_until(lambda: not is_listening(replica.port))
+                worker.stepper.gate.set()
+                events = list(named_events(following.iter_lines()))
+        finally:
+            worker.stepper.gate.set()
+        assert ("".join(data.get("text", "") for *_, data in events), events[-1][1]) == (ANSWER, "done")
+        assert replica.process.wait(60) == 0
+
+
 def test_stopping_a_replica(api, worker, shared_redis):
-    """A job's reader goes on at another replica. A short reply ends well, and an endless one with an error."""
+    """Streams go on until a second signal. Then a reply ends with an error, and a job's reader goes elsewhere."""
     headers = {"X-Tenant": "drained"}
     with Api(shared_redis.url, "--drain-timeout", 600, "--suffix-reuse") as replica:
         for server, fields in [(api, {}), (replica, {"suffix_reuse": None}), (replica, {"suffix_reuse": False})]:
@@ -73,12 +93,13 @@ def test_stopping_a_replica(api, worker, shared_redis):
             events, frames = named_events(following.iter_lines()), filter(None, waiting.iter_lines())
             seen = [next(events), next(events)]
             replica.process.send_signal(signal.SIGTERM)
-            seen += events
-
+            wait_until(lambda: not is_listening(replica.port))
             count = api.jobs(headers)[0]["usage"]["completion_tokens"]
             assert all('"stop":false' in next(frames) for _ in range(count + 20))
+            seen += [next(events) for _ in range(count + 20)]
             replica.process.send_signal(signal.SIGTERM)
             assert "shutting down" in json.loads(list(frames)[-1].removeprefix("data: "))["error"]["message"]
+            seen += events
         assert replica.process.wait(60) == 0
 
     assert [job["status"] for job in api.jobs(headers)] == ["canceled", "running"]

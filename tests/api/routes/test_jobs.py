@@ -19,7 +19,7 @@ def events_of(api, job_id, headers=None):
 def open_request(api, tenant, **body):
     """A client that sends its request, reads nothing, and leaves at the end of the block."""
     content = json.dumps(body).encode()
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nX-Tenant: {tenant}\r\nContent-Length: {len(content)}\r\n\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nX-Tenant: {tenant}\r\nContent-Length: {len(content)}\r\n\r\n"
     with socket.create_connection(("127.0.0.1", api.port)) as connection:
         connection.sendall(head.encode() + content)
         yield

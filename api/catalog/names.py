@@ -1,0 +1,85 @@
+"""Which model, and which preset, a request's `model` means."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from bonsaiq.api.catalog.presets import Preset
+from bonsaiq.api.http.errors import ApiError
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.queue.errors import Unavailable
+from bonsaiq.queue.routing import Route
+
+NO_WORKER = "No worker is ready to serve a model yet."
+# Matching takes longer with a longer name, and no client's name comes near this.
+_MAX_ALIASED_CHARS = 1000
+
+Routes = Mapping[str, Route]
+
+
+@dataclass(frozen=True)
+class Names:
+    presets: Mapping[str, Preset]
+    aliases: Mapping[str, str]
+
+    def resolve(self, name: str | None, routes: Routes) -> tuple[Route, str | None]:
+        """The model's route and the preset's name. A preset comes before a model, and both before an alias."""
+        if not routes:
+            raise Unavailable(NO_WORKER)
+        if not name:
+            return _default_route(routes), None
+        if name not in self.presets and name not in routes:
+            name = self._alias_target(name, routes) or name
+        if name in self.presets:
+            return self._preset_route(name, routes), name
+        if name in routes:
+            return routes[name], None
+        # Only here can a mistyped name not be taken for something else that the client might have meant.
+        if len(routes) == 1 and not self.presets:
+            return _default_route(routes), None
+        raise _not_found(f"there is no {name!r:.100}; the names are {self._listing(routes)}")
+
+    def faults(self, routes: Routes) -> Iterator[str]:
+        """Why presets and aliases of the file cannot be served with these models."""
+        for check, names in ((self._preset_route, self.presets), (self._checked_target, self.aliases)):
+            for name in names:
+                try:
+                    check(name, routes)
+                except ApiError as error:
+                    yield str(error).removeprefix("model: ")
+
+    def _alias_target(self, name: str, routes: Routes) -> str | None:
+        """An exact name wins, and then the first pattern in the file."""
+        patterns = (pattern for pattern in self.aliases if fnmatchcase(name[:_MAX_ALIASED_CHARS], pattern))
+        pattern = name if name in self.aliases else next(patterns, None)
+        return pattern and self._checked_target(pattern, routes)
+
+    def _checked_target(self, pattern: str, routes: Routes) -> str:
+        target = self.aliases[pattern]
+        if target not in self.presets and target not in routes:
+            raise _not_found(f"the alias {pattern!r} leads to {target!r}, but the names are {self._listing(routes)}")
+        return target
+
+    def _preset_route(self, name: str, routes: Routes) -> Route:
+        model, models = self.presets[name].model, ", ".join(routes)
+        if route := routes.get(model or name):
+            return route
+        if model:
+            raise _not_found(f"the preset {name!r} is for {model!r}, but the models are {models}")
+        if len(routes) > 1:
+            raise _not_found(f"the preset {name!r} needs a `model` in --config, as there are several: {models}")
+        return _default_route(routes)
+
+    def _listing(self, routes: Routes) -> str:
+        return ", ".join(dict.fromkeys([*routes, *self.presets]))
+
+
+def _default_route(routes: Routes) -> Route:
+    candidates = [route for route in routes.values() if route.ready] or list(routes.values())
+    if len(candidates) > 1:
+        raise InvalidRequest(f"model: is required, since there are several: {', '.join(routes)}")
+    return candidates[0]
+
+
+def _not_found(cause: str) -> ApiError:
+    return ApiError(404, f"model: {cause}")

@@ -1,0 +1,84 @@
+"""Reads requests' bodies, in bounded memory and time."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from starlette.requests import Request
+
+from bonsaiq.api.http.errors import ApiError
+from bonsaiq.queue.errors import OverLimit
+
+MAX_BODY_BYTES = 8 << 20
+# The HTTP server buffers this much for any connection, so a body of this size needs no room of its own.
+SMALL_BODY_BYTES = 64 << 10
+ACCOUNT_ROOM_BYTES = 2 * MAX_BODY_BYTES
+TOTAL_ROOM_BYTES = 8 * MAX_BODY_BYTES
+ROOM_WAIT_S = 60
+# A body may pause for this long, and fall this far behind the slowest rate.
+SILENCE_S = 20
+SLOWEST_BYTES_PER_S = 16 << 10
+
+
+class Uploads:
+    """A large body stays in its client's socket until there is room for it."""
+
+    def __init__(self) -> None:
+        self._taken: Counter[str] = Counter()
+        self._room_freed = asyncio.Event()
+
+    @asynccontextmanager
+    async def read(self, request: Request, account: str) -> AsyncIterator[bytes]:
+        """The body keeps its room to the end of the block, which should cover the work of parsing it."""
+        announced = int(request.headers.get("content-length", 0))
+        _check_size(announced)
+        async with AsyncExitStack() as room:
+            chunks, size, has_room = [], 0, False
+            clock = asyncio.get_running_loop().time
+            began = clock()
+            stream = request.stream()
+            while True:
+                if not has_room and max(announced, size) > SMALL_BODY_BYTES:
+                    await room.enter_async_context(self._room(account, announced or MAX_BODY_BYTES))
+                    has_room, began = True, clock()
+                chunk = await _next_chunk(stream, min(clock(), began + size / SLOWEST_BYTES_PER_S) + SILENCE_S)
+                if not chunk:
+                    break
+                chunks.append(chunk)
+                size += len(chunk)
+                _check_size(size)
+            body = b"".join(chunks)
+            chunks.clear()
+            yield body
+
+    @asynccontextmanager
+    async def _room(self, account: str, size: int) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(ROOM_WAIT_S):
+                while self._taken[account] + size > ACCOUNT_ROOM_BYTES or self._taken.total() + size > TOTAL_ROOM_BYTES:
+                    self._room_freed.clear()
+                    await self._room_freed.wait()
+        except TimeoutError:
+            raise OverLimit(f"Other large requests left no room for this one within {ROOM_WAIT_S} s.", 5) from None
+        self._taken[account] += size
+        try:
+            yield
+        finally:
+            self._taken -= Counter({account: size})
+            self._room_freed.set()
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+
+
+async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
+    """Empty at the end."""
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await anext(stream, b"")
+    except TimeoutError:
+        message = f"the request body paused for {SILENCE_S} s, or came at under {SLOWEST_BYTES_PER_S >> 10} KiB/s"
+        raise ApiError(408, message, headers={"Connection": "close"}) from None

@@ -1,0 +1,121 @@
+"""`bonsaiq key`, and what a running API does as keys come and go."""
+
+import asyncio
+import json
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from typer.testing import CliRunner
+
+from bonsaiq.api.access.auth import authenticate
+from bonsaiq.api.access.config_file import hash_key, load_config
+from bonsaiq.api.access.config_watcher import ConfigWatcher
+from bonsaiq.cli.commands.key import app
+from bonsaiq.protocol.errors import BonsaiqError
+from tests.api.harness import Api
+
+
+def run(*arguments):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "keys.toml"
+
+
+def make(path, *arguments):
+    return run(*arguments, "--config", path).stdout.strip()
+
+
+def listed(path):
+    return json.loads(run("list", "--json", "--config", path).stdout)
+
+
+def sent(key):
+    return {"X-Api-Key": key}
+
+
+def test_only_a_hash_is_stored(path):
+    key = make(path, "ann", "--admin")
+    printed = run("webui", "--front-end")
+    path.write_text(path.read_text() + printed.stdout)
+
+    assert authenticate(load_config(path), {"x-api-key": key}).admin
+    assert authenticate(load_config(path), {"x-api-key": printed.stderr.split()[-1]}).key.front_end
+    assert "bq-" not in path.read_text()
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_listing_shows_labels_as_text_and_makes_no_key(path):
+    label = 'Ann\'s "盆栽🌳" \\ [bold]laptop'
+    key = make(path, "ann", "--label", label, "--expires", "2d")
+    before = path.read_text()
+    [row] = listed(path)
+    assert (row["id"], row["tenant"], row["label"]) == (hash_key(key)[:12], "ann", label)
+    assert timedelta(hours=47) < datetime.fromisoformat(row["expires"]) - datetime.now(UTC) <= timedelta(days=2)
+    assert label in run("list", "--config", path).stdout
+    assert path.read_text() == before
+
+
+def test_a_key_is_revoked_by_its_id_or_by_itself_and_the_rest_of_the_file_stays(path):
+    path.write_bytes(b"\xef\xbb\xbf# Ours\r\n[defaults]\r\nweight = 2")
+    keys = [make(path, tenant) for tenant in ("ann", "bob", "cat")]
+    before = path.read_bytes()
+    assert "of ann" in make(path, "revoke", hash_key(keys[0])[:12].upper())
+    assert "of cat" in make(path, "revoke", keys[2])
+    assert "already" in make(path, "revoke", keys[2])
+    assert [row["tenant"] for row in listed(path)] == ["bob"]
+    assert path.read_bytes().startswith(before)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["revoke"], "key revoke ID"),
+        (["ann", "bob"], "key revoke ID"),
+        (["revoke", "bq-unknown"], "has no such key"),
+        (["revoke", ""], "has no such key"),
+        (["revoke", "0000"], "2 keys begin so"),
+        (["a b"], "a tenant's name"),
+        (["ann", "--label", "two\nlines"], "--label: should be one line"),
+        (["ann", "--expires", "2020-01-01"], "has passed"),
+        (["ann", "--expires", "01/02/2040"], "should look like"),
+        (["ann", "--expires", "9" * 30 + "d"], "should look like"),
+    ],
+)
+def test_bad_arguments_change_nothing(path, arguments, cause):
+    text = "".join(f'[[keys]]\ntenant = "ann"\nsha256 = "{number:064}"\n' for number in (1, 2))
+    path.write_text(text)
+    with pytest.raises(BonsaiqError, match=cause):
+        make(path, *arguments)
+    assert path.read_text() == text
+
+
+def test_a_broken_file_is_left_alone(path):
+    path.write_text("keys = 3")
+    with pytest.raises(BonsaiqError, match=r"keys\.toml: "):
+        make(path, "ann")
+    assert path.read_text() == "keys = 3"
+
+
+def test_a_file_that_is_being_saved_is_not_taken_for_one_without_keys(path):
+    make(path, "ann")
+    text, watcher = path.read_text(), ConfigWatcher(path)
+
+    async def save_slowly():
+        path.write_text("")
+        asyncio.get_running_loop().call_later(0.01, path.write_text, text[: text.index("[[keys]]")])
+        await watcher.refresh()
+
+    asyncio.run(save_slowly())
+    assert len(watcher.current.keys) == 1
+
+
+def test_revoked_keys_close_a_service_whose_redis_has_forgotten(path, redis_server):
+    make(path, "revoke", make(path, "ann"))
+    with Api(redis_server.url, "--config", path) as api:
+        assert api.http.get("/v1/jobs").status_code == 401
+        assert api.http.get("/v1/jobs", headers=sent(make(path, "bob"))).is_success
