@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from bonsaiq.api.chat.history import bind_results
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
 from bonsaiq.api.chat.roles import fit_to_template
@@ -25,18 +26,14 @@ class Conversation:
     add_generation_prompt: bool = True
 
 
-def past_call(call_id: str | None, name: str, arguments: JsonObject) -> JsonObject:
-    """An entry of a message's `tool_calls`."""
-    return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": arguments}}
-
-
 def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
     template, shield = model.template(), model.text.shield
     tools = [tool.for_template() for tool in conversation.tools]
-    last = conversation.messages[-1]
+    history = bind_results(conversation.messages)
+    last = history[-1]
     # A final assistant message is continued. One that made calls is complete.
     is_open = conversation.continue_final_message and last["role"] == "assistant" and not last.get("tool_calls")
-    messages = fit_to_template(template, conversation.messages, tools)
+    messages = fit_to_template(template, history, tools)
 
     # A template may drop the thoughts inside earlier answers, so those are counted only once it has run.
     model.refuse_vast_prompt("".join(message["content"] for message in messages if message["role"] != "assistant"))

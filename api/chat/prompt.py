@@ -32,9 +32,15 @@ def raw_prompts(model: ServedModel, value: Any) -> list[Prompt]:
 
 
 def _raw_prompt(model: ServedModel, value: Any, place: str) -> Prompt:
+    if isinstance(value, dict) and "prompt_string" in value:
+        if value.get("multimodal_data"):
+            raise InvalidRequest(f"{place}.multimodal_data: only text is read")
+        value, place = value["prompt_string"], f"{place}.prompt_string"
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list):
-        raise InvalidRequest(f"{place}: should be a string, a list of token ids, or a list of these")
+        raise InvalidRequest(
+            f"{place}: should be a string, a list of token ids, a {{prompt_string}}, or a list of these"
+        )
     if len(parts) > model.route.context_limit:
         raise prompt_too_long(len(parts), model.route.context_limit, exact=False)
     model.check_tokens([part for part in parts if not isinstance(part, str)], place)

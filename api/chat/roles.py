@@ -7,6 +7,7 @@ later turn keeps the prefix of an earlier one.
 import json
 from itertools import groupby, takewhile
 
+from bonsaiq.api.chat.history import merged
 from bonsaiq.api.chat.template import ChatTemplate
 from bonsaiq.api.chat.tools.offer import CALL_END, CALL_START
 from bonsaiq.api.http.body import JsonObject
@@ -25,11 +26,11 @@ def fit_to_template(template: ChatTemplate, messages: list[JsonObject], tools: l
             messages.insert(len(_leading_system(messages)), {"role": "system", "content": note})
 
     leading = _leading_system(messages)
-    head = [_merged(leading)] if leading else []
+    head = [merged(leading)] if leading else []
     rest = messages[len(leading) :]
     if not template.takes("system", "user"):
         head, rest = [], head + rest
-    if not (template.takes("system", "user") and template.takes("user", "assistant", "system", "user")):
+    if not (template.takes("system", "user", "assistant", "system", "user")):
         rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
 
     roles = [message["role"] for message in rest]
@@ -47,13 +48,7 @@ def _leading_system(messages: list[JsonObject]) -> list[JsonObject]:
 
 def _with_runs_merged(messages: list[JsonObject]) -> list[JsonObject]:
     runs = [list(run) for _, run in groupby(messages, lambda message: message["role"])]
-    return [message for run in runs for message in (run if run[0]["role"] == "tool" else [_merged(run)])]
-
-
-def _merged(messages: list[JsonObject]) -> JsonObject:
-    calls = [call for message in messages for call in message.get("tool_calls", ())]
-    content = "\n\n".join(filter(None, (message["content"] for message in messages)))
-    return messages[-1] | {"content": content} | ({"tool_calls": calls} if calls else {})
+    return [message for run in runs for message in (run if run[0]["role"] == "tool" else [merged(run)])]
 
 
 def _with_calls_as_text(message: JsonObject) -> JsonObject:

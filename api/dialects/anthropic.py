@@ -1,27 +1,32 @@
 """POST /v1/messages, Anthropic's dialect."""
 
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
-from bonsaiq.api.chat.conversation import past_call
 from bonsaiq.api.chat.model import ServedModel
-from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.offer import MAX_TOOLS, ToolOffer, read_arguments
 from bonsaiq.api.chat.tools.parser import Call
+from bonsaiq.api.dialects.anthropic_blocks import (
+    ClientTool,
+    Content,
+    InputMessage,
+    TurnConfig,
+    is_server_tool,
+    shown_text,
+)
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.blocks import Block, Blocks, Change
-from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, join_parts
+from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest
 from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import Fields, Integer, JsonObject
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.request.constraints import ResponseFormat
-from bonsaiq.api.request.generations import Effort
 from bonsaiq.protocol.events import Done
 
-# Claude Code opens its system prompt with this line, which changes with every request and would spoil the cache.
-_BILLING_LINE = "x-anthropic-billing-header:"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -35,63 +40,8 @@ _ERROR_TYPES = {
 _STOP_REASONS = {"eos": "end_turn", "word": "stop_sequence", "limit": "max_tokens"}
 
 
-def _as_blocks(content: Any) -> Any:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
-def _result_text(content: Any) -> Any:
-    return join_parts(content, is_tool_result=True)
-
-
-class InputBlock(Fields):
-    type: str
-    text: str = ""
-    thinking: str = ""
-    id: str | None = None
-    name: str = ""
-    input: Any = None
-    tool_use_id: str = ""
-    content: Annotated[str, BeforeValidator(_result_text, str | list[JsonObject])] = ""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.type not in ("text", "thinking", "redacted_thinking", "tool_use", "tool_result"):
-            raise ValueError(f"it has the type {self.type!r:.40}, and only text is supported")
-        return self
-
-
-Content = Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(_as_blocks, str | list[InputBlock])]
-
-
-def _text(blocks: Sequence[InputBlock]) -> str:
-    texts = (block.text for block in blocks if block.type == "text")
-    return "\n".join(
-        filter(None, (text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in texts))
-    )
-
-
-class InputMessage(Fields):
-    role: Literal["system", "user", "assistant"]
-    content: Content
-
-    def for_template(self) -> Iterator[JsonObject]:
-        """Each tool result is a message of its own, ahead of the user's text."""
-        results = [block for block in self.content if block.type == "tool_result"]
-        yield from ({"role": "tool", "tool_call_id": block.tool_use_id, "content": block.content} for block in results)
-        message: JsonObject = {"role": self.role, "content": _text(self.content)}
-        if thought := "\n".join(block.thinking for block in self.content if block.type == "thinking"):
-            message["reasoning_content"] = thought
-        if calls := [block for block in self.content if block.type == "tool_use"]:
-            message["tool_calls"] = [past_call(call.id, call.name, read_arguments(call.input)) for call in calls]
-        if message["content"] or not results:
-            yield message
-
-
 def _own_tools(tools: Any) -> Any:
-    """Tools with a versioned type, such as web search, run on Anthropic's servers or come with no schema."""
-    if not isinstance(tools, list):
-        return tools
-    return [tool for tool in tools if not isinstance(tool, dict) or tool.get("type") in (None, "custom")]
+    return [*filterfalse(is_server_tool, tools)] if isinstance(tools, list) else tools
 
 
 class AnthropicToolChoice(Fields):
@@ -101,7 +51,7 @@ class AnthropicToolChoice(Fields):
 
 
 class Thinking(Fields):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Integer | None = Field(None, ge=0, lt=2**31)
 
 
@@ -110,8 +60,7 @@ class OutputFormat(ResponseFormat):
     strict: bool = True
 
 
-class OutputConfig(Fields):
-    effort: Effort | None = None
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
@@ -120,9 +69,16 @@ class Metadata(Fields):
 
 
 class MessagesRequest(ConversationRequest):
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "compaction": "a conversation cannot be compacted here; ask the model for a summary",
+        "container": "no code is run on the server",
+        "mcp_servers": "no tools are run on the server; send them as `tools`",
+        "thread": "messages are not stored; send the whole history",
+    }
+
     messages: list[InputMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Content = Field([])
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS), BeforeValidator(_own_tools)] = Field([])
+    tools: Annotated[list[ClientTool], Field(max_length=MAX_TOOLS), BeforeValidator(_own_tools)] = Field([])
     tool_choice: AnthropicToolChoice = AnthropicToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -131,10 +87,12 @@ class MessagesRequest(ConversationRequest):
     n: Integer = Field(1, ge=1, le=1)
 
     def common_fields(self) -> JsonObject:
+        efforts = (message.output_config.effort for message in reversed(self.messages))
         return {
-            "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            # `between_tools` is thinking turned off. Its notes between calls are plain text here.
+            "enable_thinking": self.thinking and self.thinking.type in ("enabled", "adaptive"),
             "reasoning_budget": self.thinking and self.thinking.budget_tokens,
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": next(filter(None, efforts), self.output_config.effort),
             "response_format": self.output_config.format or self.output_format,
             "user": self.metadata.user_id,
         }
@@ -144,15 +102,29 @@ class MessagesRequest(ConversationRequest):
         return False
 
     def history(self) -> list[JsonObject]:
-        system = [{"role": "system", "content": text}] if (text := _text(self.system)) else []
-        return [*system, *(part for message in self.messages for part in message.for_template())]
+        last_user = max((place for place, message in enumerate(self.messages) if message.role == "user"), default=0)
+        messages = [{"role": "system", "content": text}] if (text := shown_text(self.system)) else []
+        for place, message in enumerate(self.messages):
+            if not (message.role == "system" and message.clear_at == "next_user_message" and place < last_user):
+                messages += message.for_template()
+        return messages or [{"role": "user", "content": ""}]
 
     def offer(self) -> ToolOffer:
-        choice = self.tool_choice
+        tools = [tool.plain() for tool in self.tools]
+        ToolOffer(tools).check()
+        known = {tool.name: tool for tool in tools}
+        allowed = set(known)
+        for block in (block for message in self.messages for block in message.content):
+            if (change := block.changed_tool()) and (name := change.tool_name()):
+                if change.definition:
+                    known[name] = change.definition.plain()
+                (allowed.add if block.type == "tool_addition" else allowed.discard)(name)
+
+        tools, choice = [*known.values()], self.tool_choice
         if choice.type == "tool":
-            return ToolOffer(self.tools, "required", choice.name)
+            return ToolOffer(tools, "required", choice.name, allowed=allowed)
         mode = "required" if choice.type == "any" else choice.type
-        return ToolOffer(self.tools, mode, parallel=not choice.disable_parallel_tool_use)
+        return ToolOffer(tools, mode, parallel=not choice.disable_parallel_tool_use, allowed=allowed)
 
 
 class Messages(ConversationDialect[MessagesRequest]):
@@ -189,17 +161,30 @@ class Messages(ConversationDialect[MessagesRequest]):
 
     def done_frames(self, index: int, done: Done) -> Iterable[bytes]:
         yield from map(_change_frame, self._blocks.close())
-        yield _event("message_delta", delta=self._stop(done), usage=_usage(done))
+        yield _event("message_delta", delta=self._stop(done), usage=self._usage(done))
         yield _event("message_stop")
 
     def whole(self, replies: Sequence[Delta], endings: Sequence[Done]) -> JsonObject:
         self._blocks.fill(replies[0])
         content = [_block(block) for block in self._blocks.blocks]
-        return {**self._message, "content": content, **self._stop(endings[0]), "usage": _usage(endings[0])}
+        return {**self._message, "content": content, **self._stop(endings[0]), "usage": self._usage(endings[0])}
 
     def _stop(self, done: Done) -> JsonObject:
         reason = "tool_use" if self.ends_with_calls(0, done) else _STOP_REASONS[done.reason]
+        if self.filled_context(done):
+            reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": done.stop_word}
+
+    def _usage(self, done: Done) -> JsonObject:
+        return {
+            "input_tokens": done.prompt_tokens - done.cached_tokens,
+            "cache_read_input_tokens": done.cached_tokens,
+            # Clients add this to `input_tokens`, which already counts what is written.
+            "cache_creation_input_tokens": 0,
+            "moved_input_tokens": done.moved_tokens,
+            "output_tokens": done.completion_tokens,
+            "output_tokens_details": {"thinking_tokens": self.thought_tokens(0)},
+        }
 
 
 def _event(name: str, **fields: Any) -> bytes:
@@ -227,13 +212,3 @@ def _change_frame(change: Change) -> bytes:
     else:
         delta = {"type": "text_delta", "text": block.parts[-1]}
     return _event("content_block_delta", index=block.index, delta=delta)
-
-
-def _usage(done: Done) -> JsonObject:
-    return {
-        "input_tokens": done.prompt_tokens - done.cached_tokens,
-        "cache_read_input_tokens": done.cached_tokens,
-        "cache_creation_input_tokens": 0,
-        "moved_input_tokens": done.moved_tokens,
-        "output_tokens": done.completion_tokens,
-    }

@@ -55,6 +55,21 @@ class Dialect(ABC, Generic[RequestT]):
         """Further fields for each chunk of a stream, if the request asks for them."""
         return {"timings": self._timings[index].now()} if self.request.timings_per_token else {}
 
+    def prompt_progress(self, progress: Progress) -> JsonObject:
+        """Fields for a chunk of its own, if the request asks for one."""
+        state = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
+        return {"prompt_progress": state | {"time_ms": progress.elapsed_ms}} if self.request.return_progress else {}
+
+    def thought_tokens(self, index: int) -> int:
+        return 0
+
+    def cache_writes(self, done: Done) -> int:
+        return done.prompt_tokens - done.cached_tokens if self.request.cache_prompt else 0
+
+    def filled_context(self, done: Done) -> bool:
+        """Whether the reply ran out of room before it reached the request's own limit."""
+        return done.reason == "limit" and done.completion_tokens != self.request.max_tokens
+
     def flush(self, index: int) -> Delta | None:
         """At the end of a choice: what `read` was still holding back."""
         return None

@@ -18,6 +18,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 class CompletionsRequest(OpenAiRequest, PromptRequest):
     logprobs: TopLogprobs | None = None
+    n_probs: TopLogprobs = 0
     echo: bool = False
     best_of: Integer = 1
 
@@ -26,6 +27,9 @@ class CompletionsRequest(OpenAiRequest, PromptRequest):
         if self.best_of > self.n:
             raise ValueError("best_of: choices are not ranked; ask for all of them with `n`")
         return self
+
+    def common_fields(self) -> JsonObject:
+        return {"logprobs": self.logprobs or self.n_probs or None}
 
     def plan(self, model: ServedModel, **fields: Any) -> Plan:
         if self.echo and self.logprobs is not None:
@@ -62,8 +66,11 @@ class Completions(OpenAiDialect[CompletionsRequest]):
         if delta.content or delta.logprobs:
             yield self.chunk(index, self.whole_choice(index, delta))
 
+    def empty_choice(self) -> JsonObject:
+        return {"text": "", "logprobs": None}
+
     def last_choice(self, index: int) -> JsonObject:
-        return self.whole_choice(index, Delta()) if index in self._echoes else {"text": "", "logprobs": None}
+        return self.whole_choice(index, Delta()) if index in self._echoes else self.empty_choice()
 
     def whole_choice(self, index: int, reply: Delta) -> JsonObject:
         scores = self._echoes.pop(index, [])

@@ -4,6 +4,8 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from pydantic import AfterValidator
+
 from bonsaiq.api.chat.conversation import Conversation, chat_prompt
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
@@ -18,25 +20,21 @@ from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Tokens
 
 MAX_MESSAGES = 16384
-IMAGE_NOTE = "[An image or file was left out here: this model reads only text.]"
 
 
-def join_parts(content: Any, *, is_tool_result: bool = False) -> Any:
-    """The text of a list of parts. What is not text is refused, unless a tool returned it."""
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for index, part in enumerate(content):
-        match part:
-            case {"type": "refusal", "refusal": str(text)} | {"type": str(), "text": str(text)}:
-                texts.append(text)
-            case {"type": str(kind)} if not kind.endswith("text"):
-                if not is_tool_result:
-                    raise ValueError(f"part {index} has the type {kind!r:.40}, and only text is supported")
-                texts.append(IMAGE_NOTE)
-            case _:
-                raise ValueError(f'part {index} should be {{"type": "text", "text": "..."}}')
-    return "\n".join(texts)
+def one_of(*known: str) -> AfterValidator:
+    """Unlike a Literal, it names what it refuses: that is often a feature of another server, and no typo."""
+
+    def check(value: str) -> str:
+        if value not in known:
+            raise ValueError(f"{value!r:.40} is not supported; it should be {' or '.join(map(repr, known))}")
+        return value
+
+    return AfterValidator(check)
+
+
+def as_typed(choice: Any) -> Any:
+    return {"type": choice} if isinstance(choice, str) else choice
 
 
 class ConversationRequest(GenerationRequest, ThinkingFields):

@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, Field
+
+from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import is_prompt_list
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.usage import timings
@@ -10,14 +14,25 @@ from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.request.generations import PromptRequest, TopLogprobs
 from bonsaiq.protocol.constraint import GbnfSource
-from bonsaiq.protocol.events import Done, Progress
+from bonsaiq.protocol.events import Done, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
+
+MAX_RESPONSE_FIELDS = 64
+
+
+def _as_count(value: Any) -> Any:
+    return int(value) if isinstance(value, bool) else value
 
 
 class LlamaRequest(PromptRequest):
     n_probs: TopLogprobs = 0
+    # OpenAI's name for `n_probs`, which its chats give as a switch.
+    logprobs: Annotated[TopLogprobs, BeforeValidator(_as_count)] = 0
     return_tokens: bool = False
-    return_progress: bool = False
+    response_fields: list[str] = Field([], max_length=MAX_RESPONSE_FIELDS, fail_fast=True)
+
+    def common_fields(self) -> JsonObject:
+        return {"n_probs": self.n_probs or self.logprobs}
 
     def logprobs_wanted(self) -> int | None:
         return self.n_probs or None
@@ -26,10 +41,17 @@ class LlamaRequest(PromptRequest):
 class Llama(Dialect[LlamaRequest]):
     request_type = LlamaRequest
 
+    def __init__(self, request: LlamaRequest, model: ServedModel) -> None:
+        super().__init__(request, model)
+        self._has_new_line = [False] * len(self.generations)
+
+    def read(self, index: int, event: Tokens) -> Delta:
+        self._has_new_line[index] |= "\n" in event.text
+        return super().read(index, event)
+
     def progress_frames(self, index: int, progress: Progress) -> Iterable[bytes]:
-        if self.request.return_progress:
-            state = {"total": progress.total, "cache": progress.cached, "processed": progress.processed}
-            yield self._chunk(index, Delta(), prompt_progress=state | {"time_ms": progress.elapsed_ms})
+        if fields := self.prompt_progress(progress):
+            yield self._chunk(index, Delta(), **fields)
 
     def delta_frames(self, index: int, delta: Delta) -> Iterable[bytes]:
         yield self._chunk(index, delta)
@@ -47,7 +69,7 @@ class Llama(Dialect[LlamaRequest]):
 
     def _result(self, index: int, reply: Delta, done: Done) -> JsonObject:
         generation = self.generations[index]
-        return {
+        result = {
             "index": index,
             "content": reply.content,
             "tokens": reply.tokens if self.request.return_tokens else [],
@@ -60,13 +82,15 @@ class Llama(Dialect[LlamaRequest]):
             "tokens_evaluated": done.prompt_tokens,
             # The last token drawn is never read.
             "tokens_cached": done.prompt_tokens + max(0, done.completion_tokens - 1),
-            "truncated": done.reason == "limit" and generation.max_tokens != self.request.max_tokens,
+            "truncated": self.filled_context(done),
+            "has_new_line": self._has_new_line[index],
             "stop_type": done.reason,
             "stopping_word": done.stop_word or "",
             "generation_settings": self._settings(generation),
             "timings": timings(done),
             **self._probabilities(reply),
         }
+        return _selected(result, self.request.response_fields) if self.request.response_fields else result
 
     def _settings(self, generation: Generation) -> JsonObject:
         biases = [[token, False if bias is None else bias] for token, bias in generation.sampling.logit_bias]
@@ -94,3 +118,17 @@ class Llama(Dialect[LlamaRequest]):
     def _entry(self, token: int, logprob: float) -> JsonObject:
         value = {"prob": math.exp(logprob)} if self.request.post_sampling_probs else {"logprob": logprob}
         return {"id": token} | self.describe_token(token) | value
+
+
+def _selected(result: JsonObject, paths: Sequence[str]) -> JsonObject:
+    """Each field under its path, such as `generation_settings/seed`. A path that leads nowhere is left out."""
+    selected = {}
+    for path in paths:
+        value: Any = result
+        for name in path.split("/"):
+            if not isinstance(value, dict) or name not in value:
+                break
+            value = value[name]
+        else:
+            selected[path] = value
+    return selected

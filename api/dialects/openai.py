@@ -11,7 +11,7 @@ from bonsaiq.api.dialects.usage import finish_reason, timings, token_usage, usag
 from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.api.request.generations import GenerationRequest
-from bonsaiq.protocol.events import Done, Tokens
+from bonsaiq.protocol.events import Done, Progress, Tokens
 
 
 class StreamOptions(Fields):
@@ -47,8 +47,11 @@ class OpenAiDialect(Dialect[RequestT]):
     def whole_choice(self, index: int, reply: Delta) -> JsonObject: ...
 
     @abstractmethod
+    def empty_choice(self) -> JsonObject: ...
+
     def last_choice(self, index: int) -> JsonObject:
-        """The empty chunk that carries a choice's finish reason."""
+        """The chunk that carries a choice's finish reason."""
+        return self.empty_choice()
 
     def finish_reason(self, index: int, done: Done) -> str:
         return finish_reason(done)
@@ -63,6 +66,10 @@ class OpenAiDialect(Dialect[RequestT]):
         if options.include_usage and options.continuous_usage_stats:
             extra["usage"] = token_usage(self._prompt_tokens, self._tokens_read)
         return sse.frame({**self._envelope, "choices": [{"index": index, "finish_reason": None, **choice}], **extra})
+
+    def progress_frames(self, index: int, progress: Progress) -> Iterable[bytes]:
+        if fields := self.prompt_progress(progress):
+            yield self.chunk(index, self.empty_choice(), **fields)
 
     def done_frames(self, index: int, done: Done) -> Iterable[bytes]:
         extra = {} if self.request.stream_options.include_usage else {"timings": timings(done)}
@@ -81,4 +88,7 @@ class OpenAiDialect(Dialect[RequestT]):
         return {**self._envelope, "choices": choices, **self._costs(endings)}
 
     def _costs(self, endings: Sequence[Done]) -> JsonObject:
-        return {"usage": usage(endings, self.request.n), "timings": timings(endings[0])}
+        counts = usage(endings, self.request.n)
+        counts["prompt_tokens_details"]["cache_write_tokens"] = sum(map(self.cache_writes, endings[:: self.request.n]))
+        counts["completion_tokens_details"] = {"reasoning_tokens": sum(map(self.thought_tokens, range(len(endings))))}
+        return {"usage": counts, "timings": timings(endings[0])}

@@ -1,103 +1,62 @@
-"""POST /v1/responses. Nothing is stored, so a client sends the whole history each time."""
+"""POST /v1/responses"""
 
 import itertools
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from bonsaiq.api.chat.conversation import past_call
 from bonsaiq.api.chat.model import ServedModel
-from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Choice, ToolOffer
 from bonsaiq.api.chat.tools.parser import Call
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.blocks import Block, Blocks, Change
-from bonsaiq.api.dialects.chat import as_typed
-from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, join_parts
+from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, as_typed, one_of
+from bonsaiq.api.dialects.responses_items import (
+    Functions,
+    Item,
+    ReasoningOptions,
+    TextOptions,
+    Toolbox,
+    ToolReference,
+    messages_of,
+)
 from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import Fields, Integer, JsonObject
 from bonsaiq.api.http.errors import ApiError
-from bonsaiq.api.request.constraints import ResponseFormat
-from bonsaiq.api.request.generations import Effort
+from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done
-
-_Parts = str | list[JsonObject]
-Text = Annotated[str, BeforeValidator(join_parts, _Parts)]
-
-
-def _result_text(output: Any) -> Any:
-    return join_parts(output, is_tool_result=True)
-
-
-class Item(Fields):
-    """One type for every item, so that an error names the field and not each kind of item that it is not."""
-
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text = ""
-    summary: Text = ""
-    call_id: str = ""
-    name: str = ""
-    namespace: str | None = None
-    arguments: Any = None
-    input: Any = None
-    output: Annotated[str, BeforeValidator(_result_text, _Parts)] = ""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.type == "message" and self.role is None:
-            raise ValueError("a message needs a `role`")
-        if self.type not in ("message", "reasoning") and not self.type.endswith(("_call", "_call_output")):
-            raise ValueError(f"items of the type {self.type!r:.40} are not supported; send the whole history")
-        return self
 
 
 def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-class Function(Tool):
-    namespace: str | None = None
+def _check_included(name: str) -> str:
+    if name == "message.output_text.logprobs":
+        raise ValueError(f"{name} is not supported; the chat and completion routes give log-probabilities")
+    return name
 
 
-def _functions(tools: Any) -> Any:
-    """Those inside namespaces too. Tools of other types run on OpenAI's servers, or take no JSON."""
-    if not isinstance(tools, list):
-        return tools
-    functions = []
-    for tool in tools:
-        match tool:
-            case {"type": "namespace", "name": name, "tools": list(inside)}:
-                functions += [one | {"namespace": name} if isinstance(one, dict) else one for one in _functions(inside)]
-            case {"type": str(kind)} if kind != "function":
-                pass
-            case _:
-                functions.append(tool)
-    return functions
+class ResponsesToolChoice(ToolReference):
+    type: Annotated[str, one_of("auto", "none", "required", "function", "allowed_tools")]
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[ToolReference] = Field([], max_length=MAX_TOOLS)
 
 
-class ResponsesToolChoice(Fields):
-    type: Literal["auto", "none", "required", "function"]
-    name: str = ""
-
-
-class ReasoningOptions(Fields):
-    effort: Effort | None = None
-
-
-class TextOptions(Fields):
-    format: ResponseFormat | None = None
+class CacheOptions(Fields):
+    prewarm: bool = False
 
 
 class ResponsesRequest(ConversationRequest):
+    unsupported: ClassVar[Mapping[str, str]] = {"prompt": "there are no saved prompts; send `instructions` and `input`"}
+
     input: Annotated[
-        list[Item],
-        Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True),
-        BeforeValidator(_as_items, str | list[Item]),
-    ]
+        list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items, str | list[Item])
+    ] = Field([])
     instructions: str | None = None
-    tools: Annotated[list[Function], Field(max_length=MAX_TOOLS), BeforeValidator(_functions)] = Field([])
+    tools: Functions = Field([])
     tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(as_typed, str | ResponsesToolChoice)] = (
         ResponsesToolChoice(type="auto")
     )
@@ -105,56 +64,38 @@ class ResponsesRequest(ConversationRequest):
     reasoning: ReasoningOptions = ReasoningOptions()
     text: TextOptions = TextOptions()
     metadata: JsonObject = Field({})
+    prompt_cache_options: CacheOptions = CacheOptions()
     n: Integer = Field(1, ge=1, le=1)
     # Log-probabilities are for the chat and completion routes.
     top_logprobs: Integer = Field(0, ge=0, le=0)
+    include: list[Annotated[str, AfterValidator(_check_included)]] = Field([], fail_fast=True)
 
     def common_fields(self) -> JsonObject:
-        return {"reasoning_effort": self.reasoning.effort, "response_format": self.text.format}
-
-    def flat_names(self) -> dict[tuple[str | None, str], str]:
-        """What the model calls each (namespace, name): the name alone, unless two tools share it."""
-        names = [tool.name for tool in self.tools]
+        newest_first: list[Item | ResponsesRequest] = [*reversed(self.input), self]
         return {
-            (tool.namespace, tool.name): (
-                f"{tool.namespace}.{tool.name}" if tool.namespace and names.count(tool.name) > 1 else tool.name
-            )
-            for tool in self.tools
+            "reasoning_effort": next(filter(None, (source.reasoning.effort for source in newest_first)), None),
+            "response_format": next(filter(None, (source.text.format for source in newest_first)), None),
+            "max_tokens": 0 if self.prompt_cache_options.prewarm else None,
         }
 
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools, self.input)
+
     def offer(self) -> ToolOffer:
-        names, choice = self.flat_names(), self.tool_choice
-        tools = [Tool.parse(dict(tool) | {"name": names[tool.namespace, tool.name]}) for tool in self.tools]
+        box, choice = self.toolbox(), self.tool_choice
         if choice.type == "function":
-            return ToolOffer(tools, "required", choice.name)
-        return ToolOffer(tools, choice.type, parallel=self.parallel_tool_calls)
+            named = min(box.offered([choice]), default=choice.name)
+            return ToolOffer(box.tools(), "required", named, allowed=box.offered(None))
+        is_limited = choice.type == "allowed_tools"
+        mode = choice.mode if is_limited else cast(Choice, choice.type)
+        allowed = box.offered(choice.tools if is_limited else None)
+        return ToolOffer(box.tools(), mode, parallel=self.parallel_tool_calls, allowed=allowed)
 
     def history(self) -> list[JsonObject]:
-        messages: list[JsonObject] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        names = self.flat_names()
-
-        def assistant(*absent: str) -> JsonObject:
-            """A thought, a text and calls, in that order, are one turn."""
-            if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, absent)):
-                messages.append({"role": "assistant", "content": ""})
-            return messages[-1]
-
-        for item in self.input:
-            if item.type == "reasoning":
-                assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = (
-                    item.content or item.summary
-                )
-            elif item.type == "message" and item.role == "assistant":
-                assistant("content", "tool_calls")["content"] = item.content
-            elif item.type == "message":
-                messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
-            elif item.type in ("function_call", "custom_tool_call"):
-                arguments = read_arguments(item.arguments) if item.input is None else {"input": item.input}
-                name = names.get((item.namespace, item.name), item.name)
-                assistant().setdefault("tool_calls", []).append(past_call(item.call_id, name, arguments))
-            elif item.type in ("function_call_output", "custom_tool_call_output"):
-                messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-        return messages or [{"role": "user", "content": ""}]
+        if not self.input:
+            raise InvalidRequest("input: is required")
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        return [*system, *messages_of(self.input, self.toolbox())] or [{"role": "user", "content": ""}]
 
 
 class Responses(ConversationDialect[ResponsesRequest]):
@@ -165,7 +106,7 @@ class Responses(ConversationDialect[ResponsesRequest]):
         self._id = secrets.token_hex(16)
         self._blocks = Blocks()
         self._numbers = itertools.count()
-        self._origins = {flat: origin for origin, flat in request.flat_names().items()}
+        self._origins = request.toolbox().origins()
         self._done: Done | None = None
 
     def error_frame(self, error: ApiError) -> bytes:
@@ -258,7 +199,9 @@ class Responses(ConversationDialect[ResponsesRequest]):
             "instructions": request.instructions,
             "max_output_tokens": self.generations[0].max_tokens,
             "parallel_tool_calls": request.parallel_tool_calls,
-            "tool_choice": choice.model_dump() if choice.type == "function" else choice.type,
+            "tool_choice": choice.model_dump(exclude_unset=True)
+            if choice.type in ("function", "allowed_tools")
+            else choice.type,
             "tools": [{"type": "function", **tool.model_dump(exclude={"namespace"})} for tool in request.tools],
         }
 
@@ -266,7 +209,11 @@ class Responses(ConversationDialect[ResponsesRequest]):
         is_cut = done.reason == "limit"
         usage = {
             "input_tokens": done.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": done.cached_tokens, "moved_tokens": done.moved_tokens},
+            "input_tokens_details": {
+                "cached_tokens": done.cached_tokens,
+                "cache_write_tokens": self.cache_writes(done),
+                "moved_tokens": done.moved_tokens,
+            },
             "output_tokens": done.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": self.thought_tokens(0)},
             "total_tokens": done.prompt_tokens + done.completion_tokens,

@@ -1,9 +1,9 @@
 """What every generating request says besides its prompt, and how that becomes one `Generation` for each choice."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation, model_validator
 
@@ -24,7 +24,7 @@ MAX_DEADLINE_S = 30 * 24 * 3600
 
 TopLogprobs = Annotated[Integer, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_OnePrompt = str | list[int | str]
+_OnePrompt = str | list[int | str] | JsonObject
 _Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
 
 _USE_OUR_CONSTRAINTS = "send `grammar`, `json_schema` or `regex`"
@@ -33,11 +33,16 @@ _UNSUPPORTED = {
     "echo": "only /v1/completions echoes the prompt",
     "suffix": "text cannot be filled in before a suffix",
     "functions": "send `tools` instead",
+    "function_call": "send `tool_choice` instead",
+    "web_search_options": "the model cannot search the web",
+    "moderation": "there is no model for moderation",
+    "n_indent": "a reply cannot be ended by its indentation",
+    "t_max_predict_ms": "a reply never depends on the clock; send `n_predict`, or a `deadline`",
     "audio": "only text is generated",
     "image_data": "only text is read",
     "lora": "adapters are not supported",
-    "previous_response_id": "replies are not stored; send the whole history",
-    "conversation": "replies are not stored; send the whole history",
+    "previous_response_id": "only /v1/responses continues a stored response",
+    "conversation": "send `previous_response_id` to /v1/responses, or the whole history",
     "background": "send the request to /v1/jobs instead",
     "guided_json": _USE_OUR_CONSTRAINTS,
     "guided_regex": _USE_OUR_CONSTRAINTS,
@@ -45,6 +50,8 @@ _UNSUPPORTED = {
     "guided_grammar": _USE_OUR_CONSTRAINTS,
     "structured_outputs": _USE_OUR_CONSTRAINTS,
 }
+# What clients send for a feature that they do not use.
+_OFF: tuple[Any, ...] = (None, False, -1, "", [])
 _TOKEN_LIMIT_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _BUDGET_NAMES = ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
 
@@ -92,26 +99,33 @@ class Plan:
 
 
 class GenerationRequest(SettingFields):
+    # The dialect's own fields that cannot be honoured, each with the reason.
+    unsupported: ClassVar[Mapping[str, str]] = {}
+
     stream: bool = False
+    # False erases the reply once it is delivered.
+    store: bool = True
     user: str | None = None
     n: Integer = Field(1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     post_sampling_probs: bool = False
     timings_per_token: bool = False
+    return_progress: bool = False
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
-        for name, reason in _UNSUPPORTED.items():
-            if fields.get(name) and name not in cls.model_fields:
+        for name, reason in {**_UNSUPPORTED, **cls.unsupported}.items():
+            if fields.get(name) not in _OFF and name not in cls.model_fields:
                 raise ValueError(f"{name}: {reason}")
         return fields
 
     @classmethod
     def parse(cls, fields: JsonObject) -> Self:
-        request = super().parse(fields)
-        return request.model_copy(
-            update={name: value for name, value in request.common_fields().items() if value is not None}
-        )
+        return super().parse(fields).with_common_fields()
+
+    def with_common_fields(self) -> Self:
+        given = {name: value for name, value in self.common_fields().items() if value is not None}
+        return self.model_copy(update=given)
 
     def common_fields(self) -> JsonObject:
         """Common fields that this dialect gives in a form of its own."""
@@ -141,6 +155,7 @@ class GenerationRequest(SettingFields):
             Generation(
                 prompt=tuple(prompt.tokens),
                 max_tokens=self._token_limit(len(prompt.tokens), model.route),
+                open_ended=self.max_tokens < 0,
                 sampling=sampling,
                 constraint=constraint,
                 reasoning=prompt.reasoning,

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
@@ -29,7 +30,8 @@ async def list_models(request: Request) -> Response:
     for name in service.config.presets:
         with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
             models[name] = await service.find_model(name)
-    return json_response({"object": "list", "data": [_describe(model) for model in models.values()]})
+    page = {"has_more": False, "first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
+    return json_response({"object": "list", "data": [_describe(model) for model in models.values()], **page})
 
 
 @router.get("/v1/models/{name:path}")
@@ -47,6 +49,14 @@ def _describe(model: ServedModel) -> JsonObject:
         "owned_by": "bonsaiq",
         "max_model_len": context_limit,
         "meta": {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size},
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        # Anthropic's names.
+        "type": "model",
+        "display_name": model.name,
+        "created_at": datetime.fromtimestamp(_STARTED, UTC),
+        "lifecycle": "active",
+        "max_input_tokens": context_limit,
+        "max_tokens": context_limit,
     }
 
 

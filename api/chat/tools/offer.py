@@ -1,7 +1,7 @@
 """The tools that a request offers, whatever its dialect."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -12,6 +12,8 @@ from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_TOOLS = 512
+
+Choice = Literal["auto", "none", "required"]
 
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
@@ -43,22 +45,32 @@ class Tool(Fields):
 @dataclass(frozen=True)
 class ToolOffer:
     tools: Sequence[Tool] = ()
-    choice: Literal["auto", "none", "required"] = "auto"
+    choice: Choice = "auto"
     # The one tool that must be called, once.
     named: str | None = None
     parallel: bool = True
+    # If only some may be called. The others stay in the prompt, so that its cache holds.
+    allowed: Collection[str] | None = None
 
-    def callable_tools(self) -> list[Tool]:
+    def check(self) -> None:
         names = [tool.name for tool in self.tools]
-        if len(names) > MAX_TOOLS:
-            raise InvalidRequest(f"tools: a request may offer {MAX_TOOLS} at most")
+        check_tool_count(len(names))
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise InvalidRequest(f"tools: two of them are called {repeated}")
-        tools = [tool for tool in self.tools if self.choice != "none" and self.named in (None, tool.name)]
+
+    def callable_tools(self) -> list[Tool]:
+        self.check()
+        tools = [tool for tool in self.tools if self.allowed is None or tool.name in self.allowed]
+        tools = [tool for tool in tools if self.choice != "none" and self.named in (None, tool.name)]
         if self.choice == "required" and not tools:
             missing = "a tool" if self.named is None else f"{self.named!r:.140}"
-            raise InvalidRequest(f"tool_choice: it asks for {missing}, which `tools` does not hold")
+            raise InvalidRequest(f"tool_choice: it asks for {missing}, which is not among the tools on offer")
         return tools
+
+
+def check_tool_count(count: int) -> None:
+    if count > MAX_TOOLS:
+        raise InvalidRequest(f"tools: a request may offer {MAX_TOOLS} at most")
 
 
 def read_arguments(arguments: Any) -> JsonObject:

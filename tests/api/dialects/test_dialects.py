@@ -27,7 +27,8 @@ def test_a_whole_chat(api):
         "prompt_tokens": 17,
         "completion_tokens": count,
         "total_tokens": 17 + count,
-        "prompt_tokens_details": {"cached_tokens": 0, "moved_tokens": 0},
+        "prompt_tokens_details": {"cached_tokens": 0, "moved_tokens": 0, "cache_write_tokens": 17},
+        "completion_tokens_details": {"reasoning_tokens": len(encode(f"{THOUGHT}\n</think>"))},
     }
     assert (reply["timings"]["prompt_per_second"], reply["timings"]["predicted_n"]) == (1700, count)
 

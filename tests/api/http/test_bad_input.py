@@ -202,7 +202,8 @@ VALUES = st.recursive(
 @given(data=st.data())
 def test_any_value_in_any_field_is_served_or_refused(dialect, data):
     name = data.draw(st.sampled_from(sorted(dialect.request_type.model_fields)))
-    body = json.dumps({"prompt": "Hi", "input": "Hi", "messages": user("Hi"), name: data.draw(VALUES)}).encode()
+    plain = {"input": "Hi"} if dialect is Responses else {"prompt": "Hi", "messages": user("Hi")}
+    body = json.dumps({**plain, name: data.draw(VALUES)}).encode()
     try:
         generations = dialect(dialect.request_type.parse(parse_json(body)), served()).generations
     except (InvalidRequest, ApiError) as error:
