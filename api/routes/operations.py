@@ -33,8 +33,8 @@ async def health(request: Request) -> Response:
 @router.get("/readyz")
 @router.head("/readyz", include_in_schema=False)
 async def readyz(request: Request) -> Response:
-    if not await service_of(request).queue.ping():
-        raise Unavailable("The queue's Redis server does not answer.")
+    if fault := await service_of(request).queue.fault():
+        raise Unavailable(fault.message)
     return json_response(_OK)
 
 

@@ -18,6 +18,7 @@ from bonsaiq.queue.connection import connect_async
 from bonsaiq.queue.contact import Contact
 from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound, OverLimit, Unavailable
 from bonsaiq.queue.events import PAGE_EVENTS, START, EventHub, read_log
+from bonsaiq.queue.health import Fault, Health
 from bonsaiq.queue.job import GenerationJob
 from bonsaiq.queue.keys import card_key
 from bonsaiq.queue.records import (
@@ -55,6 +56,7 @@ class QueueClient:
     def __init__(self, url: str) -> None:
         self._scripts = AsyncScripts(connect_async(url))
         self._hub = EventHub(self._scripts)
+        self._health = Health(self._scripts.connection)
         self._name = secrets.token_hex(8)
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -66,13 +68,9 @@ class QueueClient:
         await stop_tasks(self._tasks)
         await self._scripts.connection.aclose()
 
-    async def ping(self) -> bool:
-        try:
-            async with asyncio.timeout(1):
-                await self._scripts.command("PING", patience_s=0.05)
-        except (Unavailable, TimeoutError):
-            return False
-        return True
+    async def fault(self) -> Fault | None:
+        """Why Redis would refuse a job, if it would. Takes at most a second, and never raises."""
+        return await self._health.check()
 
     async def routes(self) -> dict[str, Route]:
         """Every model's name, in order, with the version that should get its next request. One round trip."""
@@ -197,6 +195,7 @@ class QueueClient:
             except Exception:
                 log.exception("The queue's upkeep failed")
             await asyncio.sleep(0.01 if swept["unfinished"] else _UPKEEP_S)
+            await self.fault()  # so that one is logged though nobody asks
 
 
 def _sha256(value: bytes) -> str:

@@ -11,6 +11,7 @@ import redis.asyncio
 from redis.connection import parse_url
 
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.queue.health import ACL_RULE, Fault, fault_of, missing_rights, try_a_write
 
 log = logging.getLogger(__name__)
 
@@ -19,23 +20,47 @@ _SENTINEL_PORT = 26379
 _OPTIONS: dict[str, Any] = {"protocol": 2, "socket_timeout": 5, "socket_connect_timeout": 2}
 
 
+class _Client(redis.Redis):
+    """After a failover without Sentinel the address leads to the new primary, but open connections to the old one."""
+
+    def parse_response(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return super().parse_response(*arguments, **options)  # type: ignore[no-untyped-call]
+        except redis.ResponseError as error:
+            if fault_of(error) is Fault.READ_ONLY:
+                self.connection_pool.update_active_connections_for_reconnect()
+                self.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+
+class _AsyncClient(redis.asyncio.Redis):
+    async def parse_response(self, *arguments: Any, **options: Any) -> Any:
+        try:
+            return await super().parse_response(*arguments, **options)
+        except redis.ResponseError as error:
+            if fault_of(error) is Fault.READ_ONLY:
+                await self.connection_pool.update_active_connections_for_reconnect()  # type: ignore[no-untyped-call]
+                await self.connection_pool.disconnect(inuse_connections=False)
+            raise
+
+
 def connect(url: str) -> redis.Redis:
     """Makes a client, without reaching the server yet."""
-    client: redis.Redis = _client(url, redis)
+    client: redis.Redis = _client(url, _Client, redis.Sentinel)
     return client
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
-    client: redis.asyncio.Redis = _client(url, redis.asyncio)
+    client: redis.asyncio.Redis = _client(url, _AsyncClient, redis.asyncio.Sentinel)
     return client
 
 
-def _client(url: str, library: Any) -> Any:
+def _client(url: str, client_class: Any, sentinel_class: Any) -> Any:
     try:
         if urlsplit(url).scheme.endswith("+sentinel"):
-            client = _sentinel_client(url, library)
+            client = _sentinel_client(url, client_class, sentinel_class)
         else:
-            client = library.Redis.from_url(url, **_OPTIONS)
+            client = client_class.from_url(url, **_OPTIONS)
         pool = client.connection_pool
         pool.connection_class(**pool.connection_kwargs)  # refuses an unknown option now, not at the first command
     except (ValueError, TypeError, redis.RedisError) as error:
@@ -43,7 +68,7 @@ def _client(url: str, library: Any) -> Any:
     return client
 
 
-def _sentinel_client(url: str, library: Any) -> Any:
+def _sentinel_client(url: str, client_class: Any, sentinel_class: Any) -> Any:
     """redis+sentinel://[[USER]:PASSWORD@]HOST[:PORT][,HOST[:PORT]...]/SERVICE[/DB][?sentinel_password=...]"""
     parts = urlsplit(url)
     credentials, _, hosts = parts.netloc.rpartition("@")
@@ -57,12 +82,12 @@ def _sentinel_client(url: str, library: Any) -> Any:
     sentinel_options |= {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
     if not options["ssl"]:
         del options["ssl"]
-    sentinel = library.Sentinel(
+    sentinel = sentinel_class(
         [(address.hostname, address.port or _SENTINEL_PORT) for address in addresses],
         sentinel_kwargs=sentinel_options,
         **options,
     )
-    return sentinel.master_for(unquote(service))
+    return sentinel.master_for(unquote(service), client_class)
 
 
 def redact(url: str) -> str:
@@ -71,23 +96,28 @@ def redact(url: str) -> str:
 
 
 def is_outage(error: BaseException) -> bool:
-    """Whether Redis is down, loading, full or failing over, so that the same call may work later."""
-    if isinstance(error, redis.ConnectionError | redis.TimeoutError | redis.ReadOnlyError | redis.OutOfMemoryError):
-        return True
-    marks = ("BUSY", "MISCONF", "MASTERDOWN", "NOREPLICAS", "READONLY", "OOM")
-    return isinstance(error, redis.ResponseError) and any(f"{mark} " in str(error) for mark in marks)
+    """Whether the same call may work later."""
+    return fault_of(error) is not None
 
 
 def probe_redis(url: str) -> redis.RedisError | None:
-    """The outage, if there is one. A wrong password or an unfit server is raised, since waiting cannot help."""
+    """The outage, if there is one. Waiting cannot cure a wrong password, missing rights or an unfit server."""
     with connect(url) as client:
         try:
-            _check_server(client.info(), url)
+            _check_server(info := client.info(), url)
+            if missing := missing_rights(client):
+                raise redis.exceptions.NoPermissionError(f"its user lacks {' '.join(missing)}")
+            try_a_write(client)
+            if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
+                log.warning("Redis may evict jobs when it is full. Set its maxmemory-policy to noeviction.")
         except redis.RedisError as error:
-            hopeless = isinstance(error, redis.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error)
-            if hopeless or not is_outage(error):
+            fault = fault_of(error)
+            if isinstance(error, redis.exceptions.NoPermissionError):
+                raise BonsaiqError(f"cannot use Redis at {redact(url)}: {error}; give it `{ACL_RULE}`") from None
+            if not fault or isinstance(error, redis.AuthenticationError) or "CERTIFICATE_VERIFY_FAILED" in str(error):
                 raise BonsaiqError(f"cannot use Redis at {redact(url)}: {error}") from None
-            return error
+            if fault is not Fault.OUT_OF_MEMORY:  # only workers can empty a Redis that is full of jobs
+                return error
     return None
 
 
@@ -108,5 +138,3 @@ def _check_server(info: dict[str, Any], url: str) -> None:
         raise BonsaiqError(
             f"Redis at {redact(url)} runs in {mode} mode; give a single server, or Sentinel as redis+sentinel://"
         )
-    if info.get("maxmemory") and info.get("maxmemory_policy") != "noeviction":
-        log.warning("Redis may evict jobs when it is full. Set its maxmemory-policy to noeviction.")

@@ -161,7 +161,7 @@ class EventHub:
 
     async def _send_changes(self, connection: AbstractConnection) -> None:
         self._changed = set(self._readers)
-        while connection.is_connected:
+        while connection.is_connected and not connection.should_reconnect():  # type: ignore[no-untyped-call]
             self._has_changes.clear()
             changed, self._changed = self._changed, set()
             wanted = {channel for channel in changed if channel in self._readers}

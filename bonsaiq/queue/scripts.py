@@ -12,8 +12,8 @@ import redis.asyncio
 from redis.exceptions import NoScriptError
 
 from bonsaiq.queue.bundle import bundle, module_source
-from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.errors import Unavailable
+from bonsaiq.queue.health import Fault, fault_of
 
 _RETRY_PAUSES_S = (0, 0.05, 0.2, 0.5, 1.0)
 _MAX_CONNECTIONS = 16
@@ -60,10 +60,18 @@ class Link:
 
     def receive(self) -> Any:
         try:
-            return _unpack(self._connection.read_response())
+            return self._read()
         except NoScriptError:
             self._connection.send_command("EVAL", self._source, 0, self._packed)
+            return self._read()
+
+    def _read(self) -> Any:
+        try:
             return _unpack(self._connection.read_response())
+        except redis.ResponseError as error:
+            if fault_of(error) is Fault.READ_ONLY:
+                self._connection.disconnect()  # the address may lead to a new primary
+            raise
 
 
 def run_script(connection: redis.Redis, name: str, /, **arguments: Any) -> Any:
@@ -100,12 +108,11 @@ class AsyncScripts:
                 async with self._turns:
                     return await self._execute(words)
             except redis.RedisError as error:
-                if not is_outage(error):
+                if not (fault := fault_of(error)):
                     raise
                 pause_s = next(pauses, None)
                 if pause_s is None or clock() + pause_s > give_up_at:
-                    cause = "is full" if isinstance(error, redis.OutOfMemoryError) else "is not available"
-                    raise Unavailable(f"The queue's Redis server {cause}. Try again shortly.") from error
+                    raise Unavailable(f"{fault.message} Try again shortly.") from error
             await asyncio.sleep(pause_s)
 
     async def _execute(self, words: Sequence[str | bytes | int]) -> Any:

@@ -143,6 +143,6 @@ async def test_jobs_attached_to_a_dead_api_are_cancelled(server, queue, submit, 
 async def test_an_unknown_model_and_a_dead_redis_are_unavailable(server, queue, submit):
     with pytest.raises(Unavailable, match="No worker has published"):
         await submit("ann", generation(1))
-    assert await queue.ping()
+    assert await queue.fault() is None
     server.stop()
-    assert not await queue.ping()
+    assert await queue.fault() == "unreachable"

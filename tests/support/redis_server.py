@@ -46,12 +46,12 @@ def server_binary(kind):
 
 
 class RedisServer:
-    """A server on a Unix socket of its own. `options` are further words of its command line."""
+    """A server on a Unix socket of its own. `options` end its command line, and `wrapper` begins it."""
 
-    def __init__(self, kind="valkey", options=(), durable=False):
+    def __init__(self, kind="valkey", options=(), durable=False, wrapper=()):
         self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-test-"))
         self.url = embedded.socket_url(self.folder)
-        self._command = [server_binary(kind), *embedded.server_command(self.folder)[1:], *map(str, options)]
+        self._command = [*wrapper, server_binary(kind), *embedded.server_command(self.folder)[1:], *map(str, options)]
         if durable:
             self._command += ["--appendonly", "yes", "--appendfsync", "always"]
         self.client = connect(self.url)
