@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,25 +11,28 @@ from bonsaiq.models.files import changed, read_text, reading
 from bonsaiq.models.gguf.model import load_gguf
 from bonsaiq.models.gguf.mtp import with_side_head
 from bonsaiq.models.gguf.parts import whole_name
+from bonsaiq.models.hub.names import HubName
 from bonsaiq.models.safetensors.folder import load_folder
 from bonsaiq.protocol.errors import ModelError
 
+_HUB_FORM = "owner/repo[@REVISION][:QUANT]"
+
 
 def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = None, *, update: bool = False) -> Model:
-    """`spec` is a .gguf file, a Hugging Face folder, owner/repo or owner/repo:QUANT. Only headers are read.
+    """`spec` is a .gguf file, a Hugging Face folder, or a model on the Hub. Only headers are read.
 
     `mtp` names a GGUF file with an MTP head in the same way. A cached model is used without the network, unless
     `update`. Raises ModelError.
     """
     if not spec.strip():
-        raise ModelError("no model is named; give a .gguf file, a folder, owner/repo or owner/repo:QUANT")
+        raise ModelError(f"no model is named; give a .gguf file, a folder, or {_HUB_FORM}")
     template = _read_template(chat_template) if chat_template else None
-    with reading(spec):
-        path, name = _locate(spec, update, mtp=False)
-        model = _read_model(path, name)
-    if mtp:
-        with reading(mtp):
-            model = with_side_head(model, _locate(mtp, update, mtp=True)[0])
+    with ExitStack() as downloads:
+        with reading(spec):
+            model = _read_model(*_locate(spec, update, downloads, mtp=False))
+        if mtp:
+            with reading(mtp):
+                model = with_side_head(model, _locate(mtp, update, downloads, mtp=True)[0])
     return replace(model, card=model.card.model_copy(update={"chat_template": template})) if template else model
 
 
@@ -51,14 +55,15 @@ def _read_template(path: Path) -> str:
     return template
 
 
-def _locate(spec: str, update: bool, *, mtp: bool) -> tuple[Path, str]:
-    """Where it lies, and what clients will call it."""
+def _locate(spec: str, update: bool, downloads: ExitStack, *, mtp: bool) -> tuple[Path, str]:
+    """Where it lies, and what clients will call it. A download takes effect when `downloads` ends without an error."""
     path = Path(os.path.abspath(os.path.expanduser(spec)))  # noqa: PTH100, PTH111
     if path.exists():
         return path, path.name if path.is_dir() else Path(whole_name(path.name)).stem
 
-    from bonsaiq.models import hub  # Slow to import, and a local model does not need it.
+    if (name := HubName.parse(spec, mtp=mtp)) is None:
+        raise ModelError(f"no such file or folder; a model on Hugging Face is named {_HUB_FORM}")
 
-    if (name := hub.HubName.parse(spec, mtp=mtp)) is None:
-        raise ModelError("no such file or folder; a model on Hugging Face is named owner/repo or owner/repo:QUANT")
-    return hub.locate(name, update), spec
+    from bonsaiq.models.hub.download import located  # Slow to import, and a local model does not need it.
+
+    return downloads.enter_context(located(name, update)), name.for_clients

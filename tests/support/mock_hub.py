@@ -12,12 +12,29 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        # Repository: file name: content.
+        # "owner/repo", or "owner/repo@REVISION" for a branch, a tag or a given commit: file name: content.
         self.repos = {}
         # Repository: the token that opens its files.
         self.gated = {}
+        # File name: what to do in place of sending the second half of it.
+        self.interruptions = {}
+        # Files that are listed, but refused.
+        self.withheld = set()
+        self._commits = {}
         self.requests = 0
         self.downloads = []
+
+    def resolve(self, repo, revision):
+        """The commit and its files, or None. A commit that has been named once stays."""
+        if files := self.repos.get(repo if revision == "main" else f"{repo}@{revision}"):
+            commit = (
+                revision
+                if len(revision) == 40
+                else hashlib.sha1(repr(sorted(files)).encode() + b"".join(files.values())).hexdigest()
+            )
+            self._commits[repo, commit] = commit, dict(files)
+            return commit, files
+        return self._commits.get((repo, revision))
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -32,32 +49,40 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
-        match = re.fullmatch(r"/api/models/([^/]+/[^/]+)", path) or re.fullmatch(r"/(.+?)/resolve/\w+/(.+)", path)
-        if not match or match[1] not in hub.repos:
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?", path)
+        match = listing or re.fullmatch(r"/(.+?)/resolve/(\w+)/(.+)", path)
+        if not match or match[1] not in {name.split("@")[0] for name in hub.repos}:
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
-        repo, files = match[1], hub.repos[match[1]]
-        commit = hashlib.sha1(b"".join(files.values())).hexdigest()
-        if match.lastindex == 1:
-            listing = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-            return self._reply(200, {}, json.dumps(listing).encode())
+        repo = match[1]
+        if not (found := hub.resolve(repo, match[2] or "main")):
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = found
+        if listing:
+            info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+            return self._reply(200, {}, json.dumps(info).encode())
         if repo in hub.gated and self.headers["Authorization"] != f"Bearer {hub.gated[repo]}":
             return self._reply(403, {"X-Error-Code": "GatedRepo"})
-        if match[2] not in files:
+        if match[3] in hub.withheld:
+            return self._reply(403, {})
+        if match[3] not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if self.command == "GET":
-            hub.downloads.append(match[2])
-        content = files[match[2]]
-        return self._reply(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}, content)
+            hub.downloads.append(match[3])
+        content = files[match[3]]
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
+        return self._reply(200, headers, content, hub.interruptions.get(match[3]))
 
     do_HEAD = do_GET
 
-    def _reply(self, status, headers, body=b""):
+    def _reply(self, status, headers, body=b"", interruption=None):
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[: len(body) // 2] if interruption else body)
+            if interruption:
+                interruption()
 
     def log_message(self, *_):
         pass

@@ -12,7 +12,9 @@ app = typer.Typer(add_completion=False)
 
 @app.command()
 def pull(
-    model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help="owner/repo or owner/repo:QUANT.")],
+    model: Annotated[
+        str, typer.Argument(envvar="BONSAIQ_MODEL", help="owner/repo, to which @REVISION and :QUANT may be added.")
+    ],
     mtp: Annotated[str | None, typer.Option(envvar="BONSAIQ_MTP", help="An MTP head to fetch with it.")] = None,
 ) -> None:
     """Download a model into the Hugging Face cache, or update it there. Check it, and print where its weights lie."""

@@ -12,11 +12,6 @@ from bonsaiq.models.tensors import select_tensors
 from bonsaiq.protocol.errors import ModelError
 
 
-def has_head(path: Path) -> bool:
-    family, keys = read_family(read_parts(path).metadata)
-    return bool(family.mtp_layers(keys))
-
-
 def with_side_head(model: Model, path: Path) -> Model:
     """The head at `path` replaces any that the model has. The file may be a whole model, whose trunk is ignored."""
     if path.is_dir():

@@ -2,69 +2,20 @@ import json
 import os
 import pty
 import subprocess
-import sys
 import termios
 from contextlib import suppress
 from pathlib import Path
 
+import huggingface_hub
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 
+from bonsaiq.models.hub.names import HubName
 from bonsaiq.models.load import load_model
+from tests.models.hub.conftest import GGUF, PULL, paths
 from tests.support import random_models
 from tests.support.gguf_writer import write_split_gguf
-from tests.support.mock_hub import MockHub
 from tests.support.paths import SAPLING
-
-GGUF = SAPLING.read_bytes()
-BONSAI_FILES = [
-    "README.md",
-    "B-F16.gguf",
-    "B-BF16.gguf",
-    "B-PQ2_0.gguf",
-    "B-PTQ1_0.gguf",
-    "B-PTQ1_0-MTP.gguf",
-    "dev/B-Q2_0_g64.gguf",
-    "B-Q4_K_M.gguf",
-    "B-Q3_K_M.gguf",
-    "B-mmproj-Q8_0.gguf",
-    "mtp-B-Q8_0.gguf",
-    "B-F32-00001-of-00002.gguf",
-]
-
-
-def paths(spec, **options):
-    return [file.path for file in load_model(spec, **options).files]
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """This process and its children see only the mock, and an empty cache."""
-    with MockHub() as hub:
-        hub.repos["prism/bonsai"] = dict.fromkeys(BONSAI_FILES, GGUF)
-        monkeypatch.delenv("HF_TOKEN", raising=False)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
-        for name in ("HF_HOME", "HF_HUB_CACHE", "HF_TOKEN_PATH"):
-            monkeypatch.setenv(name, str(tmp_path / name))
-            monkeypatch.setattr(constants, name, str(tmp_path / name))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(hf_api.api, "endpoint", hub.url)
-        yield hub
-
-
-@pytest.fixture
-def llama(hub, tmp_path):
-    folder = random_models.write_random_folder(tmp_path / "source", random_models.llama(1), shards=2)
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    spare = ["README.md", "pytorch_model.bin", "onnx/config.json", "consolidated.safetensors", "llama-Q8_0.gguf"]
-    hub.repos["acme/llama"] = files | dict.fromkeys(spare, b"spare")
-    return sorted(files)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +45,9 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
         ("prism/bonsai:Q3_K_M", "the type Q3_K_M is not supported"),
         ("prism/bonsai:F32", "lacks the part 'B-F32-00002-of-00002.gguf'"),
         ("prism/bonsai:B", "several files match B"),
+        ("prism/bonsai@v9", "no such commit, branch or tag"),
+        ("prism/bonsai@../../x", "is named owner/repo[@REVISION][:QUANT]"),
+        ("prism/bonsai:F16@main", "is named owner/repo[@REVISION][:QUANT]"),
         ("prism/absent", "no such file, folder or repository"),
         ("prism/bad..name", "prism/bad..name"),
     ],
@@ -110,6 +64,55 @@ def test_every_part_of_a_split_model_is_fetched(hub, tmp_path):
     assert hub.downloads == list(hub.repos["acme/split"])
     files[1].unlink()
     assert paths("acme/split:Q8_0") == files
+
+
+@pytest.mark.parametrize("split_folder", ["", "Q8_0/"])
+@pytest.mark.parametrize("cached_by", [None, "us", "another program"])
+@pytest.mark.parametrize("suffix", ["", ":Q8_0"])
+def test_a_whole_file_comes_before_a_split_one_whatever_is_cached(hub, tmp_path, split_folder, cached_by, suffix):
+    parts = write_split_gguf(tmp_path / "m-Q8_0.gguf", *random_models.gguf_parts(random_models.llama(1), "Q8_0"), 2)
+    split = {split_folder + part.name: part.read_bytes() for part in parts}
+    hub.repos["acme/both"] = split | {"m-Q8_0.gguf": GGUF}
+    for part in split:
+        if cached_by == "us":
+            assert len(paths(f"acme/both:{part}")) == 2
+        elif cached_by:
+            huggingface_hub.hf_hub_download("acme/both", part)
+    assert [path.name for path in paths("acme/both" + suffix)] == ["m-Q8_0.gguf"]
+
+
+def test_of_several_splits_the_complete_one_with_the_fewest_parts():
+    forms = {count: [f"m-Q8_0-{part + 1:05}-of-{count:05}.gguf" for part in range(count)] for count in (2, 3, 4)}
+    files = [*forms[4], *forms[3], forms[2][0]]
+    assert list(HubName.parse("acme/m:q8_0", mtp=False).needs(files, Path())) == forms[3]
+
+
+def test_files_of_one_name_in_two_folders_are_not_guessed_between(hub, refusal):
+    hub.repos["acme/two"] = dict.fromkeys(["base/m-Q8_0.gguf", "chat/m-Q8_0.gguf"], GGUF)
+    assert paths("acme/two:chat/m-Q8_0.gguf")[0].parent.name == "chat"
+    assert "several files match Q8_0" in refusal("acme/two:Q8_0")
+
+
+def test_a_cached_type_does_not_stand_in_for_the_preferred_one(hub, refusal, monkeypatch):
+    load_model("prism/bonsai:F16")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "HF_HUB_OFFLINE" in refusal("prism/bonsai")
+    assert paths("prism/bonsai")[0].name == "B-PQ2_0.gguf"
+
+
+def test_a_cache_that_another_program_filled(hub, llama, monkeypatch):
+    for file in llama:
+        huggingface_hub.hf_hub_download("acme/llama", file)
+    gguf = Path(huggingface_hub.hf_hub_download("prism/bonsai", "B-F16.gguf"))
+    hub.requests = 0
+    load_model("acme/llama")
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert paths("prism/bonsai:F16") == [gguf]
+    assert hub.requests == 0
+    assert paths("prism/bonsai:F16") == paths("prism/bonsai:F16") == [gguf]
+    assert hub.requests == 1
 
 
 def test_an_mtp_head_is_a_side_file_or_else_a_whole_model(hub):
@@ -179,9 +182,6 @@ def test_a_hub_that_is_down(hub, refusal, caplog):
     assert "the download failed" in refusal("prism/bonsai:F16")
     assert paths("prism/bonsai:PQ2_0", update=True) == files
     assert "keeping the cached copy" in caplog.text
-
-
-PULL = [sys.executable, "-m", "bonsaiq.cli", "pull"]
 
 
 def test_pull_draws_a_progress_bar_and_prints_the_file(hub):
