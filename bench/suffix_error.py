@@ -21,12 +21,12 @@ import numpy as np
 
 from bench.model_files import smollm
 from bonsaiq.models.load import load_model
-from bonsaiq.native.engine import PAGE_TOKENS, Cells, Engine
+from bonsaiq.native.engine import PAGE_TOKENS, Cells, Engine, Span
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache import suffix
-from bonsaiq.worker.cache.stops import message_boundaries
-from bonsaiq.worker.cache.store import CacheStore
-from bonsaiq.worker.generate.sequence import TokenSequence
+from bonsaiq.worker.cache.checkpoints import message_boundaries
+from bonsaiq.worker.cache.memory_tier import MemoryTier
+from bonsaiq.worker.cache.prefix_cache import PrefixCache
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.paths import DATA, SAPLING
@@ -86,7 +86,7 @@ class Lab:
 
     def empty_cache(self) -> None:
         sizes = {"pages": self.plan.pages, "job_states": self.plan.states, "extra_states": self.plan.checkpoints}
-        self.store = CacheStore(self.engine, recurrent=self.plan.recurrent, **sizes)
+        self.cache = PrefixCache(MemoryTier(self.engine, recurrent=self.plan.recurrent, **sizes))
 
     def encode(self, text: str) -> Tokens:
         return self.model.tokenizer.encode(text, parse_special=True)
@@ -105,27 +105,27 @@ class Lab:
         """Greedy, unless tokens are forced. Without `suffix_reuse`, a hit is a cold run bit for bit."""
         ends, control = set(self.model.card.end_tokens), self.model.tokenizer.control_tokens
         generation = Generation(prompt=tuple(prompt), max_tokens=FORCED_TOKENS, **fields)
-        sequence = TokenSequence(self.store, "lab", generation, prompt, message_boundaries(prompt, ends, control))
-        rows, drafts_right = [], []
+        handle = self.cache.open("lab", generation, prompt, message_boundaries(prompt, ends, control))
+        tokens, rows, drafts_right = list(prompt), [], []
         while True:
-            (readable,) = TokenSequence.readable_tokens([sequence])
+            self.cache.prepare([handle])
+            window = handle.window(len(tokens))[:252]
+            logit_rows = len(window) if rows else int(window.stop == len(tokens))
+            pages = handle.pages(window.stop)
+            span = Span(tokens[window.start : window.stop], window.start, pages, handle.state, logit_rows)
             drafting = self.plan.draft_head and rows
-            guess = self.engine.draft([sequence.head_span([])], chained=False).argmax() if drafting else None
-            span = sequence.next_span(min(readable, 252), wants_logits=True)
-            if rows:
-                span = span._replace(logit_rows=len(span.tokens))
+            guess = self.engine.draft([span], chained=False).argmax() if drafting else None
             rows += list(log_softmax(self.engine.step([span]).astype(np.float64)))
-            sequence.computed += len(span.tokens)
+            handle.commit(tokens, window.stop)
             drafts_right += [guess == rows[-1].argmax()] if drafting else []
-            done = len(sequence.tokens) - len(prompt)
-            if not sequence.pending:
+            done = len(tokens) - len(prompt)
+            if window.stop == len(tokens):
                 if done >= (FORCED_TOKENS - 1 if forced is None else len(forced)):
                     break
                 ahead = 1 if self.plan.draft_head else FORCED_TOKENS
-                sequence.tokens += [int(rows[-1].argmax())] if forced is None else forced[done : done + ahead]
-        reply = sequence.tokens[len(prompt) :]
-        sequence.close()
-        return Run(reply, np.array(rows), sequence.moved, drafts_right)
+                tokens += [int(rows[-1].argmax())] if forced is None else forced[done : done + ahead]
+        handle.close()
+        return Run(tokens[len(prompt) :], np.array(rows), handle.moved, drafts_right)
 
     def run_exactly(self, prompt: Tokens) -> Run:
         """A cold run's bits, but quicker by the cached system message."""
@@ -135,7 +135,7 @@ class Lab:
 
     def forget_last_run(self) -> None:
         """Or the next run would take its cells from this one."""
-        entry = next(reversed(self.store.cached))
+        entry = next(reversed(self.cache.tier.cached))
         entry.tokens = np.full(entry.computed, -1, np.int32)
 
 
@@ -178,7 +178,7 @@ def compare(lab: Lab, system: Tokens, samples: int) -> dict[str, list[tuple[Run,
             variants = {
                 kind: nullcontext(),
                 "control: heads moved too": patch.object(suffix, "LONGEST_HEAD", 0),
-                "control: keys not turned": patch.object(lab.store, "memory", Unturned(lab.engine)),
+                "control: keys not turned": patch.object(lab.cache.tier, "memory", Unturned(lab.engine)),
             }
             for label, variant in list(variants.items())[: None if sample < CONTROLLED_SAMPLES else 2]:
                 with variant:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from bonsaiq.worker.cache.entry import Checkpoint, Entry, Memory
-from bonsaiq.worker.cache.pool import PoolExhausted
+from bonsaiq.worker.cache.pages import PoolExhausted
 
 # Most requests go on from a prompt's last checkpoint or from the reply's. Earlier ones serve edits, which are rarer.
 CHANCE_OF_AN_EDIT = 1 / 8
@@ -86,11 +86,11 @@ class StatePool:
         if not self._free:
             self._evict()
         if (spare := min(self._free)) >= self._job_states:
-            lodger = self.checkpoints.pop(min(self.checkpoints))
-            self._memory.copy_state(spare, lodger.state, lodger.position)
-            self._free ^= {spare, lodger.state}
-            lodger.state = spare
-            self.checkpoints[spare] = lodger
+            checkpoint = self.checkpoints.pop(min(self.checkpoints))
+            self._memory.copy_state(spare, checkpoint.state, checkpoint.position)
+            self._free ^= {spare, checkpoint.state}
+            checkpoint.state = spare
+            self.checkpoints[spare] = checkpoint
 
     def _evict(self) -> bool:
         if not self.checkpoints:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsaiq.worker.cache.entry import Entry, TokenArray, common_prefix
-from bonsaiq.worker.cache.store import Match
+from bonsaiq.worker.cache.memory_tier import Match
 
 # A donor must look like the same conversation: the same start, and mostly the same tokens.
 MIN_COMMON_START = 64

@@ -24,9 +24,11 @@ class Guess(NamedTuple):
 
 
 class Drafter:
-    """A round is `begin`, any `add_` calls, `end`, and after the step `learn`."""
+    """A round is `begin`, any calls of `add_head_guess`, and `finish`."""
 
     def __init__(self, reply: Reply, tokens: Sequence[int], tools: ReplyTools) -> None:
+        """`tokens` are the job's own, which go on growing."""
+        self._tokens = tokens
         self._reply = reply
         self._tools = tools
         self._odds = odds.Odds()
@@ -55,6 +57,7 @@ class Drafter:
         return self.guesses[-1].chance if self.guesses else 1
 
     def begin(self, depth: int) -> None:
+        self._learn(self._tokens[len(self._lookup.text) :])
         self.guesses = []
         # The step gives one token beyond its drafts.
         self._room = min(depth, self._reply.room - 1)
@@ -73,10 +76,6 @@ class Drafter:
             found.append(self._guess(forced[0], odds.FORCED_TEXT if forced[1] else odds.FEW_CHOICES))
         return max(found, key=lambda guess: guess.chance, default=None)
 
-    def add_free_guesses(self, least_chance: float) -> None:
-        while self.has_room and (guess := self.free_guess()) and guess.chance >= least_chance:
-            self._add(guess)
-
     def add_head_guess(self, logits: Logits) -> None:
         """The real sampler draws it, so head and model agree as often as their logits allow."""
         try:
@@ -89,12 +88,15 @@ class Drafter:
         logprob, _ = candidates.logprobs(token, 0)
         self._add(self._guess(token, odds.head_kind(math.exp(logprob))))
 
-    def end(self) -> None:
+    def finish(self, least_chance: float) -> None:
+        """Adds the guesses that need no model, and puts sampler and constraint back."""
+        while self.has_room and (guess := self.free_guess()) and guess.chance >= least_chance:
+            self._add(guess)
         self._reply.sampler.rewind()
         self._use_gate(AnswerGate.rewind)
 
-    def learn(self, drawn: Sequence[int]) -> None:
-        """The tokens of the last step. They also judge a first guess that did not seem worth verifying."""
+    def _learn(self, drawn: Sequence[int]) -> None:
+        """The tokens since the last round. They also judge a first guess that did not seem worth verifying."""
         for guess, token in zip(self.guesses, drawn, strict=False):
             self._odds.observe(guess.kind, guess.token == token)
             if guess.kind.source == "mtp":

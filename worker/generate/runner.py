@@ -1,33 +1,37 @@
 """The half of a worker that runs the model. Each step chooses a batch, runs it and records it."""
 
-import logging
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
 
 from bonsaiq.native.engine import Span
-from bonsaiq.native.handle import NativeError
-from bonsaiq.native.sampler import Logits, NoTokenAllowed
-from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
-from bonsaiq.protocol.events import Done, Event, Failed, Tokens
+from bonsaiq.native.sampler import Logits
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.events import Done, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
-from bonsaiq.worker.cache.pool import PoolExhausted
-from bonsaiq.worker.cache.stops import message_boundaries
-from bonsaiq.worker.cache.store import CacheStore
-from bonsaiq.worker.drafts.speculator import Speculator
-from bonsaiq.worker.generate.running_job import RunningJob
+from bonsaiq.worker.cache.checkpoints import message_boundaries
+from bonsaiq.worker.cache.memory_tier import MemoryTier
+from bonsaiq.worker.cache.pages import PoolExhausted
+from bonsaiq.worker.cache.prefix_cache import PrefixCache
+from bonsaiq.worker.drafts.drafter import Drafter
+from bonsaiq.worker.drafts.speculator import DraftCounts, Proposal, Speculator
+from bonsaiq.worker.generate.job import RunningJob, failure
 from bonsaiq.worker.generate.scheduler import Scheduler
-from bonsaiq.worker.generate.sequence import TokenSequence
+from bonsaiq.worker.generate.sequence import Phase, TokenSequence
 from bonsaiq.worker.model.loading import LoadedModel
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
 from bonsaiq.worker.stepper import Update
 
-log = logging.getLogger(__name__)
-
 # How long a step waits for its newcomers. That is enough for all but those with a new grammar or new breakers.
 PREPARE_WAIT_S = 0.005
 
-Batch = list[tuple[RunningJob, Span]]
+
+class Batch(NamedTuple):
+    """All that one step computes. The spans' rows of logits come back in this order."""
+
+    spans: dict[RunningJob, Span]
+    proposal: Proposal
 
 
 class Runner:
@@ -45,21 +49,13 @@ class Runner:
         self._jobs: dict[str, RunningJob] = {}
         # Last events of jobs that ended before they reached the engine.
         self._ended_early: dict[str, Update] = {}
-        self._end_tokens = frozenset(loaded.card.end_tokens)
         self._control_tokens = loaded.tokenizer.control_tokens
         plan = loaded.plan
-        self.cache = CacheStore(
-            loaded.engine,
-            pages=plan.pages,
-            job_states=plan.states,
-            extra_states=plan.checkpoints,
-            recurrent=plan.recurrent,
-        )
+        sizes = {"pages": plan.pages, "job_states": plan.states, "extra_states": plan.checkpoints}
+        self.cache = PrefixCache(MemoryTier(loaded.engine, recurrent=plan.recurrent, **sizes))
         self._max_logit_rows = plan.max_logit_rows
-        self._speculator = Speculator(
-            loaded.engine, self._tools, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts
-        )
-        self.draft_counts = self._speculator.counts
+        self._speculator = Speculator(loaded.engine, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts)
+        self.draft_counts = DraftCounts()
         self.times = self._tools.times
 
     def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
@@ -67,17 +63,17 @@ class Runner:
         tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
         try:
             self._check(generation, tokens)
-            boundaries = message_boundaries(generation.prompt, self._end_tokens, self._control_tokens)
-            sequence = TokenSequence(self.cache, tenant, generation, tokens, boundaries)
+            boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
+            cache = self.cache.open(tenant, generation, tokens, boundaries)
         except (InvalidRequest, PoolExhausted) as error:
-            self._end_early(job_id, _failure(job_id, error))
+            self._end_early(job_id, failure(job_id, error))
             return
         prepared = self._preparers.submit(Reply, generation, tenant, self._tools)
-        self._jobs[job_id] = RunningJob(job_id, generation, history, sequence, prepared)
+        self._jobs[job_id] = RunningJob(job_id, generation, history, TokenSequence(tokens), cache, prepared)
 
     def park(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
-            job.park()
+            job.parked = True
 
     def unpark(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
@@ -91,7 +87,7 @@ class Runner:
     def step(self) -> list[Update]:
         began = time.perf_counter()
         batch = self._choose()
-        updates = self._record(batch, *self._run(batch)) if batch else []
+        updates = self._record(batch, *self._run(batch)) if batch.spans else []
         updates += self._ended_early.values()
         self._ended_early.clear()
         self.times.steps += 1
@@ -110,43 +106,50 @@ class Runner:
 
     def _choose(self) -> Batch:
         self._begin_newcomers()
-        jobs = [job for job in self._jobs.values() if job.begun and not job.parked]
-        readable = TokenSequence.readable_tokens([job.sequence for job in jobs])
-        draft_rows = self._speculator.propose(jobs, self._max_logit_rows - len(jobs))
-        if scorers := [index for index, job in enumerate(jobs) if job.scores_prompt]:
-            # Every job has one row of logits, and these share what the drafts leave.
-            share = 1 + (self._max_logit_rows - len(jobs) - draft_rows) // len(scorers)
-            for index in scorers:
-                readable[index] = min(readable[index], share)
-        rows = self._scheduler.plan(readable, draft_rows)
-        return [(job, job.next_span(count)) for job, count in zip(jobs, rows, strict=True) if count]
+        jobs = [job for job in self._jobs.values() if job.sequence.phase is not Phase.PREPARING and not job.parked]
+        self.cache.prepare([job.cache for job in jobs])
+        windows = {job: job.cache.window(len(job.sequence.tokens)) for job in jobs}
+        # Every job has one row of logits. Drafts get the spare ones, and jobs that score their prompt what is left.
+        spare_rows = self._max_logit_rows - len(jobs)
+        began = time.perf_counter()
+        decoding = [job for job in jobs if job.sequence.phase is Phase.DECODE]
+        proposal = self._speculator.propose(decoding, spare_rows, beside_prompts=len(decoding) < len(jobs))
+        self.times.draft_s += time.perf_counter() - began
+        scorers = [job for job in jobs if job.scores_prompt]
+        for job in scorers:
+            windows[job] = windows[job][: 1 + (spare_rows - proposal.rows) // len(scorers)]
+        counts = self._scheduler.plan([len(window) for window in windows.values()], proposal.rows)
+        spans = {
+            job: job.span(window[:count], [guess.token for guess in proposal.drafts.get(job, ())])
+            for (job, window), count in zip(windows.items(), counts, strict=True)
+            if count
+        }
+        return Batch(spans, proposal)
 
     def _run(self, batch: Batch) -> tuple[Logits, float]:
         began = time.perf_counter()
-        logits = self._engine.step([span for _, span in batch])
+        logits = self._engine.step(list(batch.spans.values()))
         return logits, time.perf_counter() - began
 
     def _record(self, batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
-        updates, row = [], 0
-        for job, span in batch:
-            prefilled = 0 if job.decoding else len(span.tokens)
-            events: list[Event] = []
-            try:
-                events.extend(job.record(span, logits[row : row + span.logit_rows]))
-            except Exception as error:
-                events.append(_failure(job.id, error))
+        updates, row, tokens = [], 0, 0
+        for job, span in batch.spans.items():
+            prefilled = len(span.tokens) if job.sequence.phase is Phase.PREFILL else 0
+            length = len(job.sequence.tokens)
+            events = job.record(span, logits[row : row + span.logit_rows])
             row += span.logit_rows
+            tokens += len(job.sequence.tokens) - length
+            self.draft_counts.add(batch.proposal.drafts.get(job, ()), job.sequence.tokens[length:])
             updates.append(Update(job.id, events, prefilled))
+            if events and isinstance(events[-1], Done | Failed):
+                self.release(job.id)
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
-        self._speculator.record(engine_s)
-        for update in updates:
-            if update.events and update.events[-1].kind in ("done", "failed"):
-                self.release(update.job_id)
+        batch.proposal.record(tokens, engine_s)
         return updates
 
     def _begin_newcomers(self) -> None:
-        newcomers = [job for job in self._jobs.values() if not job.begun and not job.parked]
+        newcomers = [job for job in self._jobs.values() if job.sequence.phase is Phase.PREPARING and not job.parked]
         if newcomers:
             wait([job.prepared for job in newcomers], PREPARE_WAIT_S)
         for job in newcomers:
@@ -154,8 +157,10 @@ class Runner:
                 try:
                     if (done := job.begin()) is not None:
                         self._end_early(job.id, done)
+                    else:
+                        job.drafter = Drafter(job.reply, job.sequence.tokens, self._tools)
                 except Exception as error:
-                    self._end_early(job.id, _failure(job.id, error))
+                    self._end_early(job.id, failure(job.id, error))
 
     def _end_early(self, job_id: str, event: Done | Failed) -> None:
         self.release(job_id)
@@ -176,11 +181,3 @@ class Runner:
         for token in (min(named), max(named)):
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(f"token {token} is not among the model's {self._vocab_size} tokens")
-
-
-def _failure(job_id: str, error: Exception) -> Failed:
-    if isinstance(error, BonsaiqError | NoTokenAllowed):
-        return Failed(code="invalid", message=str(error))
-    log.error("job %s failed", job_id, exc_info=error)
-    explained = isinstance(error, NativeError | PoolExhausted)
-    return Failed(code="internal", message=str(error) if explained else "the worker failed; its log has the cause")

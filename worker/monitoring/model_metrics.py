@@ -19,7 +19,7 @@ class ModelMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield InfoMetricFamily(f"{PREFIX}build", "The release, and the kernels that it chose.", self._build)
-        times, cache, drafts = self._runner.times, self._runner.cache, self._runner.draft_counts
+        times, cache, drafts = self._runner.times, self._runner.cache.tier, self._runner.draft_counts
         stages = CounterMetricFamily(f"{PREFIX}stage_seconds", "Time in each stage of a step.", labels=["stage"])
         for stage, seconds in {
             **self._engine.stage_seconds(),

@@ -1,11 +1,13 @@
 """The cache over a stand-in for the engine, whose cells and states record which tokens made them."""
 
 from collections import Counter
+from dataclasses import dataclass
 
-from bonsaiq.native.engine import PAGE_TOKENS
+from bonsaiq.native.engine import PAGE_TOKENS, Span
 from bonsaiq.worker.cache.entry import pages_for
-from bonsaiq.worker.cache.store import CacheStore
-from bonsaiq.worker.generate.sequence import TokenSequence
+from bonsaiq.worker.cache.handle import CacheHandle
+from bonsaiq.worker.cache.memory_tier import MemoryTier
+from bonsaiq.worker.cache.prefix_cache import PrefixCache
 from tests.support.runner import generation
 
 
@@ -33,19 +35,19 @@ class TracingMemory:
     def move_state(self, state, position):
         self.states[state] = position, 0, self.recurrent and self.states[state][2]
 
-    def step(self, span, sequence):
+    def step(self, span, tokens, entry):
         """Checks that everything which the span reads is what a cold run would have left, up to any move."""
-        digest = hash(sequence.tenant)
-        for position, token in enumerate(sequence.tokens[: span.position]):
+        digest = hash(entry.tenant)
+        for position, token in enumerate(tokens[: span.position]):
             digest = hash((digest, token))
             stored_token, stored_digest = self.cells[_cell(span.pages, position)]
             assert stored_token == token
-            assert (stored_digest == digest) == (position < sequence.exact)
-        if sequence.first_moved is not None:
+            assert (stored_digest == digest) == (position < entry.exact)
+        if entry.first_moved is not None:
             digest = 0
         if self.recurrent and span.position:
-            assert self.states[span.state][::2] == (span.position, sequence.tokens[span.position - 1])
-            assert sequence.first_moved is not None or self.states[span.state][1] == digest
+            assert self.states[span.state][::2] == (span.position, tokens[span.position - 1])
+            assert entry.first_moved is not None or self.states[span.state][1] == digest
         for position, token in enumerate(span.tokens, span.position):
             digest = hash((digest, token))
             self.cells[_cell(span.pages, position)] = token, digest
@@ -57,49 +59,66 @@ def _cell(pages, position):
     return pages[position // PAGE_TOKENS], position % PAGE_TOKENS
 
 
+@dataclass(eq=False)
+class Job:
+    tokens: list[int]
+    handle: CacheHandle
+
+    @property
+    def computed(self):
+        return self.handle.entry.computed
+
+    @property
+    def pending(self):
+        return len(self.tokens) - self.computed
+
+
 class Simulator:
     def __init__(self, *, recurrent, jobs=3, context=2560, checkpoints=16):
         self.memory = TracingMemory(recurrent)
         self.state_count = jobs + checkpoints
-        self.store = CacheStore(
+        self.tier = MemoryTier(
             self.memory, pages=jobs * pages_for(context), job_states=jobs, extra_states=checkpoints, recurrent=recurrent
         )
+        self.cache = PrefixCache(self.tier)
 
     def start(self, *messages, tenant="ann", **fields):
         prompt = [token for message in messages for token in message]
         boundaries = [sum(map(len, messages[:count])) for count in range(1, len(messages))]
-        return TokenSequence(self.store, tenant, generation(prompt, **fields), prompt, boundaries)
+        return Job(prompt, self.cache.open(tenant, generation(prompt, **fields), prompt, boundaries))
 
-    def step(self, in_slots, chunk=300):
-        readable = TokenSequence.readable_tokens(in_slots)
-        assert any(readable) or not any(sequence.pending for sequence in in_slots)
-        for sequence, rows in zip(in_slots, readable, strict=True):
+    def step(self, jobs, chunk=300):
+        self.cache.prepare([job.handle for job in jobs])
+        windows = [job.handle.window(len(job.tokens))[:chunk] for job in jobs]
+        assert any(windows) or not any(job.pending for job in jobs)
+        for job, rows in zip(jobs, windows, strict=True):
             if rows:
-                span = sequence.next_span(min(rows, chunk), wants_logits=True)
-                written = {span.pages[(span.position + i) // PAGE_TOKENS] for i in range(len(span.tokens))}
+                pages = job.handle.pages(rows.stop)
                 # A later job may share the start of a page that its owner is still filling, but only to copy it.
-                assert all(self.store.pages.owners[page] == 1 for page in written)
-                self.memory.step(span, sequence)
-                sequence.computed += len(span.tokens)
+                assert all(self.tier.pages.owners[pages[row // PAGE_TOKENS]] == 1 for row in rows)
+                span = Span(job.tokens[rows.start : rows.stop], rows.start, pages, job.handle.state, 0)
+                self.memory.step(span, job.tokens, job.handle.entry)
+                job.handle.commit(job.tokens, rows.stop)
 
     def run(self, *messages, reply=(), **fields):
-        sequence = self.start(*messages, **fields)
+        """Returns the closed handle."""
+        job = self.start(*messages, **fields)
         for more in ((), reply):
-            sequence.tokens += more
-            while sequence.pending:
-                self.step([sequence])
-        sequence.close()
+            job.tokens += more
+            while job.pending:
+                self.step([job])
+        job.handle.close()
         self.check()
-        return sequence
+        return job.handle
 
     def check(self):
-        entries = [*self.store.running, *self.store.cached]
+        entries = [*self.tier.running, *self.tier.cached]
         owners = Counter(page for entry in entries for page in entry.pages)
-        assert self.store.pages.owners == [owners[page] for page in range(self.store.pages.size)]
-        assert self.store.pages.free == self.store.pages.size - len(owners)
+        assert self.tier.pages.owners == [owners[page] for page in range(self.tier.pages.size)]
+        assert self.tier.pages.free == self.tier.pages.size - len(owners)
         held = {checkpoint for entry in entries for checkpoint in entry.checkpoints.values()}
-        assert held == set(self.store.states.checkpoints.values())
+        assert held == set(self.tier.states.checkpoints.values())
         for checkpoint in held:
             assert checkpoint.holders == {entry for entry in entries if checkpoint in entry.checkpoints.values()}
             assert self.memory.states[checkpoint.state][0] == checkpoint.position
-        assert self.store.states.free + len(held) + len(self.store.running) == self.state_count
+        assert self.tier.states.free + len(held) + len(self.tier.running) == self.state_count

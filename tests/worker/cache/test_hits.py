@@ -71,7 +71,7 @@ def test_after_eviction(driver, loaded):
     prompts = [prose(loaded.tokenizer, 1100, seed) for seed in range(8)]
     for prompt in prompts:
         driver.run(request(prompt))
-    assert driver.runner.cache.stats.evicted_pages
+    assert driver.runner.cache.tier.stats.evicted_pages
     counts = [computed(driver, prompt) for prompt in (prompts[-1], prompts[1], prompts[0])]
     assert counts[0] == 1 and counts[-1] > 1
 

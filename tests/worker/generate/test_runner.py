@@ -62,7 +62,7 @@ def driver(loaded):
     handles = live_handles()
     with closing(Runner(loaded)) as runner:
         yield Driver(runner)
-    assert (runner.cache.running, live_handles()) == ({}, handles)
+    assert (runner.cache.tier.running, live_handles()) == ({}, handles)
 
 
 @pytest.fixture(scope="module")
@@ -339,7 +339,7 @@ def test_two_thousand_jobs_leave_nothing_behind(driver, alone):
         resident, handles = psutil.Process().memory_info().rss, live_handles()
         churn(driver, range(500, 2000))
         assert driver.run(REQUESTS["default"]).reply == alone["default"].reply
-        assert not driver.runner.cache.running
+        assert not driver.runner.cache.tier.running
         # The cache of compiled grammars is full by now. A cancelled job may still be in preparation.
         wait_until(lambda: live_handles() <= handles)
         assert psutil.Process().memory_info().rss - resident < 2 * 2**20

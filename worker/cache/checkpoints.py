@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 
-# Each stop costs one more pass over the weights, and a copy of the state.
+# Each costs one more pass over the weights, and a copy of the state.
 INTERVAL_TOKENS = 1024
 BOUNDARY_SPACING_TOKENS = 128
 # A boundary this close to the end, such as the one before the assistant's header, stands in for the prompt's end.

@@ -1,4 +1,4 @@
-"""All that the worker's pages and states hold: running jobs, and what ended jobs left behind.
+"""The cache's tier in memory, the engine's pages and states: running jobs, and what ended jobs left behind.
 
 Eviction is GreedyDual. A thing's worth is the clock at its last use plus what losing it would cost, in tokens. The
 least worthy goes, and the clock moves up to its worth, so that even costly things age.
@@ -12,7 +12,7 @@ import numpy as np
 
 from bonsaiq.native.engine import PAGE_TOKENS
 from bonsaiq.worker.cache.entry import Entry, Memory, TokenArray, common_prefix, pages_for
-from bonsaiq.worker.cache.pool import PagePool
+from bonsaiq.worker.cache.pages import PagePool
 from bonsaiq.worker.cache.states import StatePool
 
 # A look-up compares the prompt with each of its tenant's entries, so their number is bounded.
@@ -35,7 +35,7 @@ class Match(NamedTuple):
     common: int
 
 
-class CacheStore:
+class MemoryTier:
     def __init__(self, memory: Memory, *, pages: int, job_states: int, extra_states: int, recurrent: bool) -> None:
         self.memory = memory
         self.recurrent = recurrent

@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from bonsaiq.worker.cache.stops import checkpoint_positions, message_boundaries
-from bonsaiq.worker.cache.store import MAX_ENTRIES
+from bonsaiq.worker.cache.checkpoints import checkpoint_positions, message_boundaries
+from bonsaiq.worker.cache.memory_tier import MAX_ENTRIES
 from bonsaiq.worker.cache.suffix import FRESH_TAIL, LONGEST_HEAD, Move, plan_moves
 from tests.worker.cache.simulator import Simulator
 
@@ -39,14 +39,14 @@ def test_random_operations_keep_every_owner_count_and_every_cell_right(recurrent
         elif action < 0.36 and running:
             parked ^= {rng.choice(running)}
         elif action < 0.5 and running:
-            running.pop(rng.randrange(len(running))).close()
+            running.pop(rng.randrange(len(running))).handle.close()
         else:
-            for sequence in running:
-                if not sequence.pending and len(sequence.tokens) < 704:
-                    sequence.tokens.append(rng.choice(messages[2]))
-            simulator.step([sequence for sequence in running if sequence not in parked], rng.choice([1, 50, 300]))
+            for job in running:
+                if not job.pending and len(job.tokens) < 704:
+                    job.tokens.append(rng.choice(messages[2]))
+            simulator.step([job for job in running if job not in parked], rng.choice([1, 50, 300]))
         simulator.check()
-    assert simulator.store.stats.hit_tokens or (recurrent and jobs == 1)
+    assert simulator.tier.stats.hit_tokens or (recurrent and jobs == 1)
 
 
 @both_kinds
@@ -64,14 +64,14 @@ def test_a_reply_is_cached_too(recurrent):
     simulator, prompt, reply = Simulator(recurrent=recurrent), text(100, 1), text(90, 2)
     simulator.run(prompt, reply=reply)
     assert simulator.run(prompt, reply, text(20, 3)).cached == 190
-    assert len(simulator.store.cached) == 1
+    assert len(simulator.tier.cached) == 1
 
 
 @both_kinds
 def test_requests_that_arrive_together_compute_their_prefix_once(recurrent):
     simulator, shared = Simulator(recurrent=recurrent), text(1500, 1)
     together = [simulator.start(shared + text(40, seed)) for seed in (2, 3, 3)]
-    while any(sequence.pending for sequence in together):
+    while any(job.pending for job in together):
         simulator.step(together)
     assert simulator.memory.computed == 1500 + 40 + 40 + 1
 
@@ -85,9 +85,9 @@ def test_a_job_stops_waiting_for_a_leader_that_is_parked_or_cancelled(recurrent)
     simulator.step([follower, third])
     assert follower.computed >= 300 and third.computed == 0
     reached = follower.computed
-    follower.close()
+    follower.handle.close()
     simulator.step([third])
-    assert third.cached == reached
+    assert third.handle.cached == reached
 
 
 def test_a_hybrid_leaves_a_checkpoint_where_a_prompt_parts_from_a_cached_one():
@@ -107,7 +107,7 @@ def test_a_chat_outlives_the_short_requests_between_its_turns(recurrent):
         chat.append(HEADER + reply)
         for title in range(12):
             simulator.run(text(250, f"title {turn} {title}"), HEADER, reply=text(8, title))
-    assert simulator.store.stats.evicted_pages > 100
+    assert simulator.tier.stats.evicted_pages > 100
 
 
 def test_even_a_long_entry_ages_out_and_entries_are_bounded():
@@ -121,7 +121,7 @@ def test_even_a_long_entry_ages_out_and_entries_are_bounded():
     simulator.check = lambda: None
     for token in range(MAX_ENTRIES + 20):
         simulator.run([token, 1])
-    assert len(simulator.store.cached) == MAX_ENTRIES
+    assert len(simulator.tier.cached) == MAX_ENTRIES
 
 
 @both_kinds
@@ -157,9 +157,9 @@ def test_what_was_computed_after_a_move_is_not_computed_again(recurrent):
     ends = LONGEST_HEAD + (LONGEST_HEAD if recurrent else FRESH_TAIL)
     assert simulator.memory.computed <= 90 + ends + 400 + 3 * len(HEADER)
     for choice in choices:
-        choice.close()
+        choice.handle.close()
     again = simulator.run(*edited, suffix_reuse=True)
-    assert again.prompt_length - again.cached <= len(HEADER)
+    assert again.entry.prompt_length - again.cached <= len(HEADER)
 
 
 @both_kinds
