@@ -1,9 +1,8 @@
 """The native sampler: a row of logits in, a token and its log-probabilities out."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,7 +73,7 @@ class Sampler(Handle):
     ) -> None:
         """`settings` holds the numbers of `bq_sampler_settings`, by name. `capacity` is the longest history."""
         self.candidates = candidates
-        # The native sampler and its copies borrow these.
+        # The native sampler borrows these.
         self._arrays = {
             "stages": ffi.new("bq_sampler_stage[]", [getattr(lib, f"BQ_SAMPLE_{name.upper()}") for name in stages]),
             "biases": ffi.new("bq_token_value[]", list(biases)),
@@ -113,20 +112,12 @@ class Sampler(Handle):
     def pause_dry(self, paused: bool) -> None:
         lib.bq_sampler_pause_dry(self.pointer, paused)
 
-    def reset(self) -> None:
-        lib.bq_sampler_reset(self.pointer)
-
     def mark(self) -> None:
         lib.bq_sampler_mark(self.pointer)
 
     def rewind(self) -> None:
         """Undo all accepts and draws since `mark`."""
         lib.bq_sampler_rewind(self.pointer)
-
-    def copy(self) -> Self:
-        twin = copy.copy(self)
-        Handle.__init__(twin, lib.bq_sampler_copy(self.pointer), lib.bq_sampler_free)
-        return twin
 
     @property
     def mu(self) -> float:

@@ -33,7 +33,7 @@ typedef struct {
     int32_t head_count;
 } bq_dry_tail;
 
-// The arrays are borrowed: they must outlive the sampler and its copies.
+// The arrays are borrowed: they must outlive the sampler.
 typedef struct {
     int32_t vocab_size;
     uint64_t seed, choice;
@@ -66,14 +66,10 @@ void bq_candidates_free(bq_candidates *candidates);
 
 // `capacity` is the longest history, prompt included, that it will be given.
 bq_sampler *bq_sampler_new(const bq_sampler_settings *settings, int32_t capacity);
-bq_sampler *bq_sampler_copy(const bq_sampler *sampler);
 void bq_sampler_free(bq_sampler *sampler);
 
 // Appends to the history, which penalties and DRY read and whose length keys the noise.
 bool bq_sampler_accept(bq_sampler *sampler, const int32_t *tokens, int32_t count);
-
-// Empties the history and gives Mirostat its first state.
-void bq_sampler_reset(bq_sampler *sampler);
 
 // Rewinding undoes all accepts and draws since the mark, so that drafts can be drawn ahead.
 void bq_sampler_mark(bq_sampler *sampler);

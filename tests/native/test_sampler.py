@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bonsaiq.native.handle import NativeError, live_handles
+from bonsaiq.native.handle import NativeError
 from bonsaiq.native.sampler import Candidates, NoTokenAllowed
 from bonsaiq.protocol.sampling import MAX_INT, MAX_MAGNITUDE, Sampling
 from tests.support.paths import DATA, ROOT
@@ -184,22 +184,6 @@ def test_misuse_is_refused():
         make_sampler(3).accept([0])
     with pytest.raises(ValueError, match="of 3 items, not 2"):
         make_sampler(3).draw(floats([0, 1]))
-
-
-def test_a_copy_goes_its_own_way_and_a_reset_starts_over():
-    changes = {"room": 60, "dry_multiplier": 0.8, "frequency_penalty": 0.5, "logit_bias": ((1, 2.0),)}
-    for mirostat in (0, 2):
-        before = live_handles()
-        sampler = make_sampler(len(ROWS[2]), mirostat=mirostat, **changes)
-        whole = draws_along_a_reply(sampler, ROWS[2], 60).tolist()
-        sampler.reset()
-        start = draws_along_a_reply(sampler, ROWS[2], 30).tolist()
-        twin = sampler.copy()
-        draws_along_a_reply(sampler, ROWS[0], 5)
-        del sampler
-        assert start + draws_along_a_reply(twin, ROWS[2], 30).tolist() == whole
-        del twin
-        assert live_handles() <= before
 
 
 def extreme_settings():

@@ -38,16 +38,9 @@ bq_sampler *bq_sampler_new(const bq_sampler_settings *settings, int32_t capacity
     int32_t *arrays = (int32_t *)(sampler + 1);
     sampler->settings = *settings;
     sampler->history = (bq_history){.tokens = arrays, .matches = arrays + capacity, .capacity = capacity};
-    bq_sampler_reset(sampler);
+    sampler->mu = 2 * settings->mirostat_tau;
+    bq_sampler_mark(sampler);
     return sampler;
-}
-
-bq_sampler *bq_sampler_copy(const bq_sampler *sampler) {
-    bq_sampler *copy = bq_sampler_new(&sampler->settings, sampler->history.capacity);
-    if (!copy) return NULL;
-    bq_history_append(&copy->history, &copy->settings, sampler->history.tokens, sampler->history.length);
-    copy->mu = sampler->mu;
-    return copy;
 }
 
 void bq_sampler_free(bq_sampler *sampler) { bq_handle_free(sampler); }
@@ -60,13 +53,6 @@ bool bq_sampler_accept(bq_sampler *sampler, const int32_t *tokens, int32_t count
         if (!check_token(&sampler->settings, tokens[i])) return false;
     bq_history_append(history, &sampler->settings, tokens, count);
     return true;
-}
-
-void bq_sampler_reset(bq_sampler *sampler) {
-    sampler->history.length = sampler->history.breaker_start = sampler->history.breaker_end = 0;
-    sampler->mu = 2 * sampler->settings.mirostat_tau;
-    sampler->dry_is_paused = false;
-    bq_sampler_mark(sampler);
 }
 
 void bq_sampler_mark(bq_sampler *sampler) {

@@ -96,12 +96,9 @@ static void run_reply(int32_t vocab) {
         step(sampler, candidates, vocab);
         bq_sampler_rewind(sampler);
         step(sampler, candidates, vocab);
-        bq_sampler *copy = bq_sampler_copy(sampler);
-        bq_sampler_free(sampler);
-        sampler = copy;
     }
     CHECK(!bq_sampler_accept(sampler, &last, 1));
-    bq_sampler_reset(sampler);
+    bq_sampler_rewind(sampler);
     CHECK(!bq_sampler_accept(sampler, &vocab, 1));
     step(sampler, candidates, vocab);
     bq_candidates_free(candidates);
