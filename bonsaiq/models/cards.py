@@ -1,6 +1,6 @@
 """The parts of a model card that are made the same way for every kind of file."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from pydantic import ValidationError
 
@@ -10,7 +10,16 @@ from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.text.tokenizer import Tokenizer
 
 # Files often name one end token where the model was trained to use several.
-END_OF_TURN = {"<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"}
+_END_OF_TURN = {
+    *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<|call|>", "<|return|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|observation|>"),
+}
+
+
+def end_of_turn(tokens: Collection[str]) -> set[str]:
+    """Where there are channels, <|end|> closes one message of a reply, such as its thought."""
+    has_channels = "<|channel|>" in tokens and "<|return|>" in tokens
+    return {text for text in _END_OF_TURN if text in tokens and not (has_channels and text == "<|end|>")}
 
 
 def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
@@ -21,7 +30,7 @@ def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
 
 
 def end_tokens(tokenizer: Tokenizer, declared: Iterable[int | None]) -> tuple[int, ...]:
-    customary = {token for text, token in tokenizer.added_tokens.items() if text in END_OF_TURN}
+    customary = {tokenizer.added_tokens[text] for text in end_of_turn(tokenizer.added_tokens)}
     return tuple(sorted({token for token in declared if token is not None} | customary))
 
 

@@ -16,6 +16,10 @@ from bonsaiq.models.safetensors.folder import load_folder
 from bonsaiq.protocol.errors import ModelError
 
 _HUB_FORM = "owner/repo[@REVISION][:QUANT]"
+_CHATML = (
+    "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = None, *, update: bool = False) -> Model:
@@ -48,10 +52,12 @@ def _read_model(path: Path, name: str) -> Model:
 
 
 def _read_template(path: Path) -> str:
+    if str(path).lower() == "chatml" and not path.is_file():
+        return _CHATML
     with reading(str(path)):
         template = read_text(path)
-        if "{{" not in template or re.match(r'\s*\{\s*"', template):  # A name such as "chatml", or JSON.
-            raise ModelError("it is not a chat template; give a file of Jinja, such as a chat_template.jinja")
+        if "{{" not in template or re.match(r'\s*\{\s*"', template):  # A name, or JSON.
+            raise ModelError("it is not a chat template; give chatml, or a file of Jinja such as chat_template.jinja")
     return template
 
 

@@ -102,6 +102,19 @@ def test_sampling_defaults_and_end_tokens(edited):
     assert card.end_tokens == (748, 749, 750)
 
 
+@pytest.mark.parametrize(
+    ("markers", "ends"),
+    [
+        (["<|end|>", "<|return|>", "<end_of_turn>"], (765, 766, 767)),
+        (["<|end|>", "<|return|>", "<|channel|>"], (766,)),
+    ],
+)
+def test_customary_end_tokens(edited, markers, ends):
+    types = [*LLAMA[0]["tokenizer.ggml.token_type"][:-3], 3, 3, 3]
+    keys = {"tokenizer.ggml.tokens": [*TOKENS[:-3], *markers], "tokenizer.ggml.token_type": types}
+    assert load_model(edited(LLAMA, keys)).card.end_tokens == (748, 750, *ends)
+
+
 def test_a_link_keeps_its_own_name(tmp_path):
     (tmp_path / "chat.GGUF").symlink_to(SAPLING)
     assert load_model(str(tmp_path / "chat.GGUF")).card.name == "chat"

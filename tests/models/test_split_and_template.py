@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from bonsaiq.api.chat.template import ChatTemplate
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import ModelError
 from tests.support import random_models
@@ -39,6 +42,17 @@ def test_a_template_file_replaces_the_models_own(tmp_path):
     (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n\xc3\xa9")
     card = load_model(str(SAPLING), chat_template=tmp_path / "t.jinja").card
     assert card == load_model(str(SAPLING)).card.model_copy(update={"chat_template": "{{ messages }}\né"})
+
+
+def test_chatml_by_name_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    template = ChatTemplate(load_model(str(SAPLING), chat_template=Path("ChatML")).card.chat_template, {})
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    assert template.render({"messages": messages, "add_generation_prompt": True}) == (
+        "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+    )
+    Path("chatml").write_text("{{ messages }}")
+    assert load_model(str(SAPLING), chat_template=Path("chatml")).card.chat_template == "{{ messages }}"
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-from bonsaiq.models.cards import END_OF_TURN
+from bonsaiq.models.cards import end_of_turn
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.protocol.errors import ModelError
 
@@ -62,7 +62,7 @@ def read_vocabulary(metadata: Fields) -> Vocabulary:
         [(text, _)] = Counter(texts[token] for token in used).most_common(1)
         raise ModelError(f"tokenizer.ggml.tokens holds {shown(text)} twice")
     # Some converters mislabel these, which would let a message end its own turn.
-    for text in END_OF_TURN & vocab.keys():
+    for text in end_of_turn(vocab):
         types[vocab[text]] = _CONTROL
     added = [
         {"id": token, "content": texts[token], "special": types[token] != _USER_DEFINED}
