@@ -69,7 +69,7 @@ async def test_a_call_whose_reply_was_lost_can_be_repeated(server, queue, submit
     worker = LockstepWorker(server.url)
     ids = await submit("ann", *[generation(5)] * 3)
     for _ in range(14):
-        worker.member.send(worker.slots.reports)
+        worker.member.send(worker.slots.outbox.unsent)
         worker.member.receive()
         worker.exchange()
         if worker.slots.busy:

@@ -27,7 +27,7 @@ def step_and_count(worker, served):
     tenants = {job.job_id: job.tenant for job in worker.slots.held.values()}
     worker.turn()
     tenants |= {job.job_id: job.tenant for job in worker.slots.held.values()}
-    for job_id, report in worker.slots.reports.items():
+    for job_id, report in worker.slots.outbox.unsent.items():
         served[tenants[job_id]] += report.prefilled + 2 * sum(isinstance(event, Tokens) for event in report.events)
 
 

@@ -63,7 +63,7 @@ class LockstepWorker:
     def step(self, steps=1):
         """Each step is reported before this returns."""
         for _ in range(steps):
-            if self.slots.busy and not self.slots.reports:
+            if self.slots.busy and not self.slots.outbox.unsent:
                 self.slots.step()
             self.exchange()
 
@@ -71,12 +71,12 @@ class LockstepWorker:
         """As the worker's loop goes: steps overlap their calls where they may."""
         for _ in range(turns):
             self.exchange(is_calm=lambda: True)
-            if self.slots.busy and not self.slots.reports:
+            if self.slots.busy and not self.slots.outbox.unsent:
                 self.slots.step()
 
     def run_dry(self):
         self.exchange()
-        while self.slots.busy or self.slots.reports:
+        while self.slots.busy or self.slots.outbox.unsent:
             self.step()
 
     def die(self):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import queue
 import re
@@ -19,7 +20,8 @@ from rq.utils import now
 from rq.worker import BaseWorker
 
 from bonsaiq.protocol.card import ModelCard
-from bonsaiq.queue.connection import connect, is_outage
+from bonsaiq.queue.connection import connect
+from bonsaiq.queue.health import Fault, fault_of
 from bonsaiq.queue.job import GenerationJob, GenerationQueue, MsgpackSerializer
 from bonsaiq.queue.keys import default_queue_name
 from bonsaiq.queue.member import HandOver, Member
@@ -27,6 +29,7 @@ from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.fleet.lease import LeaseKeeper, beat_s
+from bonsaiq.worker.fleet.life import Life, Lifecycle
 from bonsaiq.worker.fleet.slots import Slots
 from bonsaiq.worker.monitoring.metrics import State, WorkerMetrics
 from bonsaiq.worker.stepper import Stepper
@@ -34,6 +37,8 @@ from bonsaiq.worker.stepper import Stepper
 log = logging.getLogger(__name__)
 
 _RETRY_S = 0.1
+_PING_S = 2.0
+_HAND_OVER: dict[Life, HandOver] = {Life.HANDING_OVER: "resumable", Life.LEAVING: "all"}
 
 
 class SlotWorker(BaseWorker):
@@ -79,22 +84,19 @@ class SlotWorker(BaseWorker):
         self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
         # A SimpleQueue, unlike an Event, may be used from a signal handler.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._drain_ends_at: float | None = None
-        self._leave_now = False
-        self._announced_drain = False
-        self._in_outage = False
-        self._gone = threading.Event()
+        self._life = Lifecycle()
+        self._drain_ends_at = math.inf
+        self._fault: Fault | None = None
         self._metrics.state = self._condition
 
     def _condition(self) -> State:
         """For the probes, from any thread. RQ has the name `state` for a thing of its own."""
-        if self._in_outage and self._drain_ends_at is None:
+        stage = self._life.stage
+        if self._fault and stage < Life.DRAINING:
             return "connecting"  # first, since waiting for a silent Redis also stops the pulse
         if self._lease.lapsed:
             return "stuck"
-        if self._drain_ends_at is not None:
-            return "draining"
-        return "serving" if self._turns else "connecting"
+        return "connecting" if stage is Life.CONNECTING else "serving" if stage is Life.SERVING else "draining"
 
     @property
     def connection_timeout(self) -> int:
@@ -112,7 +114,7 @@ class SlotWorker(BaseWorker):
                 self._turns += 1
             died = False
         finally:
-            self._gone.set()
+            self._life.advance(Life.GONE)
             self._lease.stop()
             with contextlib.suppress(redis.RedisError):  # then the lease lapses instead
                 self._member.leave(died=died)
@@ -125,72 +127,69 @@ class SlotWorker(BaseWorker):
         rung = not self._bell.empty()
         while not self._bell.empty():
             self._bell.get()
-        hand_over = self._hand_over()
+        if time.monotonic() >= self._drain_ends_at:
+            self._life.advance(Life.HANDING_OVER)
+        stage = self._life.stage
         try:
-            if self._drain_ends_at is not None and not self._announced_drain:
+            if stage >= Life.DRAINING and (self._fault or not self._member.info.draining):
                 self._member.register(draining=True)
-                self._announced_drain = True
                 log.info("Worker %s is draining %d jobs", self.name, len(self._slots.held))
-            has_news = rung or hand_over or self._in_outage
-            holdings = self._slots.exchange(hand_over, is_calm=None if has_news else self._bell.empty)
+            has_news = rung or stage > Life.DRAINING or self._fault
+            holdings = self._slots.exchange(_HAND_OVER.get(stage), is_calm=None if has_news else self._bell.empty)
         except redis.RedisError as error:
-            if not is_outage(error):
-                raise
-            return self._sit_out(error, hand_over)
-        if self._in_outage:
-            self._in_outage = False
+            self._sit_out(error)
+            return stage < Life.DRAINING or (stage is Life.DRAINING and self._slots.has_work)
+        if self._fault:
+            self._fault = None
             log.info("Redis answers again")
+        self._life.advance(Life.SERVING)
 
-        if self._slots.reports:  # steps have run meanwhile, or a job was refused
+        if self._slots.outbox.unsent:  # steps have run meanwhile, or a job was refused
             return True
         if self._slots.busy:
             self._slots.step()
-        elif self._announced_drain and not holdings:
+        elif stage >= Life.DRAINING and not holdings:
             return False
         else:
             with contextlib.suppress(queue.Empty):  # the timeout stands in for a bell that was lost
                 self._bell.get(timeout=beat_s(self._config.lease_s))
         return True
 
-    def _sit_out(self, error: redis.RedisError, hand_over: HandOver | None) -> bool:
+    def _sit_out(self, error: redis.RedisError) -> None:
         """Nothing is computed during an outage, and nothing is dropped."""
-        if not self._in_outage:
-            self._in_outage = True
+        if not (fault := fault_of(error)):
+            raise error
+        if fault != self._fault:
+            self._fault = fault
             log.warning("Waiting for Redis: %s", error)
         time.sleep(_RETRY_S)
-        return self._drain_ends_at is None or (self._slots.has_work and hand_over is None)
-
-    def _hand_over(self) -> HandOver | None:
-        if self._leave_now:
-            return "all"
-        if self._drain_ends_at is not None and time.monotonic() >= self._drain_ends_at:
-            return "resumable"
-        return None
 
     def request_stop(self, signum: int = signal.SIGTERM, frame: FrameType | None = None) -> None:
         """SIGTERM drains. SIGINT, or a second signal, hands every job back after the step under way."""
-        self._leave_now = signum == signal.SIGINT or self._drain_ends_at is not None
-        if self._drain_ends_at is None:
+        if signum == signal.SIGINT or self._life.stage >= Life.DRAINING:
+            self._life.advance(Life.LEAVING)
+        else:
             self._drain_ends_at = time.monotonic() + self._config.drain_timeout_s
+            self._life.advance(Life.DRAINING)
         self._bell.put(None)
 
     def subscribe(self) -> None:
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
 
     def _listen(self) -> None:
-        while not self._gone.is_set():
+        while self._life.stage < Life.GONE:
             pubsub = self.connection.pubsub()
             with contextlib.suppress(redis.RedisError), pubsub:
                 pubsub.subscribe(self.pubsub_channel_name)
-                while not self._gone.is_set():
-                    message = pubsub.get_message(timeout=5)
+                while self._life.stage < Life.GONE:
+                    message = pubsub.get_message(timeout=_PING_S)
                     if message is None:
-                        pubsub.ping()  # finds a link that died in silence
+                        pubsub.ping()  # finds a link that died in silence, and renews one to a demoted server
                     elif message["type"] != "pong":
                         if message["type"] == "message":
                             self.handle_payload(message)
                         self._bell.put(None)
-            self._gone.wait(_RETRY_S)
+            time.sleep(_RETRY_S)
 
     def handle_payload(self, message: dict[str, Any]) -> None:
         """RQ's commands. Our own `claim` needs nothing but the bell that every message rings."""

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.queue.job import ForeignJob
-from bonsaiq.queue.member import HandOver, Holding, Member, Report
+from bonsaiq.queue.member import HandOver, Holding, Member
+from bonsaiq.worker.fleet.outbox import Outbox
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from bonsaiq.worker.stepper import Stepper
 
@@ -33,10 +34,7 @@ class Slots:
         self._member = member
         self._metrics = metrics
         self.held: dict[str, Holding] = {}
-        # Not yet sent to Redis.
-        self.reports: dict[str, Report] = {}
-        # Sent, and to be sent again as they are until Redis answers.
-        self._unconfirmed: dict[str, Report] = {}
+        self.outbox = Outbox()
         # Whether the last step was short and only decoded, and the same jobs run in the next.
         self._steady = False
         metrics.running.set_function(lambda: self._count(parked=False))
@@ -51,22 +49,20 @@ class Slots:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.held or self.reports or self._unconfirmed)
+        return bool(self.held or self.outbox.unsent or self.outbox.unconfirmed)
 
     def exchange(
         self, hand_over: HandOver | None = None, *, is_calm: Callable[[], bool] | None = None
     ) -> list[Holding]:
-        """Sends the `reports` and adopts Redis's answer. For as long as `is_calm()`, short steps may run while Redis
-        works, and leave their `reports` for the next call. Raises redis.RedisError, after which it is called again."""
-        may_overlap = self._steady and not self._unconfirmed
-        if not self._unconfirmed:
-            self._unconfirmed, self.reports = self.reports, {}
+        """Sends the outbox and adopts Redis's answer. For as long as `is_calm()`, short steps may run while Redis
+        works, and leave their reports for the next call. Raises redis.RedisError, after which it is called again."""
+        may_overlap = self._steady and not self.outbox.unconfirmed
         began = time.perf_counter()
-        self._member.send(self._unconfirmed, hand_over)
+        self._member.send(self.outbox.take(), hand_over)
         step_s = self._decode_on(is_calm) if may_overlap and is_calm else 0
         holdings = self._member.receive()
         self._metrics.exchange.observe(time.perf_counter() - began - step_s)
-        self._unconfirmed = {}
+        self.outbox.confirm()
         self._adopt(holdings)
         return holdings
 
@@ -92,9 +88,7 @@ class Slots:
         for job in holdings:
             known = self.held.get(job.job_id)
             if known is None:
-                last_report = self.reports.get(job.job_id)
-                has_ended = last_report is not None and last_report.execution == job.execution
-                if not job.parked and not has_ended:
+                if not job.parked and not self.outbox.has_unsent(job):  # or it has ended since
                     self._steady = False
                     self._start(job)
             elif known.parked != job.parked:
@@ -126,7 +120,7 @@ class Slots:
             log.info("Job %s starts after %.3f s in the queue", job.job_id, assignment.waited_s, extra=_about(job))
 
     def step(self) -> float:
-        """Adds to the `reports`. Returns the seconds that it took."""
+        """Adds to the outbox. Returns the seconds that it took."""
         started = time.perf_counter()
         updates = self._stepper.step()
         step_s = time.perf_counter() - started
@@ -140,10 +134,7 @@ class Slots:
         return time.perf_counter() - started
 
     def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0) -> None:
-        report = Report(job.execution, job.step + 1, events, prefilled)
-        if (unsent := self.reports.get(job.job_id)) and unsent.execution == job.execution:
-            report = Report(job.execution, unsent.step, [*unsent.events, *events], unsent.prefilled + prefilled)
-        self.reports[job.job_id] = report
+        step = self.outbox.add(job, events, prefilled)
         if prefilled:
             self._metrics.prompt_tokens.inc(prefilled)
         for event in events:
@@ -159,7 +150,7 @@ class Slots:
                     self._metrics.jobs.labels("failed").inc()
                     log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code, extra=_about(job))
                     return
-        self.held[job.job_id] = Holding(job.job_id, job.execution, job.tenant, report.step, job.parked)
+        self.held[job.job_id] = job._replace(step=step)
 
     def release_all(self) -> None:
         for job_id in self.held:
