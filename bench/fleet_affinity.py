@@ -38,7 +38,9 @@ async def chat(queue: QueueClient, fingerprint: str, tenant: str, seed: int) -> 
 
 
 async def measure(url: str, tenants: int, affinity: bool) -> None:
-    hashes = contextlib.nullcontext() if affinity else mock.patch("bonsaiq.queue.client.prefix_hashes", lambda *_: b"")
+    hashes = (
+        contextlib.nullcontext() if affinity else mock.patch("bonsaiq.queue.requests.prefix_hashes", lambda *_: b"")
+    )
     async with QueueClient(url) as queue:
         [route] = (await queue.routes()).values()
         began = time.perf_counter()

@@ -16,7 +16,7 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def pack(self) -> bytes:
-        return msgpack.packb([FORMAT_VERSION, self.model_dump()])
+        return pack_fields(self.model_dump())
 
     @classmethod
     def unpack(cls, packed: bytes) -> Self:
@@ -27,6 +27,10 @@ class Record(BaseModel):
     def from_stored(cls, fields: Any) -> Self:
         """Skips fields that it does not know, at any depth: a later release may have written them."""
         return cls.model_validate(fields, extra="ignore")
+
+
+def pack_fields(fields: dict[str, Any]) -> bytes:
+    return msgpack.packb([FORMAT_VERSION, fields])
 
 
 def unpack_fields(packed: bytes) -> Any:

@@ -11,32 +11,27 @@ from typing import Any, Self
 
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
-from bonsaiq.protocol.events import Done, Failed, Progress, unpack_event
 from bonsaiq.protocol.jobs import AnyJob
-from bonsaiq.queue.affinity import prefix_hashes
 from bonsaiq.queue.connection import connect_async
 from bonsaiq.queue.contact import Contact
-from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound, OverLimit, Unavailable
-from bonsaiq.queue.events import PAGE_EVENTS, START, EventHub, read_log
+from bonsaiq.queue.errors import NO_SUCH_JOB, IdempotencyConflict, JobNotFound, OverLimit, Unavailable
+from bonsaiq.queue.events import START, EventHub
 from bonsaiq.queue.health import Fault, Health
-from bonsaiq.queue.job import GenerationJob
-from bonsaiq.queue.keys import card_key
+from bonsaiq.queue.keys import HAD_KEYS, attachment_key, card_key, request_key
 from bonsaiq.queue.records import (
     Accepted,
     Entry,
     Idempotency,
     JobPage,
     JobStatus,
-    ModelTotals,
     Priority,
-    QueueLoad,
     Snapshot,
     Tenant,
-    TenantLoad,
-    WorkerLoad,
 )
+from bonsaiq.queue.requests import pack_request
 from bonsaiq.queue.routing import Route, choose_routes
-from bonsaiq.queue.scripts import AsyncScripts, as_bytes, stop_tasks
+from bonsaiq.queue.scripts import AsyncScripts, stop_tasks
+from bonsaiq.queue.statuses import job_status, take_snapshot
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +42,9 @@ MAX_LIFETIME_S = 365 * 24 * 3600
 # Open streams wait this long for Redis to come back.
 _OUTAGE_LIMIT_S = 60
 _UPKEEP_S = 1.0
+# The lifetime of a value until the script that follows it has tied it to its jobs.
+_UNCLAIMED_S = 60
+_JOBS_PER_CALL = 50
 _NO_MODEL = "No worker has published this model. Try again shortly."
 
 
@@ -58,6 +56,9 @@ class QueueClient:
         self._hub = EventHub(self._scripts)
         self._health = Health(self._scripts.connection)
         self._name = secrets.token_hex(8)
+        self._snapshot: Snapshot | None = None
+        self._snapshots_begun = 0
+        self._snapshot_turn = asyncio.Lock()
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -85,18 +86,25 @@ class QueueClient:
             raise Unavailable(_NO_MODEL)
         return ModelCard.unpack(packed).model_copy(update={"context_limit": route.context_limit})
 
-    async def snapshot(self) -> Snapshot:
-        fleet = await self._scripts.run("fleet", whole=True)
-        memory = await self._scripts.command("INFO", "memory")
-        return Snapshot(
-            models={model["fingerprint"]: model["name"] for model in fleet["models"]},
-            totals={model["name"]: _totals(model["totals"]) for model in fleet["models"]},
-            workers=sorted(map(WorkerLoad.from_stored, fleet["workers"]), key=lambda worker: worker.name),
-            queues=[QueueLoad.model_validate(queue) for queue in fleet["queues"]],
-            tenants=sorted(map(TenantLoad.model_validate, fleet["tenants"]), key=lambda tenant: tenant.name),
-            memory_bytes=memory["used_memory"],
-            memory_limit_bytes=memory.get("maxmemory", 0),
-        )
+    async def snapshot(self, *, backlog: bool = True) -> Snapshot:
+        """Without `backlog` it has no queues and tenants, and is quick. With it, callers that come while one is being
+        taken share the next."""
+        if not backlog:
+            return await take_snapshot(self._scripts, backlog=False)
+        begun_before = self._snapshots_begun
+        async with self._snapshot_turn:
+            if self._snapshot is None or self._snapshots_begun == begun_before:
+                self._snapshot = None
+                self._snapshots_begun += 1
+                self._snapshot = await take_snapshot(self._scripts, backlog=True)
+            return self._snapshot
+
+    async def had_keys(self) -> bool:
+        """Whether an API of this fleet has required keys."""
+        return bool(await self._scripts.command("EXISTS", HAD_KEYS))
+
+    async def set_had_keys(self, had_keys: bool) -> None:
+        await self._scripts.command(*(("SET", HAD_KEYS, "1") if had_keys else ("DEL", HAD_KEYS)))
 
     async def enqueue(
         self,
@@ -109,10 +117,13 @@ class QueueClient:
         result_ttl_s: int = DEFAULT_RESULT_TTL_S,
         idempotency: Idempotency | None = None,
         attached: bool = False,
+        store: bool = True,
+        key_id: str | None = None,
     ) -> Accepted:
         """Queues all the jobs, or none: raises OverLimit or IdempotencyConflict.
 
-        `deadline_s` counts from now to the job's end. `attached` jobs are cancelled if this process dies.
+        `deadline_s` counts from now to the job's end. `attached` jobs are cancelled if this process dies,
+        and erased too unless `store`. `key_id` is for `cancel_key`.
         """
         if deadline_s is None:
             deadline_s = DEFAULT_DEADLINE_S[priority]
@@ -120,27 +131,23 @@ class QueueClient:
             raise InvalidRequest(f"a deadline or a result's lifetime must be above 0 and at most {MAX_LIFETIME_S} s")
         if len(jobs) > tenant.max_queued:
             raise InvalidRequest(f"the request has {len(jobs)} choices, but at most {tenant.max_queued} may wait")
+        request = await asyncio.to_thread(pack_request, tenant.name, jobs)
+        if request.shared:  # a script would copy it several times, while every step waits
+            await self._scripts.command("SET", request_key(request.jobs[0]["id"]), request.shared, "EX", _UNCLAIMED_S)
         reply = await self._scripts.run(
             "enqueue",
             model=fingerprint,
             tenant=tenant.model_dump(),
             background=priority == "background",
-            jobs=[
-                {
-                    "id": secrets.token_hex(12),
-                    "kind": job.kind,
-                    "data": GenerationJob.pack_data(job),
-                    "prefixes": prefix_hashes(tenant.name, cost.cacheable),
-                    "prompt_tokens": cost.prompt_tokens,
-                    "need": cost.context,
-                }
-                for job, cost in ((job, job.cost()) for job in jobs)
-            ],
+            jobs=request.jobs,
+            shared=bool(request.shared),
             deadline_s=deadline_s,
             result_ttl_s=result_ttl_s,
             idempotency=idempotency and _sha256(idempotency.key.encode(errors="surrogatepass")),
             digest=idempotency and _sha256(idempotency.request),
             client=self._name if attached else None,
+            store=store,
+            key_id=key_id,
             max_tenants=MAX_TENANTS,
         )
         if "refused" in reply:
@@ -155,21 +162,50 @@ class QueueClient:
         """Ends the job now; its slot is free after the step under way. One that has ended stays as it is."""
         return _only(await self._scripts.run("status", tenant=tenant, ids=[job_id], cancel=True))
 
+    async def erase(self, tenant: str, job_id: str) -> JobStatus | None:
+        """Cancels the job if need be, and removes all of it. Returns its last status; None if it was gone."""
+        page = await self._scripts.run("status", tenant=tenant, ids=[job_id], cancel=True, erase=True)
+        return _only(page) if page["jobs"] else None
+
+    async def cancel_key(self, key_id: str) -> int:
+        """Cancels the jobs that were queued with an API key, and returns their number."""
+        canceled = 0
+        while True:
+            batch = await self._scripts.run("revoke", key_id=key_id)
+            canceled += int(batch["canceled"])
+            if not batch["unfinished"]:
+                return canceled
+
     async def jobs(self, tenant: str, *, limit: int = 20, cursor: str | None = None) -> JobPage:
         """The tenant's jobs, newest first."""
         if cursor is not None and not re.fullmatch(r"[0-9]{1,15}", cursor):
             raise InvalidRequest("the cursor is not one that an earlier page gave")
-        page = await self._scripts.run("status", tenant=tenant, limit=max(limit, 1), cursor=cursor)
-        return JobPage([_job_status(job) for job in page["jobs"]], page.get("cursor"))
+        jobs: list[JobStatus] = []
+        for left in range(max(limit, 1), 0, -_JOBS_PER_CALL):
+            page = await self._scripts.run("status", tenant=tenant, limit=min(left, _JOBS_PER_CALL), cursor=cursor)
+            jobs += map(job_status, page["jobs"])
+            if (cursor := page.get("cursor")) is None:
+                break
+        return JobPage(jobs, cursor)
+
+    async def attach(self, tenant: str, job_id: str, data: bytes) -> None:
+        """Keeps `data` for as long as the reply of a job that has ended. Does nothing for any other."""
+        await self._scripts.command("SET", attachment_key(tenant, job_id), data, "EX", _UNCLAIMED_S)
+        await self._scripts.run("attach", tenant=tenant, id=job_id)
+
+    async def attachment(self, tenant: str, job_id: str) -> bytes:
+        """Raises JobNotFound."""
+        data: bytes | None = await self._scripts.command("GET", attachment_key(tenant, job_id))
+        if data is None:
+            raise JobNotFound(NO_SUCH_JOB)
+        return data
+
+    def read(self, tenant: str, job_id: str) -> AsyncGenerator[Entry, None]:
+        """What the job had logged when the reading began, a page in memory at a time. Raises JobNotFound."""
+        return self._hub.read(tenant, job_id)
 
     async def log(self, tenant: str, job_id: str) -> list[Entry]:
-        """All that the job has logged so far. Raises JobNotFound."""
-        entries: list[Entry] = []
-        while True:
-            page, _ = await read_log(self._scripts, tenant, job_id, entries[-1].id if entries else START)
-            entries += page
-            if len(page) < PAGE_EVENTS:
-                return entries
+        return [entry async for entry in self.read(tenant, job_id)]
 
     def events(self, tenant: str, job_id: str, after: str | None = None) -> AsyncGenerator[Entry, None]:
         """Each event after the id `after`, once and in order, up to Done or Failed. Close it with `aclosing`.
@@ -202,10 +238,6 @@ def _sha256(value: bytes) -> str:
     return hashlib.sha256(value).hexdigest()
 
 
-def _totals(fields: list[str]) -> ModelTotals:
-    return ModelTotals.from_stored(dict(zip(fields[::2], fields[1::2], strict=True)))
-
-
 def _refusal(reply: dict[str, Any], tenant: Tenant) -> BonsaiqError:
     match reply["refused"]:
         case "conflict":
@@ -217,30 +249,12 @@ def _refusal(reply: dict[str, Any], tenant: Tenant) -> BonsaiqError:
             return OverLimit(message, math.ceil(reply["retry_after_s"]))
         case "tenants":
             return OverLimit(f"The fleet already holds jobs of {MAX_TENANTS} tenants, which is its limit.", 60)
+        case "lost":
+            return Unavailable("Redis lost the request while it was being queued. Send it again.")
     return Unavailable(_NO_MODEL)
 
 
 def _only(page: dict[str, Any]) -> JobStatus:
     if not page["jobs"]:
-        raise JobNotFound("There is no such job. It may have expired.")
-    return _job_status(page["jobs"][0])
-
-
-def _job_status(job: dict[str, Any]) -> JobStatus:
-    progress, final = (unpack_event(as_bytes(job[name])) if name in job else None for name in ("progress", "final"))
-    return JobStatus(
-        id=job["id"],
-        status=job["status"],
-        model=job["model"],
-        fingerprint=job["fingerprint"],
-        priority="background" if job["background"] else "interactive",
-        created=job["created"],
-        started=job.get("started"),
-        worker=job.get("worker"),
-        parked=job["parked"],
-        place=job.get("place"),
-        progress=progress if isinstance(progress, Progress) else None,
-        prompt_tokens=job["prompt_tokens"],
-        completion_tokens=job["tokens"],
-        final=final if isinstance(final, Done | Failed) else None,
-    )
+        raise JobNotFound(NO_SUCH_JOB)
+    return job_status(page["jobs"][0])

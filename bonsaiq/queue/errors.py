@@ -2,6 +2,8 @@
 
 from bonsaiq.protocol.errors import BonsaiqError
 
+NO_SUCH_JOB = "There is no such job. It may have expired, or been erased."
+
 
 class Unavailable(BonsaiqError):
     """Redis does not answer, or no worker has published the model. Over HTTP this is a 503."""

@@ -5,23 +5,25 @@ import contextlib
 import re
 from collections import deque
 from collections.abc import AsyncGenerator
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import redis
 from redis.asyncio.connection import AbstractConnection
 
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, unpack_event
-from bonsaiq.queue.errors import JobNotFound, Unavailable
+from bonsaiq.queue.errors import NO_SUCH_JOB, JobNotFound, Unavailable
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import Entry
 from bonsaiq.queue.scripts import AsyncScripts, as_bytes, stop_tasks
 
 START = "0-0"
-PAGE_EVENTS = 512
 # A reader further behind than this drops what it holds and reads the log instead.
-_BUFFERED_EVENTS = 128
+_BUFFERED_EVENTS, _BUFFERED_BYTES = 128, 256 << 10
+_READERS_PER_CHECK = 500
 _EVENT_ID = re.compile(r"([0-9]{1,12})-([0-9]{1,12})")
-_LOST = "Redis no longer holds this job: it lost its data, or the result expired. Send the request again."
+_LOST = "Redis no longer holds this job: it was erased or expired, or Redis lost its data. Send the request again."
 _CUT_OFF = "The queue's Redis server has not been available for a minute."
 
 
@@ -32,16 +34,17 @@ def event_order(event_id: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-async def read_log(scripts: AsyncScripts, tenant: str, job_id: str, after: str) -> tuple[list[Entry], bool]:
-    """A page of entries, and whether the job has ended and nothing follows them."""
-    page = await scripts.run("read", tenant=tenant, id=job_id, after=after, limit=PAGE_EVENTS)
-    if not page:
-        raise JobNotFound("There is no such job. It may have expired.")
-    entries = [Entry(event_id, unpack_event(as_bytes(packed))) for event_id, packed in page["events"]]
-    if "final" in page and event_order(after) > event_order(page["last"]):
-        # The reader is ahead of a log that lost writes. It still has to learn how the job ended.
-        entries = [Entry(page["last"], unpack_event(as_bytes(page["final"])))]
-    return entries, "final" in page and len(entries) < PAGE_EVENTS
+# An id and an event, which is unpacked only when its reader comes to it.
+_Packed = tuple[str, bytes]
+
+
+class _Page(NamedTuple):
+    events: list[_Packed]
+    more: bool
+    # The id of the log's last event.
+    last: str
+    # Whether the job has ended and nothing follows these events.
+    ended: bool
 
 
 class _Reader:
@@ -49,17 +52,24 @@ class _Reader:
         self.job_id = job_id
         self.last = last
         self.published: deque[bytes] = deque()
+        self.published_bytes = 0
         self.must_reread = False
         self.heard = False
         self.cut_off = False
         self.wake = asyncio.Event()
 
     def deliver(self, message: bytes) -> None:
-        if len(self.published) >= _BUFFERED_EVENTS:
+        if len(self.published) >= _BUFFERED_EVENTS or self.published_bytes >= _BUFFERED_BYTES:
             self.published.clear()
+            self.published_bytes = 0
         self.published.append(message)
+        self.published_bytes += len(message)
         self.heard = True
         self.wake.set()
+
+    def take(self) -> bytes:
+        self.published_bytes -= len(self.published[0])
+        return self.published.popleft()
 
     def reread(self) -> None:
         self.must_reread = True
@@ -73,6 +83,31 @@ class EventHub:
         # Channels that gained their first reader or lost their last since the server was told.
         self._changed: set[bytes] = set()
         self._has_changes = asyncio.Event()
+        # One page at a time for each tenant, so that a crowd of its readers keeps no other from Redis or the loop.
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def _page(self, tenant: str, job_id: str, after: str) -> _Page:
+        async with self._turns.setdefault(tenant, asyncio.Lock()):
+            page = await self._scripts.run("read", tenant=tenant, id=job_id, after=after)
+        if not page:
+            raise JobNotFound(NO_SUCH_JOB)
+        events = [(event_id, as_bytes(packed)) for event_id, packed in page["events"]]
+        if "final" in page and event_order(after) > event_order(page["last"]):
+            # The reader is ahead of a log that lost writes. It still has to learn how the job ended.
+            events = [(page["last"], as_bytes(page["final"]))]
+        return _Page(events, page["more"], page["last"], ended="final" in page and not page["more"])
+
+    async def read(self, tenant: str, job_id: str) -> AsyncGenerator[Entry, None]:
+        page = await self._page(tenant, job_id, START)
+        end = event_order(page.last)
+        while True:
+            for event_id, packed in page.events:
+                if event_order(event_id) > end:
+                    return
+                yield Entry(event_id, unpack_event(packed))
+            if not page.more:
+                return
+            page = await self._page(tenant, job_id, page.events[-1][0])
 
     async def follow(self, tenant: str, job_id: str, after: str) -> AsyncGenerator[Entry, None]:
         reader = _Reader(job_id, "{}-{}".format(*event_order(after)))
@@ -84,10 +119,11 @@ class EventHub:
         self._readers.setdefault(channel, set()).add(reader)
         try:
             while True:
-                entries, ended = await self._next_entries(tenant, reader)
-                for entry in entries:
-                    reader.last = entry.id
-                    yield entry
+                events, ended = await self._next_events(tenant, reader)
+                for reader.last, packed in events:
+                    event = unpack_event(packed)
+                    ended |= isinstance(event, Done | Failed)
+                    yield Entry(reader.last, event)
                 if ended:
                     return
         finally:
@@ -96,30 +132,29 @@ class EventHub:
                 del self._readers[channel]
                 self._mark_changed(channel)
 
-    async def _next_entries(self, tenant: str, reader: _Reader) -> tuple[list[Entry], bool]:
+    async def _next_events(self, tenant: str, reader: _Reader) -> tuple[list[_Packed], bool]:
         while not reader.must_reread:
             if not reader.published:
                 reader.wake.clear()
                 await reader.wake.wait()
                 continue
-            previous, event_id, packed = reader.published.popleft().split(b" ", 2)
+            previous, event_id, packed = reader.take().split(b" ", 2)
             if previous.decode() == reader.last:
-                event = unpack_event(packed)
-                return [Entry(event_id.decode(), event)], isinstance(event, Done | Failed)
+                return [(event_id.decode(), packed)], False
             reader.must_reread = event_order(event_id.decode()) > event_order(reader.last)
 
         reader.must_reread = False
         try:
-            entries, ended = await read_log(self._scripts, tenant, reader.job_id, reader.last)
+            page = await self._page(tenant, reader.job_id, reader.last)
         except JobNotFound:
-            return [Entry(reader.last, Failed(code="unavailable", message=_LOST))], True
+            return [(reader.last, Failed(code="unavailable", message=_LOST).pack())], True
         except Unavailable:
             if reader.cut_off:
-                return [Entry(reader.last, Failed(code="unavailable", message=_CUT_OFF))], True
+                return [(reader.last, Failed(code="unavailable", message=_CUT_OFF).pack())], True
             return [], False
         reader.cut_off = False
-        reader.must_reread |= len(entries) == PAGE_EVENTS
-        return entries, ended
+        reader.must_reread |= page.more
+        return page.events, page.ended
 
     def _all_readers(self) -> list[_Reader]:
         return [reader for readers in self._readers.values() for reader in readers]
@@ -131,9 +166,10 @@ class EventHub:
             if not reader.heard:
                 silent.append(reader)
             reader.heard = False
-        if silent:
-            for index in await self._scripts.run("behind", readers=[(reader.job_id, reader.last) for reader in silent]):
-                silent[index].reread()
+        for first in range(0, len(silent), _READERS_PER_CHECK):
+            batch = silent[first : first + _READERS_PER_CHECK]
+            for index in await self._scripts.run("behind", readers=[(reader.job_id, reader.last) for reader in batch]):
+                batch[index].reread()
 
     def cut_off_readers(self) -> None:
         for reader in self._all_readers():

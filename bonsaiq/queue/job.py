@@ -8,6 +8,7 @@ from rq.job import Job
 from rq.queue import Queue
 
 from bonsaiq.protocol.jobs import JOB_KINDS, AnyJob
+from bonsaiq.protocol.record import pack_fields, unpack_fields
 
 # RQ's function name tags a job's kind. It cannot be imported, so a stock RQ worker that is given the job fails it.
 _KIND_OF_FUNCTION = {f"bonsaiq.{kind}": job_class for kind, job_class in JOB_KINDS.items()}
@@ -35,12 +36,13 @@ class GenerationJob(Job):
         super().__init__(id, connection, MsgpackSerializer)
 
     @staticmethod
-    def pack_data(job: AnyJob) -> bytes:
+    def pack_data(kind: str, fields: dict[str, Any]) -> bytes:
         """RQ's `data` field: function, instance, arguments, keyword arguments."""
-        return MsgpackSerializer.dumps([f"bonsaiq.{job.kind}", None, [job.pack()], {}])
+        return MsgpackSerializer.dumps([f"bonsaiq.{kind}", None, [pack_fields(fields)], {}])
 
     @classmethod
-    def job_in(cls, job_id: str, fields: dict[bytes, bytes], connection: redis.Redis) -> AnyJob:
+    def job_in(cls, job_id: str, fields: dict[bytes, bytes], shared: bytes, connection: redis.Redis) -> AnyJob:
+        """`shared` is the string of its request, into which the field `spans` points."""
         if any(fields.get(field) for field in _HOOK_FIELDS):
             raise ForeignJob("it carries a callback, a webhook or metadata")
         try:
@@ -48,7 +50,9 @@ class GenerationJob(Job):
             job.restore(fields)
             match job.func_name, job.instance, job.args, job.kwargs:
                 case name, None, [bytes(packed)], {} if name in _KIND_OF_FUNCTION and not job.kwargs:
-                    return _KIND_OF_FUNCTION[name].unpack(packed)
+                    spans = msgpack.unpackb(fields[b"spans"]) if b"spans" in fields else {}
+                    large = {field: msgpack.unpackb(shared[start:end]) for field, (start, end) in spans.items()}
+                    return _KIND_OF_FUNCTION[name].from_stored(unpack_fields(packed) | large)
         except Exception:  # RQ's parser raises all sorts, assertions among them
             raise ForeignJob("it does not hold a job in msgpack") from None
         raise ForeignJob(f"it is not a call of {' or '.join(_KIND_OF_FUNCTION)}")

@@ -6,11 +6,21 @@ from bonsaiq.protocol.record import FORMAT_VERSION
 
 RQ_PREFIX = f"{RQ_KEY_PREFIX}:"
 OWN_PREFIX = f"{RQ_PREFIX}bq{FORMAT_VERSION}:"
+HAD_KEYS = f"{OWN_PREFIX}had_keys"
 
 
 def log_key(job_id: str) -> str:
     """The job's stream of events, and also the channel on which they are published."""
     return f"{OWN_PREFIX}log:{job_id}"
+
+
+def request_key(job_id: str) -> str:
+    """The large values that a request's jobs share. A job's id is its request's, and four digits more."""
+    return f"{OWN_PREFIX}request:{job_id[:-4]}"
+
+
+def attachment_key(tenant: str, job_id: str) -> str:
+    return f"{OWN_PREFIX}attachment:{tenant}:{job_id}"
 
 
 def card_key(fingerprint: str) -> str:

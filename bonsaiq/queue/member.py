@@ -2,22 +2,24 @@
 
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import redis
 
 from bonsaiq.protocol.card import ModelCard
-from bonsaiq.protocol.events import Event, Tokens, unpack_event
+from bonsaiq.protocol.events import Event, Progress, Tokens
 from bonsaiq.protocol.jobs import AnyJob
+from bonsaiq.protocol.record import unpack_fields
 from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.job import ForeignJob, GenerationJob
-from bonsaiq.queue.keys import log_key
+from bonsaiq.queue.keys import log_key, request_key
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import Link, run_script
 
 _GUESSED_PROMPT_TOKEN_S = 0.01
+_HISTORY_PAGE_EVENTS = 256
 
 # resumable: only jobs that have no token yet, or that a worker of the same version can go on with.
 HandOver = Literal["resumable", "all"]
@@ -99,10 +101,7 @@ class Member:
                 "execution": report.execution,
                 "step": report.step,
                 "prefilled": report.prefilled,
-                "events": [
-                    (event.kind, event.pack(), len(event.tokens) if isinstance(event, Tokens) else 0)
-                    for event in report.events
-                ],
+                "events": [_for_the_log(event) for event in report.events],
             }
             for job_id, report in reports.items()
         }
@@ -123,24 +122,34 @@ class Member:
             raise ForeignJob("its id is not one of RQ's")
         # A full Redis refuses MULTI. None is needed: only the job's owner adds to its log, and a former one is fenced.
         with self._connection.pipeline(transaction=False) as pipeline:
+            pipeline.get(request_key(holding.job_id))  # first: it is whole if the job is still ours afterwards
             pipeline.hgetall(GenerationJob.key_for(holding.job_id))
-            pipeline.xrange(log_key(holding.job_id))
             pipeline.time()
             replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
             if isinstance(reply, redis.RedisError) and is_outage(reply):
                 raise reply
-        fields, entries, (seconds, microseconds) = replies
+        shared, fields, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
             return None
-        job = GenerationJob.job_in(holding.job_id, fields, self._connection)
+        job = GenerationJob.job_in(holding.job_id, fields, shared, self._connection)
         try:
-            events = [unpack_event(entry[b"e"]) for _, entry in entries]
+            history = list(self._history(holding.job_id))
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
-        except (KeyError, TypeError, ValueError):
+        except (KeyError, TypeError, ValueError, redis.ResponseError) as error:
+            if is_outage(error):
+                raise
             raise ForeignJob("its log or its bookkeeping is not ours") from None
-        history = [event for event in events if isinstance(event, Tokens)]
         return Assignment(job.within(self.info.context_limit), history, waited_s)
+
+    def _history(self, job_id: str) -> Iterator[Tokens]:
+        """Without log-probabilities, which a resume does not need, and which can be a hundred times the rest."""
+        entries: Any = self._connection.xrange(log_key(job_id), count=_HISTORY_PAGE_EVENTS)
+        while entries:
+            for _, entry in entries:
+                if (fields := unpack_fields(entry[b"e"]))["kind"] == "tokens":
+                    yield Tokens.from_stored(fields | {"logprobs": None})
+            entries = self._connection.xrange(log_key(job_id), b"(" + entries[-1][0], count=_HISTORY_PAGE_EVENTS)
 
     def cancel(self, holding: Holding) -> None:
         run_script(self._connection, "status", tenant=holding.tenant, ids=[holding.job_id], cancel=True)
@@ -149,6 +158,19 @@ class Member:
         """Returns the names of the workers that it reaped."""
         reaped: list[str] = run_script(self._connection, "sweep", connected_s=connected_s)["reaped"]
         return reaped
+
+
+def _for_the_log(event: Event) -> tuple[str, bytes, int, bytes]:
+    """Its kind, itself, its number of tokens, and what the job's status should show of it."""
+    shown = event.model_copy(update={"logprobs": ()}).pack() if isinstance(event, Progress) else b""
+    return event.kind, event.pack(), len(event.tokens) if isinstance(event, Tokens) else 0, shown
+
+
+def reset_fleet(connection: redis.Redis) -> None:
+    """For a Redis that has outlived every process that used it: requeues their jobs with no death counted, cancels
+    those that were tied to a connection, and routes to no model until a worker publishes it again."""
+    while run_script(connection, "reset"):
+        pass
 
 
 def worker_of_process(connection: redis.Redis, pid: int) -> str | None:

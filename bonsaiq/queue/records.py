@@ -61,6 +61,8 @@ class JobStatus:
     parked: bool
     # While queued: how many of the tenant's own jobs are ahead. Other tenants' jobs take turns with them.
     place: int | None
+    # While queued: why no worker can take it as the fleet stands, for the user.
+    blocked: str | None
     progress: Progress | None
     prompt_tokens: int
     completion_tokens: int

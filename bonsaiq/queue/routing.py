@@ -104,8 +104,8 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
             jobs=model["jobs"],
             context_limits=tuple(sorted({source["context_limit"] for source in ready or [model]})),
         )
-        rank = route.jobs / route.slots if ready else not model["latest"]
-        ranked.append(((route.name, not ready, rank, route.fingerprint), route))
+        if ready or model["latest"]:
+            ranked.append(((route.name, not ready, route.jobs / max(route.slots, 1), route.fingerprint), route))
     routes: dict[str, Route] = {}
     for _, route in sorted(ranked, key=lambda pair: pair[0]):
         routes.setdefault(route.name, route)

@@ -4,7 +4,7 @@ local affinity, backlog, draining = require('lib.affinity'), require('lib.backlo
 local fairness, placement = require('policy.fairness'), require('policy.placement')
 local fleet, jobs, keys, rq = require('lib.fleet'), require('lib.jobs'), require('lib.keys'), require('lib.rq')
 local shares, store, tenants = require('lib.shares'), require('lib.store'), require('lib.tenants')
-local transitions = require('lib.transitions')
+local requests, transitions = require('lib.requests'), require('lib.transitions')
 local call, own, count, now, runs_alone = redis.call, keys.own, store.count, store.now, placement.runs_alone
 
 local claims = {}
@@ -40,7 +40,8 @@ end
 -- Nil if this worker cannot take the job, false if another should, else the blocks saved by running it here.
 local function appraise(step, job)
   local worker = step.worker
-  local f = call('HMGET', job.key, 'queued_at', 'host', 'prefixes', 'warmest', 'warmest_blocks', 'passes')
+  local f = call('HMGET', job.key, 'queued_at', 'host', 'prefixes', 'warmest', 'warmest_blocks', 'passes',
+    'prefixes_at')
   -- One worker empties itself for a job that must run alone. The others go on.
   if job.need > worker.context_limit or runs_alone(job) and is_peer(worker, f[2]) and not is_empty(step) then
     return nil
@@ -48,7 +49,7 @@ local function appraise(step, job)
   if worker.draining then
     return draining.must_run(step.outlook, job) and math.huge or nil
   end
-  local here = affinity.warm_blocks(worker.name, f[3] or '', 0)
+  local here = affinity.warm_blocks(worker.name, requests.prefixes(job.id, f[3], f[7]), 0)
   local saved = is_peer(worker, f[4]) and here - count(f[5]) or here
   if saved < 0 and waits_for_its_cache(step, job, f[4], -saved) then
     return false

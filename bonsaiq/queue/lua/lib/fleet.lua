@@ -12,6 +12,11 @@ function fleet.add_to_total(model, field, amount)
   end
 end
 
+function fleet.name_of(fingerprint)
+  local model = store.record('models', fingerprint)
+  return model and model.name or call('HGET', own('retired'), fingerprint) or fingerprint
+end
+
 -- The largest context among a version's workers that still take jobs; nil if there is none.
 function fleet.ready_context(model)
   local largest
@@ -35,6 +40,14 @@ function fleet.successor(model, models)
     end
   end
   return found, superseded
+end
+
+-- Nil if a worker could take the queued job. Else what it needs, and the largest context if there is a worker.
+function fleet.obstacle(job)
+  local context = fleet.ready_context(job.queue.model)
+  if job.need > (context or -1) then
+    return { need = job.need, context = context }
+  end
 end
 
 -- False if the worker is not listening.

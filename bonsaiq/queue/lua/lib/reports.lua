@@ -17,7 +17,7 @@ local function log(job, report)
     end
     jobs.append(job, packed, tokens)
     if kind == 'progress' then
-      call('HSET', job.key, 'progress', packed)
+      call('HSET', job.key, 'progress', event[4])
     end
   end
   local drawn = job.tokens - before

@@ -57,6 +57,10 @@ function rq.end_job(job, status, ttl_s)
   call('ZADD', key(status, job.queue.name), store.now + ttl_s, job.id)
 end
 
+function rq.unlist_ended(job)
+  call('ZREM', key(job.ended, job.queue.name), job.id)
+end
+
 function rq.count_outcome(worker, succeeded)
   call('HINCRBY', key('worker', worker), succeeded and 'successful_job_count' or 'failed_job_count', 1)
 end

@@ -5,6 +5,9 @@ local call = redis.call
 
 local store = {}
 
+-- Every step waits while a script runs, so none ends, moves or indexes more jobs than this.
+store.BATCH = 40
+
 -- No other clock is ever read, so the machines of a fleet need not agree on the time.
 local clock = call('TIME')
 store.seconds, store.microseconds = tonumber(clock[1]), tonumber(clock[2])

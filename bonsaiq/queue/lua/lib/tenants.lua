@@ -33,7 +33,8 @@ end
 -- A debt against the token rate outlives the jobs that ran it up.
 function tenants.retire(name)
   call('SREM', own('tenants'), name)
-  call('EXPIRE', own('tenant', name), math.max(math.ceil(tenants.load(name).paid_until - now), 0))
+  local debt_s = tenants.load(name).paid_until - now
+  call('EXPIRE', own('tenant', name), debt_s > 0 and math.ceil(debt_s) or 0)
 end
 
 function tenants.overdrawn_s(name)

@@ -3,6 +3,7 @@
 local affinity, backlog, fleet = require('lib.affinity'), require('lib.backlog'), require('lib.fleet')
 local jobs, keys, rq, store = require('lib.jobs'), require('lib.keys'), require('lib.rq'), require('lib.store')
 local placement, settings, tenants = require('policy.placement'), require('settings'), require('lib.tenants')
+local requests = require('lib.requests')
 local call, own, count, now = redis.call, keys.own, store.count, store.now
 
 local transitions = {}
@@ -40,8 +41,8 @@ function transitions.claim(job, worker, execution)
   call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0)
   call('HSETNX', job.key, 'started', now)
   rq.start_execution(job)
-  local f = call('HMGET', job.key, 'prefixes', 'result_ttl')
-  affinity.note_warm(worker, f[1] or '', count(f[2]))
+  local f = call('HMGET', job.key, 'prefixes', 'prefixes_at', 'result_ttl')
+  affinity.note_warm(worker, requests.prefixes(job.id, f[1], f[2]), count(f[3]))
 end
 
 -- Gives a slot to a job that was just claimed, or is parked.
@@ -78,7 +79,7 @@ end
 -- Writes the last event, the status and the expiry, and erases the prompt.
 function transitions.finish(job, status, packed)
   local queue = job.queue
-  local f = call('HMGET', job.key, 'result_ttl', 'idempotency', 'client')
+  local f = call('HMGET', job.key, 'result_ttl', 'idempotency', 'client', 'unstored', 'key_id')
   local ttl_s = count(f[1]) > 0 and math.min(count(f[1]), 2 ^ 30) or STRAY_TTL_S
   if job.execution then
     disown(job)
@@ -90,14 +91,19 @@ function transitions.finish(job, status, packed)
   job.status, job.ended = status, status
   rq.end_job(job, status, ttl_s)
   call('HSET', job.key, 'ended', status, 'final', packed, 'tokens', job.tokens, 'event', job.event)
-  call('HDEL', job.key, 'prefixes')
+  call('HDEL', job.key, 'prefixes', 'prefixes_at', 'spans')
+  requests.release(job.id)
   call('EXPIRE', job.key, ttl_s)
   call('EXPIRE', own('log', job.id), ttl_s)
   if f[2] then
     call('EXPIRE', own('idempotency', queue.tenant, f[2]), ttl_s)
   end
-  if f[3] then
+  -- A reply that is not to be stored stays tied to its API process, so that it goes if that dies before erasing it.
+  if f[3] and not f[4] then
     call('SREM', own('attached', f[3]), job.id)
+  end
+  if f[5] then
+    call('SREM', own('keyed', f[5]), job.id)
   end
   call('SREM', own('live', queue.model), job.id)
   fleet.add_to_total(queue.model, status, 1)
@@ -109,17 +115,59 @@ function transitions.fail(job, code, message)
   transitions.finish(job, code == 'canceled' and 'canceled' or 'failed', packed)
 end
 
--- For a job that has ended, or whose hash is gone.
-function transitions.forget(tenant, id)
-  call('ZREM', own('due'), tenant .. ' ' .. id)
-  call('DEL', keys.rq('job', id), keys.rq('results', id), own('log', id))
+local function remove(tenant, id)
+  call('UNLINK', keys.rq('job', id), keys.rq('results', id), own('log', id), own('attachment', tenant, id))
+  requests.release(id)
   for _, model in ipairs(call('HKEYS', own('models'))) do
     call('SREM', own('live', model), id)
     call('SREM', own('begun', model), id)
   end
   call('ZREM', own('jobs', tenant), id)
+end
+
+-- For a job that has ended, or whose hash is gone.
+function transitions.forget(tenant, id)
+  remove(tenant, id)
+  call('ZREM', own('due'), tenant .. ' ' .. id)
   if call('EXISTS', own('jobs', tenant)) == 0 then
     tenants.retire(tenant)
+  end
+end
+
+-- Removes an ended job before its time. Its id stays due, so that its tenant's usage is shown for as long as ever.
+function transitions.erase(job)
+  local f = call('HMGET', job.key, 'client', 'idempotency')
+  call('SREM', own('attached', f[1] or ''), job.id)
+  call('DEL', own('idempotency', job.queue.tenant, f[2] or ''))
+  rq.unlist_ended(job)
+  remove(job.queue.tenant, job.id)
+end
+
+-- Takes a batch of jobs out of a set, and fails those that have not ended. Returns the batch and their number.
+function transitions.fail_batch(set, code, message)
+  local batch, failed = {}, 0
+  for _, id in ipairs(call('SPOP', set, store.BATCH)) do
+    local job = jobs.load(id)
+    batch[#batch + 1] = job
+    if job and not job.ended then
+      transitions.fail(job, code, message)
+      failed = failed + 1
+    end
+  end
+  return batch, failed
+end
+
+-- Does away with a batch of a dead API process's jobs, and after the last with the process.
+function transitions.dismiss_client(client)
+  local set = own('attached', client)
+  local batch = transitions.fail_batch(set, 'canceled', 'The API process that held the connection is gone.')
+  for _, job in ipairs(batch) do
+    if call('HEXISTS', job.key, 'unstored') == 1 then
+      transitions.erase(job)
+    end
+  end
+  if call('EXISTS', set) == 0 then
+    call('ZREM', own('clients'), client)
   end
 end
 

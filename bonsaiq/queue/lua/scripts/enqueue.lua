@@ -2,7 +2,7 @@
 
 local affinity, backlog, fleet = require('lib.affinity'), require('lib.backlog'), require('lib.fleet')
 local keys, rq, store, tenants = require('lib.keys'), require('lib.rq'), require('lib.store'), require('lib.tenants')
-local limits = require('policy.limits')
+local limits, requests = require('policy.limits'), require('lib.requests')
 local call, own, now = redis.call, keys.own, store.now
 
 local function refusal(args, queue, tokens_per_s)
@@ -20,24 +20,52 @@ local function refusal(args, queue, tokens_per_s)
   end
 end
 
-local function create(args, queue, job, workers)
-  local key = keys.rq('job', job.id)
-  rq.create_job(job.id, queue, job.kind, job.data, args.result_ttl_s)
-  call('HSET', key, 'created', now, 'queued_at', now, 'need', job.need, 'prompt_tokens', job.prompt_tokens)
-  if job.prefixes ~= '' then
-    local warmest, blocks = affinity.warmest_worker(workers, args.model, job.prefixes, job.need)
-    call('HSET', key, 'prefixes', job.prefixes, 'warmest', warmest or '', 'warmest_blocks', blocks)
-    if warmest then
-      call('ZADD', own('expected', warmest), blocks, job.id)
-      fleet.wake(warmest)
+-- The answer for an idempotency key that is in use. One is free again once a job of it is gone, as after `rq empty`.
+local function earlier_answer(key, digest)
+  local packed = call('GET', key)
+  local earlier = packed and cmsgpack.unpack(packed)
+  for _, id in ipairs(earlier and earlier.ids or {}) do
+    if call('EXISTS', keys.rq('job', id)) == 0 then
+      return nil
     end
   end
-  if args.idempotency then
-    call('HSET', key, 'idempotency', args.idempotency)
+  return earlier and (earlier.digest == digest and { ids = earlier.ids, created = false } or { refused = 'conflict' })
+end
+
+-- A function that gives the worker that has read most of a job's prompt, and how many blocks. Choices share the answer.
+local function warmth_finder(model)
+  local workers, known = store.records('workers'), {}
+  return function(job)
+    local name = job.need .. ' ' .. (job.prefixes_at or job.prefixes)
+    known[name] = known[name] or {
+      affinity.warmest_worker(workers, model, requests.prefixes(job.id, job.prefixes, job.prefixes_at), job.need),
+    }
+    return known[name][1], known[name][2]
+  end
+end
+
+local function create(args, queue, job, find_warmth)
+  local warmest, blocks = find_warmth(job)
+  local fields = {}
+  for name, value in pairs({
+    created = now, queued_at = now, need = job.need, prompt_tokens = job.prompt_tokens, spans = job.spans,
+    flexible = job.flexible and 1 or nil, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
+    warmest = warmest, warmest_blocks = warmest and blocks, idempotency = args.idempotency, client = args.client,
+    unstored = not args.store and 1 or nil, key_id = args.key_id,
+  }) do
+    fields[#fields + 1], fields[#fields + 2] = name, value
+  end
+  rq.create_job(job.id, queue, job.kind, job.data, args.result_ttl_s)
+  call('HSET', keys.rq('job', job.id), unpack(fields))
+  if warmest then
+    call('ZADD', own('expected', warmest), blocks, job.id)
+    fleet.wake(warmest)
   end
   if args.client then
-    call('HSET', key, 'client', args.client)
     call('SADD', own('attached', args.client), job.id)
+  end
+  if args.key_id then
+    call('SADD', own('keyed', args.key_id), job.id)
   end
   backlog.push({ id = job.id, queue = queue, tokens = 0 }, 'RPUSH')
   call('ZADD', own('jobs', queue.tenant), call('HINCRBY', own('tenant', queue.tenant), 'serial', 1), job.id)
@@ -53,21 +81,20 @@ return function(args)
     return { ids = ids, created = true }
   end
   local idempotency_key = args.idempotency and own('idempotency', tenant.name, args.idempotency)
-  local earlier = idempotency_key and call('GET', idempotency_key)
-  if earlier then
-    earlier = cmsgpack.unpack(earlier)
-    return earlier.digest == args.digest and { ids = earlier.ids, created = false } or { refused = 'conflict' }
-  end
   local queue, tokens_per_s = keys.queue(args.model, tenant.name, args.background), (tenant.tokens_per_minute or 0) / 60
-  local refused = refusal(args, queue, tokens_per_s)
-  if refused then
-    return refused
+  local answer = idempotency_key and earlier_answer(idempotency_key, args.digest) or refusal(args, queue, tokens_per_s)
+    or args.shared and not requests.keep(ids) and { refused = 'lost' }
+  if answer then
+    if args.shared then
+      requests.discard(ids[1])
+    end
+    return answer
   end
 
   tenants.admit(tenant.name, tenant.weight, tenant.max_slots or 0, tokens_per_s)
-  local workers = store.records('workers')
+  local find_warmth = warmth_finder(args.model)
   for _, job in ipairs(args.jobs) do
-    create(args, queue, job, workers)
+    create(args, queue, job, find_warmth)
   end
   if args.client then
     call('ZADD', own('clients'), now, args.client)

@@ -1,6 +1,6 @@
--- Describes the jobs `ids`, after cancelling them if asked, or else a page of the tenant's jobs, newest first.
+-- Describes the jobs `ids`, or else a page of the tenant's jobs, newest first. Can also cancel or erase them.
 
-local store, transitions = require('lib.store'), require('lib.transitions')
+local fleet, store, transitions = require('lib.fleet'), require('lib.store'), require('lib.transitions')
 local call, own = redis.call, require('lib.keys').own
 
 local function page_of(tenant, limit, cursor)
@@ -13,31 +13,46 @@ local function page_of(tenant, limit, cursor)
   return ids, #page / 2 > limit and page[2 * limit] or nil
 end
 
-local function describe(job)
+-- A search of a long list is slow, and in a page the next job mostly stands just before the last one.
+local function place_of(job, last_places)
+  local key = job.queue.key
+  local guess = (last_places[key] or 0) - 1
+  last_places[key] = guess >= 0 and call('LINDEX', key, guess) == job.id and guess or call('LPOS', key, job.id) or nil
+  return last_places[key]
+end
+
+local function describe(job, last_places)
   local f = call('HMGET', job.key, 'created', 'started', 'progress', 'final')
-  local model = store.record('models', job.queue.model)
   local status = job.ended or job.execution and 'running' or 'queued'
   return {
-    id = job.id, status = status, fingerprint = job.queue.model, model = model and model.name or job.queue.model,
+    id = job.id, status = status, fingerprint = job.queue.model, model = fleet.name_of(job.queue.model),
     background = job.queue.background, worker = job.worker or nil, parked = job.parked and not job.ended,
-    place = status == 'queued' and call('LPOS', job.queue.key, job.id) or nil,
+    place = status == 'queued' and place_of(job, last_places) or nil,
+    obstacle = status == 'queued' and fleet.obstacle(job) or nil,
     prompt_tokens = job.prompt_tokens, tokens = job.tokens, created = tonumber(f[1]) or store.now,
     started = tonumber(f[2]), progress = f[3] or nil, final = f[4] or nil,
   }
 end
 
 return function(args)
-  local ids, cursor, described = args.ids, nil, {}
+  local ids, cursor, described, last_places = args.ids, nil, {}, {}
   if not ids then
     ids, cursor = page_of(args.tenant, args.limit, args.cursor)
   end
+  if args.cancel then
+    store.write_even_if_full()
+  end
   for _, id in ipairs(ids) do
     local job = transitions.tenants_job(args.tenant, id)
-    if job and args.cancel and not job.ended then
-      store.write_even_if_full()
-      transitions.fail(job, 'canceled', 'The job was canceled.')
+    if job then
+      if args.cancel and not job.ended then
+        transitions.fail(job, 'canceled', 'The job was canceled.')
+      end
+      described[#described + 1] = describe(job, last_places)
+      if args.erase then
+        transitions.erase(job)
+      end
     end
-    described[#described + 1] = job and describe(job)
   end
   return { jobs = described, cursor = cursor }
 end

@@ -5,7 +5,7 @@ local keys, rq, shares, store = require('lib.keys'), require('lib.rq'), require(
 local transitions = require('lib.transitions')
 local call, own, now = redis.call, keys.own, store.now
 
-local BATCH = 200
+local BATCH = store.BATCH
 -- How long an API process may be silent before the jobs attached to its connections are cancelled.
 local CLIENT_LEASE_S = 30
 local UNUSED_CARD_S = 60
@@ -24,17 +24,11 @@ local function reap(connected_s)
       reaped[#reaped + 1] = name
     end
   end
-  for _, client in ipairs(connected_s >= CLIENT_LEASE_S and past(own('clients'), now - CLIENT_LEASE_S) or {}) do
-    for _, id in ipairs(call('SMEMBERS', own('attached', client))) do
-      local job = jobs.load(id)
-      if job and not job.ended then
-        transitions.fail(job, 'canceled', 'The API process that held the connection is gone.')
-      end
-    end
-    call('DEL', own('attached', client))
-    call('ZREM', own('clients'), client)
+  local client = connected_s >= CLIENT_LEASE_S and past(own('clients'), now - CLIENT_LEASE_S)[1]
+  if client then
+    transitions.dismiss_client(client)
   end
-  return reaped
+  return reaped, client
 end
 
 -- A job is due first at its deadline, and again when its result expires.
@@ -81,6 +75,7 @@ local function tend_models()
     if not staffed[fingerprint] and now - model.seen > UNUSED_CARD_S and call('EXISTS', own('live', fingerprint)) == 0
       and call('HGET', own('latest'), model.name) ~= fingerprint then
       call('HDEL', own('models'), fingerprint)
+      call('HSET', own('retired'), fingerprint, model.name)
       call('DEL', own('card', fingerprint), own('counters', fingerprint), own('counters', fingerprint, 'background'))
     end
   end
@@ -115,7 +110,8 @@ return function(args)
   if args.client then
     call('ZADD', own('clients'), 'XX', now, args.client)
   end
-  local reaped, unfinished = reap(args.connected_s), expire_jobs()
+  local reaped, dead_client = reap(args.connected_s)
+  local unfinished = expire_jobs() or dead_client and true or false
   for _, name in ipairs(past(own('resting'), now)) do
     call('ZREM', own('resting'), name)
     backlog.review(keys.queue_named(name))
