@@ -4,7 +4,7 @@ import secrets
 from typing import Annotated, Any
 
 import pydantic_core
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, ValidationError
 
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.body import Fields, Integer, describe
@@ -34,6 +34,8 @@ _STAGES = {stage: stage for stage in _STAGE_LETTERS.values()} | {
     "nucleus": "top_p",
     "temp": "temperature",
 }
+# Stages of other servers, which SillyTavern lists even while their settings turn them off.
+_ABSENT_STAGES = ("tfs_z", "tfs", "top_a", "adaptive_p")
 
 
 def _stage_names(value: Any) -> Any:
@@ -43,6 +45,23 @@ def _stage_names(value: Any) -> Any:
     if value not in _STAGES and set(value) <= set(_STAGE_LETTERS):
         return [_STAGE_LETTERS[letter] for letter in value]
     return value.replace(";", ",").split(",")
+
+
+def _stages(given: list[str]) -> list[str]:
+    names = [name.strip().lower().replace("-", "_") for name in given]
+    # An order that a client saved before the stage was renamed gains the new name, and keeps the old one.
+    skipped = ("", *_ABSENT_STAGES, *(["typical_p"] if "typ_p" in names else []))
+    stages: list[str] = []
+    for name in (name for name in names if name not in skipped):
+        if name not in _STAGES:
+            raise ValueError(f"there is no stage {name!r:.60}; the stages are {', '.join(_STAGE_LETTERS.values())}")
+        if _STAGES[name] in stages:
+            raise ValueError(f"{_STAGES[name]} is listed twice, and a stage runs only once")
+        stages.append(_STAGES[name])
+    return stages
+
+
+_Order = Annotated[list[str], Field(max_length=MAX_STAGES), BeforeValidator(_stage_names), AfterValidator(_stages)]
 
 
 def _json_list(value: Any) -> Any:
@@ -71,7 +90,7 @@ class SamplingFields(Fields):
     seed: Integer = Field(-1, ge=-(2**63), lt=2**64)
     logit_bias: Annotated[list[Any], Field(max_length=MAX_BIASES), BeforeValidator(_bias_pairs)] = Field([])
     ignore_eos: bool | None = None
-    samplers: Annotated[list[str], Field(max_length=MAX_STAGES), BeforeValidator(_stage_names)] | None = None
+    samplers: _Order | None = None
 
     temperature: float | None = None
     dynatemp_range: float | None = None
@@ -83,6 +102,7 @@ class SamplingFields(Fields):
     top_n_sigma: float | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
+    min_keep: Integer | None = None
     mirostat: Integer | None = None
     mirostat_tau: float | None = None
     mirostat_eta: float | None = None
@@ -102,7 +122,7 @@ class SamplingFields(Fields):
 
     def plain_settings(self) -> dict[str, Any]:
         """Those that were given and that `Sampling` takes as they are."""
-        names = SamplingFields.model_fields.keys() - {"seed", "logit_bias", "samplers"}
+        names = SamplingFields.model_fields.keys() - {"seed", "logit_bias"}
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
     def sampling(self, model: ServedModel) -> Sampling:
@@ -110,10 +130,6 @@ class SamplingFields(Fields):
         # Under 2^31, a drawn seed survives the trip through any client that wants to send it again.
         given["seed"] = secrets.randbelow(2**31) if self.seed in _RANDOM_SEEDS else self.seed % 2**64
         given["logit_bias"] = _biases(self.logit_bias, model)
-        if self.samplers is not None:
-            # Clients keep sending the names of samplers that no server has any more.
-            names = (name.strip().lower().replace("-", "_") for name in self.samplers)
-            given["samplers"] = [_STAGES[name] for name in names if name in _STAGES]
         try:
             return Sampling.model_validate(model.card.sampling_defaults | given)
         except ValidationError as error:

@@ -46,6 +46,8 @@ class Sampling(Record):
     top_n_sigma: _Real = -1.0
     xtc_probability: _Real = 0.0
     xtc_threshold: _Real = 0.1
+    # The fewest tokens that typ_p, top_p, min_p and xtc may leave.
+    min_keep: int = Field(0, ge=0, le=MAX_INT)
     mirostat: Literal[0, 1, 2] = 0
     mirostat_tau: _Real = 5.0
     mirostat_eta: _Real = 0.1

@@ -46,7 +46,7 @@ typedef struct {
     int32_t stage_count;
 
     double temperature, dynatemp_range, dynatemp_exponent;
-    int32_t top_k;
+    int32_t top_k, min_keep;
     double top_p, min_p, typical_p, top_n_sigma, xtc_probability, xtc_threshold;
     int32_t mirostat; // 1 or 2 replaces the stages by temperature and that version of Mirostat
     double mirostat_tau, mirostat_eta;

@@ -56,6 +56,29 @@ def test_mirostat_follows_llama_cpp_from_step_to_step(case):
         sampler.mu = mu_after[expected["drawn"]]
 
 
+@pytest.mark.parametrize("stage", [{"top_p": 0.6}, {"min_p": 0.3}, {"typical_p": 0.5}], ids=str)
+@pytest.mark.parametrize("row", [*ROWS, floats([0] * 150 + [9] * 2)], ids=["even", "wide", "zipf", "ties"])
+def test_min_keep_adds_the_next_tokens_in_a_stages_own_order(stage, row):
+    allowed = np.arange(len(row)) % 7 != 0
+    tokens, logprobs = np.flatnonzero(allowed), log_softmax(row[allowed])
+    distance = abs(logprobs - np.exp(logprobs) @ logprobs) if "typical_p" in stage else -logprobs
+    order = tokens[np.argsort(distance, kind="stable")]
+
+    def kept(min_keep):
+        sampler = make_sampler(len(row), **LLAMA["neutral"] | stage, min_keep=min_keep)
+        return survivors(sampler, row, pack_mask(allowed))
+
+    usual = len(kept(0))
+    for min_keep in (1, 2, usual, usual + 1, usual + 20, MAX_INT):
+        assert kept(min_keep) == sorted(order[: max(usual, min_keep)])
+
+
+@pytest.mark.parametrize(("min_keep", "kept"), [(3, [2, 3, 4]), (4, [0, 1, 2, 3, 4])])
+def test_xtc_drops_nothing_if_that_would_leave_fewer_than_min_keep(min_keep, kept):
+    sampler = make_sampler(6, samplers=("xtc",), xtc_probability=1, min_keep=min_keep, logit_bias=((5, None),))
+    assert survivors(sampler, floats([5, 4.9, 4.8, 0, 0, 0])) == kept
+
+
 def chi_square_z(counts, probabilities):
     """The statistic in standard deviations, by the Wilson-Hilferty approximation."""
     expected = probabilities.ravel() * counts.sum()

@@ -139,8 +139,12 @@ static int32_t find_last_taken(const float *scores, const float *weights, int32_
     return undecided[tie];
 }
 
-void bq_keep_until(bq_candidates *c, const float *scores, const float *weights, double target) {
-    const int32_t last = find_last_taken(scores, weights, c->count, target, c->undecided);
+void bq_keep_until(bq_candidates *c, const float *scores, const float *weights, double target, int32_t min_keep) {
+    int32_t last = find_last_taken(scores, weights, c->count, target, c->undecided);
+    if (min_keep > 1) {
+        const int32_t needed = find_last_taken(scores, NULL, c->count, min_keep, c->undecided);
+        if (scores[needed] < scores[last] || (scores[needed] == scores[last] && needed > last)) last = needed;
+    }
     const float least = scores[last];
     int32_t kept = 0;
     for (int32_t i = 0; i < c->count; i++) {
@@ -165,7 +169,7 @@ static float likeliest_floor(bq_candidates *c, int32_t count) {
 void bq_keep_likeliest(bq_candidates *c, int32_t count) {
     if (count >= c->count) return;
     bq_keep_from(c, likeliest_floor(c, count));
-    if (count < c->count) bq_keep_until(c, c->logits, NULL, count);
+    if (count < c->count) bq_keep_until(c, c->logits, NULL, count, 0);
 }
 
 int32_t bq_list_likeliest(bq_candidates *c, bq_token_value *top, int32_t count) {

@@ -39,8 +39,9 @@ void bq_keep_from(bq_candidates *c, double floor);
 
 void bq_keep_likeliest(bq_candidates *c, int32_t count);
 
-// Takes candidates by descending score until their weights reach `target`, and at least one. NULL weighs each as 1.
-void bq_keep_until(bq_candidates *c, const float *scores, const float *weights, double target);
+// Takes candidates by descending score until their weights reach `target`, and at least one and `min_keep`.
+// NULL weighs each as 1.
+void bq_keep_until(bq_candidates *c, const float *scores, const float *weights, double target, int32_t min_keep);
 
 // Lists up to `count` candidates with their logits, likeliest first, and returns how many.
 int32_t bq_list_likeliest(bq_candidates *c, bq_token_value *top, int32_t count);

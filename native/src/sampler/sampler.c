@@ -116,12 +116,12 @@ static void run_stage(bq_sampler *sampler, bq_candidates *c, bq_sampler_stage st
         break;
     case BQ_SAMPLE_TOP_N_SIGMA: bq_top_n_sigma(c, s->top_n_sigma); break;
     case BQ_SAMPLE_TOP_K: bq_keep_likeliest(c, s->top_k > 0 ? s->top_k : c->count); break;
-    case BQ_SAMPLE_TYP_P: bq_typical(c, s->typical_p); break;
-    case BQ_SAMPLE_TOP_P: bq_top_p(c, s->top_p); break;
-    case BQ_SAMPLE_MIN_P: bq_min_p(c, s->min_p); break;
+    case BQ_SAMPLE_TYP_P: bq_typical(c, s->typical_p, s->min_keep); break;
+    case BQ_SAMPLE_TOP_P: bq_top_p(c, s->top_p, s->min_keep); break;
+    case BQ_SAMPLE_MIN_P: bq_min_p(c, s->min_p, s->min_keep); break;
     case BQ_SAMPLE_XTC:
         if (bq_noise_uniform(noise_key(sampler, BQ_NOISE_XTC)) < s->xtc_probability)
-            bq_exclude_top_choices(c, s->xtc_threshold);
+            bq_exclude_top_choices(c, s->xtc_threshold, s->min_keep);
         break;
     case BQ_SAMPLE_TEMPERATURE:
         bq_temperature(c, bq_dynamic_temperature(c, s->temperature, s->dynatemp_range, s->dynatemp_exponent));

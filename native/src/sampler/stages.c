@@ -11,6 +11,12 @@ enum { ZIPF_SAMPLE = 100 };
 // Keeps the tokens that are at least exp(log_ratio) times as likely as the likeliest, and that one.
 static void keep_within(bq_candidates *c, float max, double log_ratio) { bq_keep_from(c, max + fmin(log_ratio, 0)); }
 
+static int32_t count_within(const bq_candidates *c, float max, double log_ratio) {
+    int32_t count = 0;
+    for (int32_t i = 0; i < c->count; i++) count += (double)c->logits[i] - max >= log_ratio;
+    return count;
+}
+
 // The expected value of logit - max, which is log(total) less the entropy. Needs c->weights and no ruled-out token.
 static double mean_gap(const bq_candidates *c, float max, double total) {
     double sum = 0;
@@ -29,7 +35,7 @@ void bq_top_n_sigma(bq_candidates *c, double n) {
     keep_within(c, bq_candidates_max(c), -n * sqrt(squares / c->count));
 }
 
-void bq_typical(bq_candidates *c, double p) {
+void bq_typical(bq_candidates *c, double p, int32_t min_keep) {
     if (p >= 1) return;
     bq_keep_from(c, -INFINITY);
     const float max = bq_candidates_max(c);
@@ -37,27 +43,33 @@ void bq_typical(bq_candidates *c, double p) {
     // A token's surprise equals the entropy where its logit lies this far from the largest.
     const float typical_gap = (float)mean_gap(c, max, total);
     for (int32_t i = 0; i < c->count; i++) c->scores[i] = -fabsf(c->logits[i] - max - typical_gap);
-    bq_keep_until(c, c->scores, c->weights, nextafter(p * total, INFINITY));
+    bq_keep_until(c, c->scores, c->weights, nextafter(p * total, INFINITY), min_keep);
 }
 
-void bq_top_p(bq_candidates *c, double p) {
+void bq_top_p(bq_candidates *c, double p, int32_t min_keep) {
     if (p >= 1) return;
     const float max = bq_candidates_max(c);
     const double total = bq_candidates_weigh(c, max, NULL);
     // All tokens below this floor together weigh less than what is to be dropped, so they need no ranking.
-    keep_within(c, max, bq_log((1 - p) * total / c->count) - 1);
+    keep_within(c, max, min_keep > 1 ? -INFINITY : bq_log((1 - p) * total / c->count) - 1);
     bq_candidates_weigh(c, max, c->weights);
-    bq_keep_until(c, c->logits, c->weights, p * total);
+    bq_keep_until(c, c->logits, c->weights, p * total, min_keep);
 }
 
-void bq_min_p(bq_candidates *c, double p) {
-    if (p > 0) keep_within(c, bq_candidates_max(c), bq_log(p));
+void bq_min_p(bq_candidates *c, double p, int32_t min_keep) {
+    if (p <= 0) return;
+    const float max = bq_candidates_max(c);
+    if (min_keep > 1 && count_within(c, max, fmin(bq_log(p), 0)) < min_keep)
+        bq_keep_likeliest(c, min_keep);
+    else
+        keep_within(c, max, bq_log(p));
 }
 
-void bq_exclude_top_choices(bq_candidates *c, double threshold) {
+void bq_exclude_top_choices(bq_candidates *c, double threshold, int32_t min_keep) {
     if (threshold > 0.5) return;
     const float max = bq_candidates_max(c);
     const double least_gap = threshold > 0 ? bq_log(threshold * bq_candidates_weigh(c, max, NULL)) : -DBL_MAX;
+    if (min_keep > 1 && count_within(c, max, -DBL_MAX) - count_within(c, max, least_gap) + 1 < min_keep) return;
     float *spared = NULL;
     for (float *logit = c->logits; logit < c->logits + c->count; logit++) {
         if ((double)*logit - max < least_gap) continue;

@@ -6,12 +6,13 @@
 #define BQ_LN2 0.6931471805599453
 
 void bq_top_n_sigma(bq_candidates *c, double n);
-void bq_typical(bq_candidates *c, double p);
-void bq_top_p(bq_candidates *c, double p);
-void bq_min_p(bq_candidates *c, double p);
 
+// These four leave at least `min_keep` candidates, if there are that many.
+void bq_typical(bq_candidates *c, double p, int32_t min_keep);
+void bq_top_p(bq_candidates *c, double p, int32_t min_keep);
+void bq_min_p(bq_candidates *c, double p, int32_t min_keep);
 // Of the tokens whose probability reaches the threshold, leaves only the least likely.
-void bq_exclude_top_choices(bq_candidates *c, double threshold);
+void bq_exclude_top_choices(bq_candidates *c, double threshold, int32_t min_keep);
 
 // Greedy from 0 down.
 void bq_temperature(bq_candidates *c, double temperature);

@@ -10,6 +10,7 @@ from bonsaiq.api.dialects.llama import LlamaRequest
 from bonsaiq.api.dialects.responses import ResponsesRequest
 from bonsaiq.grammar.schema.compile import regex_source, schema_source
 from bonsaiq.protocol.constraint import GbnfSource, Trigger
+from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Reasoning
 from bonsaiq.protocol.sampling import Sampling
 from tests.api.harness import ANSWER
@@ -34,6 +35,7 @@ SETTINGS = {
     "top_n_sigma": 0.18,
     "xtc_probability": 0.19,
     "xtc_threshold": 0.2,
+    "min_keep": 21,
     "mirostat": 2,
     "mirostat_tau": 2.2,
     "mirostat_eta": 0.23,
@@ -106,9 +108,31 @@ def test_logit_bias(bias, expected):
     assert generation_of(logit_bias=bias).sampling.logit_bias == expected
 
 
-@pytest.mark.parametrize("order", [["top_k", "tfs_z", "typical_p", "temp"], "kyt", "top-k; typ_p;temperature"])
+@pytest.mark.parametrize(
+    "order",
+    [
+        ["top_k", "tfs_z", "typical_p", "temp"],
+        "kyt",
+        "top-k; typ_p;temperature;",
+        "typical_p,top_k,typ_p,temperature,adaptive_p",
+    ],
+)
 def test_the_order_of_samplers(order):
     assert generation_of(samplers=order).sampling.samplers == ("top_k", "typ_p", "temperature")
+
+
+@pytest.mark.parametrize(
+    ("order", "cause"),
+    [
+        (["top_k", "top_q"], "samplers: there is no stage 'top_q'; the stages are penalties, dry,"),
+        (["dry"] * 32, "samplers: dry is listed twice"),
+        ("kdk", "samplers: top_k is listed twice"),
+        (["temp", "temperature"], "samplers: temperature is listed twice"),
+    ],
+)
+def test_an_unknown_or_repeated_stage_is_refused(order, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        generation_of(samplers=order)
 
 
 def test_strict_reaches_the_grammar_from_every_dialect():

@@ -39,6 +39,7 @@ static bq_sampler_settings random_numbers(int32_t vocab) {
     for (size_t i = 0; i < COUNT(reals); i++) *reals[i] = PICK(REALS);
     s.repeat_penalty = fabs(PICK(REALS)) + 1e-300;
     s.top_k = PICK(COUNTS);
+    s.min_keep = PICK(COUNTS);
     s.dry_allowed_length = PICK(COUNTS);
     s.repeat_last_n = PICK(WINDOWS);
     s.dry_penalty_last_n = PICK(WINDOWS);
