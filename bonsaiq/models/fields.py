@@ -51,6 +51,12 @@ class Fields:
             raise self._wrong(key, value, f"a whole number from {low} to {high}")
         return value
 
+    def by_layer(self, key: str, default: int, layers: int) -> list[int]:
+        """One whole number for all layers, or a list with one for each."""
+        value = self.get(key, default)
+        values = value.tolist() if isinstance(value, np.ndarray) and len(value) == layers else [value] * layers
+        return [Fields({self.prefix + key: each}, self.prefix).integer(key) for each in values]
+
     def number(self, key: str, default: float | None = None, *, low: float = 0.0, high: float = 1e30) -> float:
         value = self._required(key, default)
         if type(value) not in (int, float) or not low <= value <= high or not math.isfinite(value):

@@ -38,7 +38,7 @@ def _stated(value: object) -> object:
 def format1_weights(model: Model) -> str | None:
     """The text from which storage format 1 made this model's fingerprint. Jobs that it queued are found by that."""
     a, first = model.architecture, model.architecture.layers[0]
-    if not a.attentions or a.attentions[0].score_scale:
+    if not a.attentions:
         return None
     attention, rope = a.attentions[0], a.attentions[0].rope
     delta_net = scaling = yarn = None

@@ -11,11 +11,12 @@ from bonsaiq.models.roles import OPTIONAL, Shapes, split_name
 from bonsaiq.protocol.errors import ModelError
 
 _FLOATS = ("F32", "F16", "BF16")
-# llama.cpp's converter may stack tensors that read the same input, row after row.
+# A file may stack tensors that read the same input, row after row. A family names a stack as it does a role.
 _STACKS = {
     "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
     "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
     "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
+    "ffn_gate_up.weight": ("ffn_gate.weight", "ffn_up.weight"),
     "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
 }
 
@@ -42,9 +43,9 @@ def select_tensors(
 ) -> dict[str, Tensor]:
     """Check `stored` against `shapes`. A spare tensor is refused, since ignoring it would give wrong logits."""
     spare, tensors = dict(stored), {}
-    for name in stored:
-        if parts := stacked_in(name, shapes):
-            spare |= _unstacked(name, spare.pop(name), {part: shapes[part] for part in parts}, stored)
+    for name, parts in stacks(shapes).items():
+        if stack := spare.pop(stored_name(name), None):
+            spare |= _unstacked(stored_name(name), stack, {stored_name(part): shapes[part] for part in parts}, spare)
     for name, shape in shapes.items():
         if found := spare.pop(stored_name(name), None):
             tensors[name] = _checked(stored_name(name), found, shape)
@@ -55,11 +56,15 @@ def select_tensors(
     return tensors
 
 
-def stacked_in(name: str, shapes: Shapes) -> list[str]:
-    """The tensors of `shapes` that the stored tensor `name` is a stack of, if it is one."""
-    _, role = split_name(name)
-    parts = [name.removesuffix(role) + part for part in _STACKS.get(role, ())]
-    return parts if all(part in shapes for part in parts) else []
+def stacks(shapes: Shapes) -> dict[str, list[str]]:
+    """Each stack that these tensors could be stored in, with its parts."""
+    prefixes = dict.fromkeys(name.removesuffix(split_name(name)[1]) for name in shapes)
+    return {
+        prefix + stack: [prefix + part for part in parts]
+        for prefix in prefixes
+        for stack, parts in _STACKS.items()
+        if all(prefix + part in shapes for part in parts)
+    }
 
 
 def _unstacked(name: str, stack: StoredTensor, parts: Shapes, stored: Container[str]) -> dict[str, StoredTensor]:

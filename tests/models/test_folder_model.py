@@ -6,7 +6,7 @@ import pytest
 import safetensors.numpy
 
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.families import FAMILIES
+from bonsaiq.models.families.base import FAMILIES
 from bonsaiq.models.load import load_model
 from tests.support import random_models
 from tests.support.paths import SMOLLM

@@ -83,6 +83,13 @@ def test_a_list_of_recurrent_layers_overrides_the_interval(tmp_path):
     assert load_model(str(path)).architecture == architecture
 
 
+def test_kv_heads_by_layer(edited):
+    narrow = random_models.gguf_parts(random_models.llama(2, kv_heads=1))[1]
+    tensors = {name: tensor for name, tensor in narrow.items() if name.startswith("blk.1.")}
+    model = load_model(edited(LLAMA, {"llama.block_count": 2, "llama.attention.head_count_kv": [2, 1]}, tensors))
+    assert [attention.kv_heads for attention in model.architecture.attentions] == [2, 1]
+
+
 def test_a_stack_of_rotated_queries_keys_and_values(edited):
     names = [f"blk.3.attn_{part}.weight" for part in "qkv"]
     data = np.vstack([BONSAI[1][name].make_bytes() for name in names])
@@ -190,6 +197,8 @@ def test_a_rotated_embedding_is_tied_only_in_version_2(edited, refusal):
         ({"llama.block_count": 2}, "tensor blk.1.attn_norm.weight is missing"),
         ({"llama.attention.head_count": 0}, "head_count is 0"),
         ({"llama.attention.head_count": [4, 4]}, "head_count is [4, 4]"),
+        ({"llama.attention.head_count_kv": [0]}, "head_count_kv is 0"),
+        ({"llama.attention.head_count_kv": [2, 2]}, "head_count_kv is [2, 2]"),
         ({"llama.attention.head_count_kv": 3}, "evenly among 3 KV heads"),
         ({"llama.attention.head_count_kv": 4}, "attn_k.weight has shape [96, 64], but the settings call for [96, 128]"),
         ({"llama.attention.value_length": 64}, "value_length = 64 is not supported"),

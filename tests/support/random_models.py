@@ -8,7 +8,7 @@ import numpy as np
 
 from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, DenseFfn, LayerSpec, Norm, Rope
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.families import FAMILIES
+from bonsaiq.models.families.base import FAMILIES
 from bonsaiq.models.gguf.file import TYPE_IDS, read_gguf
 from bonsaiq.models.roles import split_name, tensor_shapes
 from tests.support import gguf_writer as writer

@@ -4,7 +4,7 @@ import argparse
 import json
 from pathlib import Path
 
-from bonsaiq.models.families import FAMILIES
+from bonsaiq.models.families.base import FAMILIES
 from bonsaiq.models.load import load_model
 from tests.support import gguf_writer as writer
 from tests.support.reference_model import dequantise

@@ -12,12 +12,13 @@ from bonsaiq.protocol.errors import ModelError
 Accepted = Mapping[str, tuple[object, ...]]
 Names = Mapping[str, str]
 
-# By name. Each subclass of `Family` enters itself.
+# By general.architecture in a GGUF file, and by model_type in a config.json. Each subclass of `Family` enters itself.
 FAMILIES: dict[str, "Family"] = {}
+MODEL_TYPES: dict[str, "Family"] = {}
 
 
 class Family:
-    # As general.architecture in a GGUF file, and as model_type in a config.json.
+    # Several kinds of checkpoint may convert to one GGUF architecture, which the first class of that name reads.
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
 
@@ -58,7 +59,8 @@ class Family:
     }
 
     def __init_subclass__(cls) -> None:
-        FAMILIES[cls.name] = cls()
+        FAMILIES.setdefault(cls.name, cls())
+        MODEL_TYPES.update(dict.fromkeys(cls.model_types, cls()))
 
     def from_gguf(self, keys: Fields, vocab_size: int) -> Architecture:
         """`keys` are those under the family's name."""
@@ -67,14 +69,14 @@ class Family:
         width, heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
         head_size = keys.integer("attention.key_length", max(width // heads, 1))
         keys.only("attention.value_length", head_size)
-        kv_heads = keys.integer("attention.head_count_kv", heads)
-        rope = gguf_rope(keys, head_size, self.gguf_rope_adjacent)
-        layer = LayerSpec(
-            Attention(heads, kv_heads, head_size, rope, self.gated, self.qk_norm, self.bias),
-            DenseFfn(keys.integer("feed_forward_length")),
-            Norm(keys.number("attention.layer_norm_rms_epsilon", low=1e-30, high=1)),
+        rope, mtp = gguf_rope(keys, head_size, self.gguf_rope_adjacent), self.mtp_layers(keys)
+        ffn = DenseFfn(keys.integer("feed_forward_length"))
+        norm = Norm(keys.number("attention.layer_norm_rms_epsilon", low=1e-30, high=1))
+        layers = tuple(
+            LayerSpec(Attention(heads, kv_heads, head_size, rope, self.gated, self.qk_norm, self.bias), ffn, norm)
+            for kv_heads in keys.by_layer("attention.head_count_kv", heads, mtp.stop)[: mtp.start]
         )
-        return Architecture(self.name, width, vocab_size, (layer,) * self.mtp_layers(keys).start, layer.norm)
+        return Architecture(self.name, width, vocab_size, layers, norm)
 
     def mtp_layers(self, keys: Fields) -> range:
         """A GGUF file's layers after the trunk's. Without any, the range is empty and still starts there."""
@@ -110,6 +112,12 @@ class Family:
 
     def checkpoint_name(self, a: Architecture, name: str) -> str:
         return _stored_name(self.checkpoint_names, name)
+
+
+def find_family(name: str, among: Mapping[str, Family]) -> Family:
+    if name not in among:
+        raise ModelError(f"the architecture {shown(name)} is not supported; supported are {', '.join(among)}")
+    return among[name]
 
 
 def _stored_name(names: Names, name: str) -> str:

@@ -78,6 +78,6 @@ def _by_interval(fields: Fields, a: Architecture) -> list[bool]:
 
 
 def _hybrid(a: Architecture, recurrent: Iterable[bool], delta_net: DeltaNet, norm: Norm) -> Architecture:
-    attention = replace(a.layers[0], norm=norm)
-    layers = tuple(replace(attention, mixer=delta_net) if flag else attention for flag in recurrent)
+    pairs = zip(a.layers, recurrent, strict=True)
+    layers = tuple(replace(layer, mixer=delta_net if flag else layer.mixer, norm=norm) for layer, flag in pairs)
     return replace(a, layers=layers, output_norm=norm)

@@ -6,15 +6,14 @@ from pathlib import Path
 from bonsaiq.models import cards
 from bonsaiq.models.architecture import MAX_CONTEXT, MAX_VOCAB
 from bonsaiq.models.description import Model
-from bonsaiq.models.families import FAMILIES, find_family
-from bonsaiq.models.families.base import Family
+from bonsaiq.models.families.base import FAMILIES, Family, find_family
 from bonsaiq.models.fields import Fields
 from bonsaiq.models.gguf.file import GgufFile
 from bonsaiq.models.gguf.hadamard import read_hadamard
 from bonsaiq.models.gguf.parts import read_parts
 from bonsaiq.models.gguf.vocabulary import Vocabulary, read_vocabulary
 from bonsaiq.models.roles import EMBEDDING, split_name, tensor_shapes
-from bonsaiq.models.tensors import select_tensors, stacked_in
+from bonsaiq.models.tensors import select_tensors, stacks
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -50,7 +49,8 @@ def load_gguf(path: Path, name: str) -> Model:
     shapes = tensor_shapes(architecture)
     tensors = select_tensors(shapes, stored, family.gguf_name)
     if hadamard := read_hadamard(file.metadata, file.tensors):
-        rotated = {part for listed in hadamard.rotated for part in stacked_in(listed, shapes) or [listed]}
+        parts = stacks(shapes)
+        rotated = {part for listed in hadamard.rotated for part in parts.get(listed, [listed])}
         hadamard = replace(hadamard, rotated=frozenset(rotated & shapes.keys()))
     context = keys.integer("context_length", high=MAX_CONTEXT)
     vocabulary = read_vocabulary(file.metadata)

@@ -34,6 +34,7 @@ class _Family:
 FAMILIES = {
     "qwen35": _Family(_QWEN35),
     "qwen2": _Family(_QWEN2),
+    "dbrx": _Family(_LLAMA3),
     "gpt-2": _Family(_GPT2),
     **dict.fromkeys(("smollm", "starcoder", "refact"), _Family(_GPT2, lone_digits=True)),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Family(_LLAMA3, whole_words=True, add_bos=True)),

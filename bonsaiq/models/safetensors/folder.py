@@ -7,7 +7,7 @@ from typing import Any
 from bonsaiq.models import cards
 from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
 from bonsaiq.models.description import Model
-from bonsaiq.models.families import FAMILIES, MODEL_TYPES, find_family
+from bonsaiq.models.families.base import MODEL_TYPES, Family, find_family
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
 from bonsaiq.models.roles import tensor_shapes
@@ -39,7 +39,7 @@ _SAMPLING = {
 
 
 def load_folder(folder: Path, name: str) -> Model:
-    config, architecture = read_config(folder)
+    config, family, architecture = read_config(folder)
     with reading(CONFIG):
         tied = config.flag("tie_word_embeddings", _text_settings(config).flag("tie_word_embeddings", False))
     files = []
@@ -53,7 +53,6 @@ def load_folder(folder: Path, name: str) -> Model:
         stored.setdefault("model.embed_tokens.weight", head)
     if not tied and "lm_head.weight" not in stored:
         raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
-    family = FAMILIES[architecture.family]
     stored_name = partial(family.checkpoint_name, architecture)
     if family.may_have_draft_head and stored_name(f"blk.{len(architecture.layers)}.nextn.eh_proj.weight") in stored:
         architecture = architecture.with_draft_head()
@@ -77,7 +76,7 @@ def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor
     }
 
 
-def read_config(folder: Path) -> tuple[Fields, Architecture]:
+def read_config(folder: Path) -> tuple[Fields, Family, Architecture]:
     if not (folder / CONFIG).exists():
         if (folder / "adapter_config.json").exists():
             raise ModelError("it is an adapter, not a language model; merge it into its base model first")
@@ -92,7 +91,7 @@ def read_config(folder: Path) -> tuple[Fields, Architecture]:
         config.only("quantization_config")
         architecture = family.from_config(_text_settings(config))
         architecture.check()
-    return config, architecture
+    return config, family, architecture
 
 
 def _text_settings(config: Fields) -> Fields:
