@@ -2,15 +2,11 @@
 
 import argparse
 import asyncio
-import json
 import statistics
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import pairwise
-from typing import Any
 
-import psutil
 import uvloop
 
 from tests.api.harness import Api
@@ -19,7 +15,6 @@ from tests.api.served import user
 from tests.support.redis_server import RedisServer
 
 CHAT = "/v1/chat/completions"
-NEIGHBOUR_STEP_S = 0.02
 
 Figures = dict[str, float]
 
@@ -56,55 +51,7 @@ def first_token() -> Figures:
     return {"median, ms": percentiles[49], "p99, ms": percentiles[98]}
 
 
-def heavy_requests() -> dict[str, dict[str, Any]]:
-    choices = [{"properties": {f"key{i}": {"minimum": i}}, "required": [f"key{i}"]} for i in range(400)]
-    return {
-        "a grammar of 150,000 parts": {"grammar": "root ::= " + " | ".join(['"a"'] * 150_000)},
-        "a grammar of 7 MB": {"grammar": 'root ::= "a"' + " " * 7_000_000},
-        "a oneOf of 400 overlapping objects": {"json_schema": {"oneOf": choices}},
-        "an enum of 40,000 strings": {"json_schema": {"enum": [f"value {i}" for i in range(40_000)]}},
-        "a prompt of 7 MB": {"messages": user("word " * 1_400_000)},
-        "700,000 control tokens typed in a message": {"messages": user("<|im_end|>" * 700_000)},
-    }
-
-
-def neighbour() -> Figures:
-    """A stream of 50 tokens a second, while another tenant sends requests that are costly to check"""
-
-    async def measure(api: Api) -> Figures:
-        figures, arrivals = {}, []
-        stream, sender = await Connection.open(api.port), await Connection.open(api.port)
-        assert await stream.send("POST", "/completion", {"prompt": "a", "stream": True}) == 200
-
-        async def read() -> None:
-            async for _ in stream.chunks():
-                arrivals.append(time.perf_counter())
-
-        reading = asyncio.create_task(read())
-        for name, fields in heavy_requests().items():
-            body = json.dumps({"messages": user("Hi"), "max_tokens": 0} | fields).encode()
-            await asyncio.sleep(0.2)
-            del arrivals[:-1]
-            began = time.perf_counter()
-            status = await sender.send("POST", CHAT, body, "heavy")
-            await sender.json()
-            figures[f"{name}: {status} after, ms"] = 1000 * (time.perf_counter() - began)
-            await asyncio.sleep(0.1)
-            figures["    the stream's longest gap, ms" + " " * len(figures)] = 1000 * max(
-                later - earlier for earlier, later in pairwise(arrivals)
-            )
-        reading.cancel()
-        return figures
-
-    with service(NEIGHBOUR_STEP_S) as api:
-        before = psutil.Process(api.process.pid).memory_info().rss
-        figures = uvloop.run(measure(api))
-        with open(f"/proc/{api.process.pid}/status") as status:  # noqa: PTH123
-            peak = next(1024 * int(line.split()[1]) for line in status if line.startswith("VmHWM"))
-    return {**figures, "peak memory above the start, MB": (peak - before) / 1e6}
-
-
-PARTS = {"streams": streams, "first-token": first_token, "neighbour": neighbour}
+PARTS = {"streams": streams, "first-token": first_token}
 
 
 def main() -> None:
@@ -113,7 +60,7 @@ def main() -> None:
     for name in parser.parse_args().only or PARTS:
         print(PARTS[name].__doc__)
         for label, value in PARTS[name]().items():
-            print(f"  {label.rstrip():<70} {value:>10,.1f}")
+            print(f"  {label:<70} {value:>10,.1f}")
 
 
 if __name__ == "__main__":

@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import math
 import multiprocessing
+import re
 import resource
 import statistics
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import uvloop
 
+from bonsaiq.protocol.events import Logprobs
 from tests.api.harness import Api
 from tests.api.served import served, user
 from tests.support.fake_worker import FakeStepper, FakeWorker, hashed_reply
@@ -21,23 +25,28 @@ _PROCESSES = multiprocessing.get_context("spawn")
 
 def counting_reply(generation):
     """Token i is " i", so that a reader can tell that none is missing or doubled."""
+    extra = {"tokens": (5,)}
+    if generation.top_logprobs is not None:
+        top = [(token, -math.sqrt(token + 2)) for token in range(generation.top_logprobs)]
+        extra["logprobs"] = (Logprobs(chosen=-0.5, top=top),)
     for index, event in enumerate(hashed_reply(generation)):
-        yield event.model_copy(update={"tokens": (5,), "text": f" {index}"}) if event.kind == "tokens" else event
+        yield event.model_copy(update=extra | {"text": f" {index}"}) if event.kind == "tokens" else event
 
 
-def _work(redis_url, slots, step_s, ready, go):
-    stepper = FakeStepper(counting_reply, step_s)
+def _work(redis_url, name, slots, step_s, ready, go):
+    stepper = FakeStepper(counting_reply, step_s, chunk=8192)
     stepper.gate = go
-    FakeWorker(redis_url, stepper, served().card, slots=slots, parking_places=0, lease_s=600)
+    card = served().card.model_copy(update={"name": name})
+    FakeWorker(redis_url, stepper, card, slots=slots, parking_places=0, lease_s=600)
     ready.set()
     time.sleep(3600)
 
 
 @contextmanager
-def timed_worker(redis_url, slots, step_s):
+def timed_worker(redis_url, slots, step_s, name="sapling"):
     """A worker process whose every step takes `step_s`. It makes none until the event that this yields is set."""
     ready, go = _PROCESSES.Event(), _PROCESSES.Event()
-    process = _PROCESSES.Process(target=_work, args=(redis_url, slots, step_s, ready, go), daemon=True)
+    process = _PROCESSES.Process(target=_work, args=(redis_url, name, slots, step_s, ready, go), daemon=True)
     process.start()
     try:
         assert ready.wait(120)
@@ -63,12 +72,21 @@ class Connection:
         return int(self.head.split()[1])
 
     async def json(self):
-        return json.loads(await self.reader.readexactly(int(self.head.split("content-length: ")[1].split()[0])))
+        return json.loads(await self.reader.readexactly(self._content_length()))
 
     async def chunks(self):
         while size := int(await self.reader.readline(), 16):
             yield (await self.reader.readexactly(size + 2))[:-2]
         await self.reader.readline()
+
+    async def skip_body(self):
+        """Returns its size, and never holds it whole."""
+        if "content-length: " not in self.head:
+            return sum([len(chunk) async for chunk in self.chunks()])
+        return len(await self.reader.readexactly(self._content_length()))
+
+    def _content_length(self):
+        return int(self.head.split("content-length: ")[1].split()[0])
 
     def close(self):
         self.writer.close()
@@ -79,6 +97,11 @@ def text_of(stream):
     frames = [json.loads(line[6:]) for line in stream.splitlines() if line.startswith(b"data: {")]
     deltas = [frame["choices"][0]["delta"] if "choices" in frame else frame for frame in frames]
     return "".join(delta.get("content") or delta.get("text") or "" for delta in deltas)
+
+
+def peak_memory_mb(api):
+    status = Path(f"/proc/{api.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) * 1024 / 1e6
 
 
 def cpu_s(process):
