@@ -9,6 +9,7 @@ from typing import get_args
 from prometheus_client import (
     CollectorRegistry,
     Counter,
+    Gauge,
     Histogram,
     ProcessCollector,
     disable_created_metrics,
@@ -18,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from bonsaiq.api.access.auth import account_of
+from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import ModelTotals, Priority, Snapshot
 
 # A token takes milliseconds on a small model, and a prompt many minutes on a large one.
@@ -58,6 +60,9 @@ class Metrics:
         self._responses = Counter(
             "bonsaiq_http_responses", "Responses of this process.", ["route", "status"], registry=self._registry
         )
+        self._redis_fault = Gauge(
+            "bonsaiq_redis_fault", "1 for the reason why Redis refuses new jobs.", ["fault"], registry=self._registry
+        )
         self._latencies = [
             Histogram(f"bonsaiq_{name}_seconds", meaning, ["model"], registry=self._registry, buckets=buckets)
             for name, meaning, buckets in (
@@ -74,7 +79,9 @@ class Metrics:
         first_token, between_tokens, whole = (histogram.labels(model) for histogram in self._latencies)
         return ReplyClock(first_token, between_tokens, whole, arrival)
 
-    def render(self, snapshot: Snapshot | None, listed_tenants: Collection[str]) -> bytes:
+    def render(self, fault: Fault | None, snapshot: Snapshot | None, listed_tenants: Collection[str]) -> bytes:
+        for kind in Fault:
+            self._redis_fault.labels(kind).set(kind is fault)
         return generate_latest(self._registry) + generate_latest(_FleetCollector(snapshot, listed_tenants))
 
 

@@ -1,5 +1,7 @@
 """Routes for operators: probes, metrics and the state of the fleet."""
 
+import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Callable
 
@@ -13,6 +15,7 @@ from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.service import admit, service_of
 from bonsaiq.queue.errors import Unavailable
+from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import Snapshot
 
 _OK = {"status": "ok"}
@@ -24,8 +27,11 @@ router = APIRouter()
 @router.head("/health", include_in_schema=False)
 @router.get("/v1/health", include_in_schema=False)
 async def health(request: Request) -> Response:
+    service = service_of(request)
+    if fault := await service.queue.fault():
+        raise Unavailable(fault.message)
     # This also builds the tokenizers, so that the first request does not wait for them.
-    if not any(model.route.ready for model in await service_of(request).catalog.models()):
+    if not any(model.route.ready for model in await service.catalog.models()):
         raise Unavailable(NO_WORKER)
     return json_response(_OK)
 
@@ -33,7 +39,9 @@ async def health(request: Request) -> Response:
 @router.get("/readyz")
 @router.head("/readyz", include_in_schema=False)
 async def readyz(request: Request) -> Response:
-    if fault := await service_of(request).queue.fault():
+    fault = await service_of(request).queue.fault()
+    # A full Redis would take every replica out of service, and then nobody could read or cancel a job.
+    if fault and fault not in (Fault.OUT_OF_MEMORY, Fault.DISK_FAILING):
         raise Unavailable(fault.message)
     return json_response(_OK)
 
@@ -46,21 +54,25 @@ async def livez() -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    service, caller = await admit(request)
-    if not caller.admin:
-        raise ApiError(403, "/metrics shows every tenant's use, so it needs a key with `admin = true`")
-    try:
-        snapshot = await service.queue.snapshot()
-    except Unavailable:
-        snapshot = None
-    return Response(service.metrics.render(snapshot, service.config.tenant_names), media_type=CONTENT_TYPE_LATEST)
+    service, snapshot = service_of(request), None
+    tenants: frozenset[str] = frozenset()
+    with contextlib.suppress(Unavailable):  # This process's own figures say so.
+        _, caller = await admit(request)
+        if not caller.admin:
+            raise ApiError(403, "/metrics shows every tenant's use, so it needs a key with `admin = true`")
+        snapshot, tenants = await service.queue.snapshot(), service.config.tenant_names
+    text = await asyncio.to_thread(service.metrics.render, await service.queue.fault(), snapshot, tenants)
+    return Response(text, media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/v1/status")
 async def status(request: Request) -> Response:
     service, caller = await admit(request)
     snapshot = await service.queue.snapshot()
-    return json_response(_fleet(snapshot, lambda tenant: caller.admin or account_of(tenant) == caller.account))
+    fleet = await service.compute(
+        caller, _fleet, snapshot, lambda tenant: caller.admin or account_of(tenant) == caller.account
+    )
+    return await service.respond(caller, fleet)
 
 
 def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
@@ -84,10 +96,10 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
     ]
 
     recent_tokens = sum(tenant.recent_tokens for tenant in snapshot.tenants)
-    tenants = [
+    visible = [tenant for tenant in snapshot.tenants if is_visible(tenant.name)]
+    tenants = (
         tenant.model_dump(include={"name", "weight", "running", "prompt_tokens", "completion_tokens"})
         | {"queued": queued_by_tenant[tenant.name], "share": recent_tokens and tenant.recent_tokens / recent_tokens}
-        for tenant in snapshot.tenants
-        if is_visible(tenant.name)
-    ]
+        for tenant in visible
+    )
     return {"workers": workers, "queues": queues, "tenants": tenants}
