@@ -114,29 +114,31 @@ class Service:
             result_ttl_s=self.settings.result_ttl_s,
             idempotency=idempotency,
             attached=attached,
+            key_id=caller.key.id if caller.key else None,
+            store=request.store,
         )
         new_jobs = accepted.job_ids if accepted.created else []
         if self.gate.is_revoked(caller):  # while its request was on the way
-            self.release(caller.tenant, new_jobs)
+            self.release(caller.tenant, new_jobs, erase=True)
             raise unauthorized(REVOKED)
         for job_id in new_jobs:
             about = {"job": job_id, "tenant": caller.tenant}
             log.info("Job %s of %s is queued for %s", job_id, caller.tenant, model.route.fingerprint, extra=about)
         return accepted
 
-    def release(self, tenant: str, job_ids: Collection[str]) -> asyncio.Task[None]:
+    def release(self, tenant: str, job_ids: Collection[str], *, erase: bool) -> asyncio.Task[None]:
         """Cancels jobs in a task of its own, which outlives the request and an outage of Redis."""
-        task = asyncio.create_task(self._release(tenant, list(job_ids)))
+        task = asyncio.create_task(self._release(tenant, list(job_ids), erase))
         self._releases.add(task)
         task.add_done_callback(self._releases.discard)
         return task
 
-    async def _release(self, tenant: str, job_ids: list[str]) -> None:
+    async def _release(self, tenant: str, job_ids: list[str], erase: bool) -> None:
         # The last first, so that no sibling takes the slot that another has just left.
         while job_ids:
             try:
                 with contextlib.suppress(JobNotFound):
-                    await self.queue.cancel(tenant, job_ids[-1])
+                    await (self.queue.erase if erase else self.queue.cancel)(tenant, job_ids[-1])
                 job_ids.pop()
             except Unavailable:
                 await asyncio.sleep(1)
@@ -146,6 +148,7 @@ class Service:
         while True:
             await self.watcher.refresh()
             try:
+                await self.gate.keep_up()
                 await self.catalog.report_faults(self.config.names)
             except Unavailable:
                 pass

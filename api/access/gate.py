@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 
 from bonsaiq.api.access.auth import Caller, anonymous, authenticate, unauthorized
+from bonsaiq.api.access.config_file import key_id
 from bonsaiq.api.access.config_watcher import ConfigWatcher
 from bonsaiq.queue.client import QueueClient
 
@@ -17,6 +18,11 @@ class Gate:
         self._queue = queue
         self._watcher = watcher
         self._no_auth = no_auth
+        # Redis remembers it for a file that has forgotten. None until Redis has answered.
+        self._had_keys: bool | None = None
+        self._said_closed = False
+        # Digests of the revoked keys whose jobs are cancelled.
+        self._cancelled: set[str] = set()
 
     async def admit(self, headers: Mapping[str, str]) -> Caller:
         """Raises a 401, or Unavailable while it is unknown whether the service is open."""
@@ -31,4 +37,34 @@ class Gate:
         return caller.key is not None and caller.key.sha256 not in self._watcher.current.key_by_digest
 
     async def _is_open(self) -> bool:
-        return self._no_auth or not self._watcher.seen_digests
+        if self._no_auth:
+            return True
+        if self._watcher.seen_digests:
+            return False
+        if self._had_keys is None:
+            self._had_keys = await self._queue.had_keys()
+        return not self._had_keys
+
+    async def keep_up(self) -> None:
+        """Brings Redis in line with the file. What raises Unavailable is done by a later call."""
+        config = self._watcher.current
+        if self._no_auth and not config.key_by_digest:
+            if self._had_keys is not False:
+                await self._queue.set_had_keys(False)
+                self._had_keys = False
+        else:
+            self._had_keys = await self._queue.had_keys()
+            if self._watcher.seen_digests and not self._had_keys:
+                await self._queue.set_had_keys(True)
+
+        is_closed = not (config.key_by_digest or await self._is_open())
+        if is_closed and not self._said_closed:
+            log.warning("Every request is refused, since %s", _CLOSED)
+        self._said_closed = is_closed
+
+        config = self._watcher.current
+        self._cancelled -= config.key_by_digest.keys()
+        for digest in self._watcher.seen_digests - config.key_by_digest.keys() - self._cancelled:
+            if count := await self._queue.cancel_key(key_id(digest)):
+                log.info("Cancelled %d jobs of the revoked key %s", count, key_id(digest))
+            self._cancelled.add(digest)

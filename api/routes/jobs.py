@@ -54,6 +54,8 @@ def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempote
         raise InvalidRequest("a job needs either `messages` or `prompt`")
     if fields.get("echo"):
         raise InvalidRequest("echo: only /v1/completions echoes the prompt")
+    if fields.get("store") is False:
+        raise InvalidRequest("store: a job has to be kept for its reader; DELETE erases it once it has ended")
     if key is not None and not 0 < len(key) <= MAX_IDEMPOTENCY_KEY_CHARS:
         raise InvalidRequest(f"Idempotency-Key: should have 1 to {MAX_IDEMPOTENCY_KEY_CHARS} characters")
     request_type: type[GenerationRequest] = ChatRequest if is_chat else CompletionsRequest
@@ -84,9 +86,24 @@ async def get_job(request: Request, job_id: str) -> Response:
 
 @router.delete("/{job_id}")
 async def delete_job(request: Request, job_id: str) -> Response:
+    """Cancels a job, or erases one that has ended."""
     service, caller = await _admit_user(request)
-    job = await service.queue.cancel(caller.tenant, job_id)
-    return await stream_json(_whole_job(service, caller, job), service.connections)
+    job = await service.queue.status(caller.tenant, job_id)
+    if job.status in ("queued", "running"):
+        job = await service.queue.cancel(caller.tenant, job_id)
+        return await stream_json(_whole_job(service, caller, job), service.connections)
+
+    async def last_reading() -> Pieces:
+        try:
+            async with aclosing(_whole_job(service, caller, job)) as pieces:
+                async for piece in pieces:
+                    yield piece
+            await service.queue.erase(caller.tenant, job_id)  # before the answer ends
+        except BaseException:
+            service.release(caller.tenant, [job_id], erase=True)
+            raise
+
+    return await stream_json(last_reading(), service.connections)
 
 
 @router.get("/{job_id}/events", openapi_extra=parameters("header", **{"Last-Event-ID": "string"}))
@@ -129,14 +146,15 @@ async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces
     text, tokens, has_logprobs = io.StringIO(), array("i"), False
     yield to_json(_summary(job)).removesuffix(b"}")
     # The log is read after the status, so a job that is said to have ended has all of its text.
-    for _, event in await service.queue.log(caller.tenant, job.id):
-        await pacer.turn()
-        if isinstance(event, Tokens):
-            text.write(event.text)
-            tokens.extend(event.tokens)
-            for entry in event.logprobs or ():
-                yield (b"," if has_logprobs else b',"logprobs":[') + to_json(_logprobs(entry))
-                has_logprobs = True
+    async with aclosing(service.queue.read(caller.tenant, job.id)) as entries:
+        async for _, event in entries:
+            await pacer.turn()
+            if isinstance(event, Tokens):
+                text.write(event.text)
+                tokens.extend(event.tokens)
+                for entry in event.logprobs or ():
+                    yield (b"," if has_logprobs else b',"logprobs":[') + to_json(_logprobs(entry))
+                    has_logprobs = True
     rest = to_json({"text": text.getvalue(), "tokens": tokens.tolist()})
     yield b"]" * has_logprobs + b"," + rest.removeprefix(b"{")
 
@@ -151,6 +169,7 @@ def _summary(job: JobStatus) -> JsonObject:
         "created": int(job.created),
         "worker": job.worker,
         "queue_position": None if job.place is None else job.place + 1,
+        "blocked": job.blocked,
         "progress": job.progress and _progress(job.progress),
         "finish_reason": done and finish_reason(done),
         "usage": usage([done]) if done else token_usage(job.prompt_tokens, job.completion_tokens),

@@ -86,7 +86,7 @@ async def slots(request: Request) -> Response:
     """The slots of every worker that serves the model."""
     service, _ = await admit(request)
     model = await service.find_model(request.query_params.get("model"))
-    fleet = await service.queue.snapshot()
+    fleet = await service.queue.snapshot(backlog=False)
     workers = [w for w in fleet.workers if fleet.models.get(w.model) == model.card.name and not w.draining]
     states = [(worker.context_limit, slot < worker.running) for worker in workers for slot in range(worker.slots)]
     if request.query_params.get("fail_on_no_slot", "0") != "0" and all(is_busy for _, is_busy in states):

@@ -29,6 +29,7 @@ from bonsaiq.queue.records import Entry
 
 # A reply that is not streamed is held until it ends. These take 100 MB.
 MAX_WHOLE_ALTERNATIVES = 1 << 23
+_ERASE_WAIT_S = 2
 
 DIALECTS: dict[str, type[Dialect[Any]]] = {
     "/v1/chat/completions": Chat,
@@ -74,7 +75,7 @@ async def _updates(
     service: Service, caller: Caller, job_ids: list[str], dialect: Dialect[Any], arrival: float
 ) -> Updates:
     """Ends when every job is done. If it is closed before that, or one job fails, the others are cancelled."""
-    tenant, pacer = caller.tenant, service.pacer(caller)
+    tenant, pacer, erase = caller.tenant, service.pacer(caller), not dialect.request.store
     unfinished = dict(enumerate(job_ids))
     clocks = [service.metrics.clock(dialect.model.card.name, arrival) for _ in job_ids]
     try:
@@ -91,7 +92,10 @@ async def _updates(
                         yield index, event
                     case Done():
                         clocks[index].reply_ended()
-                        del unfinished[index]
+                        job_id = unfinished.pop(index)
+                        if erase:
+                            # Before the client learns of the end. If Redis is away, the reply need not wait for it.
+                            await asyncio.wait([service.release(tenant, [job_id], erase=True)], timeout=_ERASE_WAIT_S)
                         if rest := dialect.flush(index):
                             yield index, rest
                         yield index, event
@@ -99,7 +103,7 @@ async def _updates(
                         raise job_error(event)
     finally:
         if unfinished:
-            service.release(tenant, unfinished.values())
+            service.release(tenant, unfinished.values(), erase=erase)
 
 
 async def _merge(logs: Sequence[AsyncGenerator[Entry, None]]) -> AsyncGenerator[tuple[int, Entry], None]:

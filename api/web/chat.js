@@ -113,7 +113,8 @@ async function watchQueue(reply, show, signal) {
   for (;;) {
     await pause(QUEUE_POLL_MS);
     if (signal.aborted || reply.ended || reply.tokens || reply.progress) return;
-    reply.place = (await call("GET", `v1/jobs/${reply.job}`).catch(() => null))?.queue_position;
+    const job = await call("GET", `v1/jobs/${reply.job}`).catch(() => null);
+    Object.assign(reply, { place: job?.queue_position, blocked: job?.blocked });
     show();
   }
 }

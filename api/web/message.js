@@ -42,13 +42,13 @@ export class ReplyView {
   }
 }
 
-function figuresOf({ ended, done, stopped, broken, tokens, progress, place }) {
+function figuresOf({ ended, done, stopped, broken, tokens, progress, place, blocked }) {
   if (done) return resultOf(done);
   if (ended) return stopped ? `Stopped after ${count(tokens, "token")}` : "";
   if (broken) return "Reconnecting…";
   if (tokens) return count(tokens, "token");
   if (progress) return `Reading the prompt: ${progress.processed.toLocaleString("en")} of ${count(progress.total, "token")}`;
-  return place ? `Number ${place} in the queue` : "Starting…";
+  return blocked ?? (place ? `Number ${place} in the queue` : "Starting…");
 }
 
 function resultOf({ usage, timings, finish_reason }) {

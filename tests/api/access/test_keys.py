@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -12,7 +13,8 @@ from bonsaiq.api.access.config_file import hash_key, load_config
 from bonsaiq.api.access.config_watcher import ConfigWatcher
 from bonsaiq.cli.commands.key import app
 from bonsaiq.protocol.errors import BonsaiqError
-from tests.api.harness import Api
+from tests.api.harness import ENDLESS, Api, scripted_worker
+from tests.support.redis_server import wait_until
 
 
 def run(*arguments):
@@ -112,6 +114,45 @@ def test_a_file_that_is_being_saved_is_not_taken_for_one_without_keys(path):
 
     asyncio.run(save_slowly())
     assert len(watcher.current.keys) == 1
+
+
+def test_keys_come_and_go(path, redis_server):
+    old, new, front = make(path, "ann"), make(path, "ann"), make(path, "webui", "--front-end")
+    second_front = make(path, "webui", "--front-end")
+    with scripted_worker(redis_server.url), Api(redis_server.url, "--config", path) as api:
+        assert api.http.get("/v1/jobs", headers=sent(old) | {"Origin": "https://page.example"}).is_success
+        doomed = api.whole("/v1/jobs", headers=sent(old), prompt=ENDLESS, n=3)["ids"]
+        kept = api.whole("/v1/jobs", headers=sent(new), prompt=ENDLESS)["id"]
+        users = api.whole("/v1/jobs", headers=sent(front), prompt=ENDLESS, user="cat")["id"]
+
+        body = json.dumps({"prompt": ENDLESS}).encode()
+        with socket.create_connection(("127.0.0.1", api.port)) as upload:
+            head = f"POST /v1/jobs HTTP/1.1\r\nX-Api-Key: {old}\r\nContent-Length: {len(body)}\r\n"
+            upload.sendall(f"{head}Expect: 100-continue\r\n\r\n".encode())
+            assert b" 100 " in upload.recv(1000)
+            make(path, "revoke", old)
+            assert api.http.get("/v1/jobs", headers=sent(old)).json()["error"]["message"] == "the API key was revoked"
+            upload.sendall(body)
+            assert b" 401 " in upload.recv(1000)
+        expected = {kept: "running"} | dict.fromkeys(doomed, "canceled")
+        wait_until(lambda: {job["id"]: job["status"] for job in api.jobs(sent(new))} == expected)
+
+        # Taking a key out by hand revokes it too.
+        path.write_text(path.read_text().replace(hash_key(front), "0" * 64))
+        api.await_status(users, "canceled", sent(second_front) | {"X-OpenWebUI-User-Id": "cat"})
+
+    make(path, "revoke", new)
+    newest = make(path, "ann")
+    with Api(redis_server.url, "--config", path) as api:
+        api.await_status(kept, "canceled", sent(newest))
+        path.write_text("")
+        for headers in ({}, sent(newest)):
+            refused = api.http.get("/v1/jobs", headers=headers)
+            assert (refused.status_code, "--no-auth" in refused.text) == (401, True)
+
+    for options, status in [(["--config", path], 401), (["--no-auth"], 200)]:
+        with Api(redis_server.url, *options) as api:
+            assert api.http.get("/v1/jobs").status_code == status
 
 
 def test_revoked_keys_close_a_service_whose_redis_has_forgotten(path, redis_server):

@@ -1,6 +1,7 @@
 """The API process: starting, losing Redis, several models and replicas, stopping."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.http.errors import api_error
 from bonsaiq.api.server import run
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.queue.connection import connect
 from tests.api.harness import ANSWER, ENDLESS, Api, api_command, named_events, scripted_worker
 from tests.support.redis_server import RedisServer, wait_until
 
@@ -23,6 +25,7 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
     redis_server.stop()
     with Api(redis_server.url) as api:
         assert probes(api) == [200, 503, 503]
+        assert faults(api) == ["unreachable"]
         refused = api.post("/v1/completions", prompt="Hi", stream=True)
         assert (refused.status_code, refused.json()["error"]["type"]) == (503, "unavailable_error")
         assert "retry-after" in refused.headers
@@ -43,6 +46,7 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
         # A fleet that has scaled to zero still takes jobs.
         assert probes(api) == [200, 200, 503]
         job_id = api.whole("/v1/jobs", prompt="Hi", model="two")["id"]
+        assert "worker" in api.await_status(job_id, "queued")["blocked"]
         with scripted_worker(redis_server.url, name="two"):
             assert api.await_status(job_id, "finished")["text"] == ANSWER
 
@@ -52,6 +56,33 @@ def test_without_redis_workers_or_a_choice_of_model(redis_server):
                 redis_server.restart()
                 assert "Redis no longer holds this job" in list(lines)[-1]
             wait_until(lambda: api.post("/completion", prompt="Hi").is_success, "the fleet to serve again")
+
+
+def faults(api):
+    return re.findall(r'bonsaiq_redis_fault{fault="(\w+)"} 1', api.http.get("/metrics").text)
+
+
+def test_a_redis_that_answers_but_takes_no_jobs(redis_server):
+    troubles = [
+        (("CONFIG SET", "maxmemory", 1), ("CONFIG SET", "maxmemory", 0), "out_of_memory", "is full", 200),
+        (
+            ("ACL SETUSER", "default", "resetchannels"),
+            ("ACL SETUSER", "default", "allchannels"),
+            "denied",
+            "right",
+            503,
+        ),
+    ]
+    with scripted_worker(redis_server.url), Api(redis_server.url) as api, connect(redis_server.url) as client:
+        for cause, cure, fault, words, readiness in troubles:
+            wait_until(lambda: (probes(api), faults(api)) == ([200, 200, 200], []))
+            client.execute_command(*cause)
+            assert (probes(api), faults(api)) == ([200, readiness, 503], [fault])
+            assert words in api.http.get("/health").json()["error"]["message"]
+            assert words in api.log
+            assert api.post("/v1/jobs", prompt="Hi").status_code in ((503,) if readiness == 200 else (202, 503))
+            client.execute_command(*cure)
+        assert api.post("/completion", prompt="Hi").is_success
 
 
 def is_listening(port):

@@ -73,6 +73,48 @@ def test_a_job_outlives_its_reader_until_it_is_cancelled(api, worker):
     wait_until(lambda: not worker.stepper.jobs, "the slot to be free")
 
 
+def assert_erased(api, job_id, headers):
+    for method, suffix in (("GET", ""), ("DELETE", ""), ("GET", "/events")):
+        assert api.http.request(method, f"/v1/jobs/{job_id}{suffix}", headers=headers).status_code == 404
+    assert api.jobs(headers) == []
+
+
+@pytest.mark.parametrize("alternatives", [0, 256], ids=["small", "in pieces"])
+def test_deleting_an_ended_job_gives_it_a_last_time_and_erases_it(api, alternatives):
+    headers = {"X-Tenant": "forgetful"}
+    job_id = api.whole("/v1/jobs", headers=headers, prompt=ENDLESS, max_tokens=40, logprobs=alternatives)["id"]
+    job = api.await_status(job_id, "finished", headers)
+    entries = [entry for *_, data in events_of(api, job_id, headers) for entry in data.get("logprobs", ())]
+    assert (job["logprobs"], [len(entry["top_logprobs"]) for entry in entries]) == (entries, [alternatives] * 40)
+
+    last = api.http.delete(f"/v1/jobs/{job_id}", headers=headers)
+    assert (last.json(), "content-length" in last.headers) == (job, not alternatives)
+    assert_erased(api, job_id, headers)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "path", ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion"]
+)
+def test_a_reply_that_is_not_to_be_stored_is_gone_when_it_has_come(api, path, stream):
+    headers = {"X-Tenant": "private"}
+    body = {"input": "Hi"} if path == "/v1/responses" else {"messages": user("Hi"), "prompt": "Hi"}
+    response = api.post(path, headers, **body, stream=stream, store=False)
+    assert (response.status_code, "!" in response.text, api.jobs(headers)) == (200, True, [])
+
+
+def test_such_a_reply_is_also_erased_when_it_fails_or_its_client_leaves(api):
+    assert api.post("/completion", {"X-Tenant": "private"}, prompt=BREAK, n=2, store=False).status_code == 400
+    wait_until(lambda: statuses(api, "private") == [])
+    with open_request(api, "private", prompt=ENDLESS, store=False):
+        wait_until(lambda: statuses(api, "private") == ["running"])
+    wait_until(lambda: statuses(api, "private") == [])
+
+
+def test_a_job_cannot_promise_not_to_be_stored(api):
+    assert api.post("/v1/jobs", prompt="Hi", store=False).json()["error"]["message"].startswith("store: ")
+
+
 def test_places_in_the_queue_and_deadlines(api):
     headers = {"X-Tenant": "patient"}
     blockers = api.whole("/v1/jobs", headers=headers, prompt=ENDLESS, n=2)["ids"]
