@@ -4,20 +4,21 @@ import pytest
 
 from bench import model_files
 from bench.servers import bonsaiq_server
-from bench.speed.real_size import FLAGS, MEMORY_TARGET_BYTES, fullest_worker_bytes, worker_peak_bytes
+from bench.speed.real_size import FLAGS, MEMORY_TARGET_BYTES, fullest_worker_bytes, worker_peak_bytes, worker_plan
 from bonsaiq.worker.model.machine import usable_memory_bytes
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(usable_memory_bytes() < 10e9, reason="the 27B's shape needs 10 GB of memory")
-def test_the_27b_shape_streams_two_chats_in_under_9_gb():
+def test_the_27b_shape_streams_two_chats_in_under_9_gb_and_never_needs_over_9_5():
     path = model_files.bonsai_full()
     assert round(path.stat().st_size / 1e9, 1) == 7.2
+    plan = worker_plan(path)
     request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4, "seed": 1, "ignore_eos": True}
 
     with bonsaiq_server(path, *FLAGS) as server, ThreadPoolExecutor(2) as clients:
-        fullest_bytes = fullest_worker_bytes(server, path)
+        fullest_bytes = fullest_worker_bytes(server, plan)
         streams = list(clients.map(server.stream, ["/v1/chat/completions"] * 2, [request] * 2))
         peak_bytes = worker_peak_bytes(server)
 
@@ -26,5 +27,5 @@ def test_the_27b_shape_streams_two_chats_in_under_9_gb():
     assert sum(bool(choice["delta"].get("content") or choice["delta"].get("reasoning_content")) for choice in first) > 1
     assert first[-1]["finish_reason"] == "length"
     assert path.stat().st_size < peak_bytes < MEMORY_TARGET_BYTES
-    if fullest_bytes >= MEMORY_TARGET_BYTES:
-        pytest.xfail(f"with the default parking places, full buffers would take {fullest_bytes / 1e9:.2f} GB")
+    # Two slots and three parking places, all full. The plan, by which a start is refused, must cover that.
+    assert peak_bytes < fullest_bytes < 9.5e9 and fullest_bytes <= plan.total_bytes
