@@ -29,22 +29,28 @@ test-sanitizers: .venv/.tools
 	    ctest --test-dir $$folder --output-on-failure --no-tests=error; \
 	done
 
-lint: .venv/.dev build
+lint: .venv/.dev build build/eslint/.made
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	luacheck --quiet bonsaiq/queue/lua
+	NODE_PATH=build/eslint/node_modules build/eslint/node_modules/.bin/eslint api/web
 	$(BIN)/mypy -p bonsaiq
 	$(BIN)/lint-imports --no-logo
 
 format: .venv/.dev
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES)
 
 -include bench/bench.mk tests/*.mk
 
 clean:
 	rm -rf .venv build
+
+build/eslint/.made:
+	npm install --silent --no-audit --prefix $(@D) eslint@9.39.1 @eslint/js@9.39.1 globals@16.5.0
+	@touch $@
 
 .venv/.tools: constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

@@ -13,7 +13,7 @@ x-bonsaiq: &bonsaiq
   read_only: true
   tmpfs: [/tmp]
 
-x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}
+x-model: &model ${MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951}
 
 services:
   bonsaiq-redis:

@@ -18,6 +18,14 @@ groups:
           summary: No API replica reaches Redis.
           runbook: docs/monitoring.md#alerts
 
+      - alert: BonsaiqRedisRefuses
+        expr: min by (namespace, fault) (bonsaiq_redis_fault{fault!="unreachable"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis answers, but takes no jobs ({{ $labels.fault }}).
+          runbook: docs/monitoring.md#alerts
+
       - alert: BonsaiqNoWorker
         # A model that was retired keeps its name in Redis, so it counts only while jobs wait for it.
         expr: |

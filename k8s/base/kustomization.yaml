@@ -18,7 +18,7 @@ configMapGenerator:
   # Any flag of the worker can go here as BONSAIQ_<FLAG>.
   - name: bonsaiq-worker
     literals:
-      - BONSAIQ_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct
+      - BONSAIQ_MODEL=HuggingFaceTB/SmolLM2-360M-Instruct@a10cc1512eabd3dde888204e902eca88bddb4951
       - BONSAIQ_SLOTS=2
 images:
   - name: bonsaiq

@@ -43,6 +43,10 @@ def jobs(**values):
     return {name: text for part in series for name, text in part.items()}
 
 
+def redis_fault(name, values):
+    return apis("bonsaiq_redis_fault", values, values, f', fault="{name}"')
+
+
 def redis_memory(used, limit):
     return apis("bonsaiq_redis_memory_bytes", used, used) | apis("bonsaiq_redis_memory_limit_bytes", limit, limit)
 
@@ -62,6 +66,9 @@ CASES = [
     Case("NoApi", "one is left", apis("up", "0x30", "1x30", API)),
     Case("RedisDown", "nobody reaches it", apis("bonsaiq_redis_up", "1x25 0x4", "1x25 0x4"), WHOLE),
     Case("RedisDown", "one replica is cut off", apis("bonsaiq_redis_up", "0x30", "1x30")),
+    Case("RedisRefuses", "its disk is full", redis_fault("disk_failing", "0x25 1x4"), ({"fault": "disk_failing"},)),
+    Case("RedisRefuses", "a failover", redis_fault("read_only", "0x28 1x1")),
+    Case("RedisRefuses", "it is down", redis_fault("unreachable", "1x30")),
     Case("NoWorker", "jobs wait", REDIS_UP | OTHER_MODEL | fleet(workers="0x30", num_requests_waiting="3x30"), MODEL),
     Case("NoWorker", "no worker ever came", REDIS_UP, WHOLE),
     Case("NoWorker", "a retired model", REDIS_UP | OTHER_MODEL | fleet(workers="0x30", num_requests_waiting="0x30")),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import secrets
 import ssl
 import subprocess
@@ -190,6 +191,12 @@ def test_grace_covers_a_drain_and_workers_get_whole_cpus(checkout, name):
     for container in worker["initContainers"] + worker["containers"]:
         assert container["resources"]["requests"].items() <= container["resources"]["limits"].items()
         assert container["resources"]["requests"]["cpu"].isdigit()
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_the_weights_are_pinned(checkout, name):
+    model = one(checkout.render(name), "ConfigMap", "bonsaiq-worker")["data"]["BONSAIQ_MODEL"]
+    assert re.fullmatch(r"[\w-]+/[\w.-]+@[0-9a-f]{40}(:\w+)?", model)
 
 
 def test_an_external_redis_leaves_none_of_ours(checkout):

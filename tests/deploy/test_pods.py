@@ -24,11 +24,13 @@ STOP = "q7Zk-xW2"
 @pytest.fixture
 def node(checkout, public_folder):
     image = build_image(checkout.folder, public_folder / "image")
+    objects = checkout.render("base")
+    (model,) = (item["data"]["BONSAIQ_MODEL"] for item in objects if "BONSAIQ_MODEL" in item.get("data", ()))
     with MockHub() as hub:
-        hub.repos["HuggingFaceTB/SmolLM2-360M-Instruct"] = {SAPLING.name: SAPLING.read_bytes()}
+        hub.repos[model] = {SAPLING.name: SAPLING.read_bytes()}
         added = {"HF_ENDPOINT": hub.url, "BONSAIQ_THREADS": "1"}  # no cgroup divides the cores here
         added["REWRITE_EVERY_S"] = "2"
-        with contextlib.closing(Node(checkout.render("base"), image, public_folder, added)) as node:
+        with contextlib.closing(Node(objects, image, public_folder, added)) as node:
             yield node
 
 

@@ -6,7 +6,7 @@ configMapGenerator:
   - name: bonsaiq-worker
     behavior: merge
     literals:
-      - BONSAIQ_MODEL=prism-ml/Ternary-Bonsai-2-27B-gguf:PQ2_0
+      - BONSAIQ_MODEL=prism-ml/Ternary-Bonsai-2-27B-gguf@b072e1d3b35a0a630cece372c2127528e0994386:PQ2_0
       - BONSAIQ_NAME=bonsai-27b
       - BONSAIQ_SLOTS=2
       - BONSAIQ_CTX_SIZE=32768
