@@ -1,5 +1,6 @@
 """The native sampler: a row of logits in, a token and its log-probabilities out."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -57,12 +58,29 @@ class Candidates(Handle):
         return chosen.value, tuple((entry.token, entry.value) for entry in top[0:listed])
 
 
+class Scratch:
+    """Candidates for each thread that samples from one vocabulary."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._by_thread: dict[int, Candidates] = {}
+
+    def of_this_thread(self) -> Candidates:
+        if (thread := threading.get_ident()) not in self._by_thread:
+            self._by_thread[thread] = Candidates(self.vocab_size)
+        return self._by_thread[thread]
+
+    def close(self) -> None:
+        for candidates in self._by_thread.values():
+            candidates.close()
+
+
 class Sampler(Handle):
     """One reply's sampler chain, with the history that penalties and DRY read and Mirostat's state."""
 
     def __init__(
         self,
-        candidates: Candidates,
+        scratch: Scratch,
         capacity: int,
         stages: Sequence[str],
         settings: Mapping[str, float],
@@ -72,7 +90,7 @@ class Sampler(Handle):
         breakers: BreakerTable | None = None,
     ) -> None:
         """`settings` holds the numbers of `bq_sampler_settings`, by name. `capacity` is the longest history."""
-        self.candidates = candidates
+        self._scratch = scratch
         # The native sampler borrows these.
         self._arrays = {
             "stages": ffi.new("bq_sampler_stage[]", [getattr(lib, f"BQ_SAMPLE_{name.upper()}") for name in stages]),
@@ -86,20 +104,24 @@ class Sampler(Handle):
                 (len(tail), tail, _borrow("int32_t[]", heads, len(heads)), len(heads))
                 for tail, heads in breakers.tails.items()
             ]
-            self._arrays["dry_breaks"] = _borrow("bool[]", breakers.breaks, candidates.vocab_size)
+            self._arrays["dry_breaks"] = _borrow("bool[]", breakers.breaks, scratch.vocab_size)
             self._arrays["dry_tails"] = ffi.new("bq_dry_tail[]", tails)
             counts["dry_tail_count"] = len(tails)
-        fields = {**settings, **self._arrays, **counts, "vocab_size": candidates.vocab_size}
+        fields = {**settings, **self._arrays, **counts, "vocab_size": scratch.vocab_size}
         super().__init__(lib.bq_sampler_new(ffi.new("bq_sampler_settings *", fields), capacity), lib.bq_sampler_free)
 
+    @property
+    def candidates(self) -> Candidates:
+        return self._scratch.of_this_thread()
+
     def apply(self, logits: Logits, mask: NDArray[np.uint32] | None = None) -> Candidates:
-        """Run the chain. Bit t % 32 of `mask[t // 32]` allows token t. The result is valid until any sampler runs."""
-        size = self.candidates.vocab_size
-        allowed = ffi.NULL if mask is None else _borrow("uint32_t[]", mask, (size + 31) // 32)
-        self.candidates.load(logits)
-        if not lib.bq_sampler_apply(self.pointer, self.candidates.pointer, allowed):
+        """Run the chain. Bit t % 32 of `mask[t // 32]` allows token t. The result is lasts until the thread's next."""
+        candidates = self.candidates
+        allowed = ffi.NULL if mask is None else _borrow("uint32_t[]", mask, (candidates.vocab_size + 31) // 32)
+        candidates.load(logits)
+        if not lib.bq_sampler_apply(self.pointer, candidates.pointer, allowed):
             raise NoTokenAllowed(ffi.string(lib.bq_last_error()).decode())
-        return self.candidates
+        return candidates
 
     def draw(self, logits: Logits, mask: NDArray[np.uint32] | None = None) -> int:
         """Run the chain and choose a token. This moves `mu`, but the token is not yet accepted."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import sys
 from collections.abc import Callable
 
 from bonsaiq.models.description import Model
@@ -21,12 +22,16 @@ from bonsaiq.worker.monitoring.model_metrics import ModelMetrics
 
 log = logging.getLogger(__name__)
 
+# How long a thread that parses a large grammar may keep a step waiting for the interpreter.
+_SWITCH_INTERVAL_S = 0.0005
+
 
 def run(config: WorkerConfig, describe: Callable[[WorkerConfig], Model]) -> None:
     """Serves until it is stopped. `describe` finds the model, and checks what only the API's code can judge."""
     probe_redis(config.redis_url)  # a bad URL or password should not wait for the model to load
     if config.device == "cuda":
         open_gpu()  # nor should a missing card
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     metrics = WorkerMetrics()
     if config.metrics_port is not None:
         ProbeServer(config.metrics_host, config.metrics_port, metrics)

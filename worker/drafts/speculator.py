@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from bonsaiq.native.engine import Engine, Span
@@ -22,6 +22,9 @@ class DecodingJob(Protocol):
     drafter: Drafter
 
     def head_span(self) -> Span: ...
+
+    def attempt(self, work: Callable[[], None]) -> bool:
+        """Runs a call of the drafter. False if that runs long, and the step is to do without its guesses."""
 
 
 class Proposal(NamedTuple):
@@ -68,11 +71,9 @@ class Speculator:
             return Proposal({})
         costs = self._costs_of_slots(len(jobs))
         least_chance = 0 if self._fixed else LEAST_CHANCE_BESIDE_PROMPTS if beside_prompts else LEAST_CHANCE
-        for job in jobs:
-            job.drafter.begin(self._depth)
-        head_calls_s = self._run_head(jobs, costs, least_chance) if self._has_head else ()
-        for job in jobs:
-            job.drafter.finish(least_chance)
+        begun = [job for job in jobs if job.attempt(partial(job.drafter.begin, self._depth))]
+        head_calls_s = self._run_head(begun, costs, least_chance) if self._has_head else ()
+        jobs = [job for job in jobs if job.attempt(partial(job.drafter.finish, least_chance))]
         # The sort is stable, and chances fall along a draft, so each job gets a beginning of its own.
         rows = [(guess, job) for job in jobs for guess in job.drafter.guesses]
         rows = sorted(rows, key=lambda row: -row[0].chance)[:max_rows]
@@ -94,9 +95,9 @@ class Speculator:
             began = time.perf_counter()
             logits = self._engine.draft(spans, chained=bool(calls_s))
             calls_s.append(time.perf_counter() - began)
-            for job, row in zip(asking, logits, strict=True):
-                job.drafter.add_head_guess(row)
             rows += len(asking)
+            guessing = zip(asking, logits.copy(), strict=True)  # a late guess may outlast the engine's rows
+            asking = [job for job, row in guessing if job.attempt(partial(job.drafter.add_head_guess, row))]
         return calls_s
 
 

@@ -2,9 +2,11 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import zip_longest
+from typing import NamedTuple
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.handle import NativeError
@@ -14,44 +16,66 @@ from bonsaiq.protocol.events import Done, Event, Failed, Logprobs, Progress, Tok
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache.handle import CacheHandle
 from bonsaiq.worker.cache.pages import PoolExhausted
-from bonsaiq.worker.drafts.drafter import Drafter
+from bonsaiq.worker.drafts.drafter import Drafter, Guess
+from bonsaiq.worker.generate.allowance import Allowance
+from bonsaiq.worker.generate.lane import Lane
 from bonsaiq.worker.generate.sequence import Phase, TokenSequence
-from bonsaiq.worker.reply.reply import Reply
+from bonsaiq.worker.reply.reply import Reply, ReplyTools
 
 log = logging.getLogger(__name__)
 
 
+class Outcome(NamedTuple):
+    """What a job has to report."""
+
+    events: list[Event]
+    prefilled: int = 0
+    guesses: Sequence[Guess] = ()
+
+
 class RunningJob:
+    """Its reply and drafter are used only through its lane, and its cache handle only on the step's thread."""
+
     reply: Reply
     drafter: Drafter
 
-    def __init__(
-        self,
-        job_id: str,
-        generation: Generation,
-        history: Sequence[Tokens],
-        sequence: TokenSequence,
-        cache: CacheHandle,
-        prepared: Future[Reply],
-    ) -> None:
-        """Takes over `cache` and the reply. The job can begin once that is prepared."""
+    def __init__(self, job_id: str, generation: Generation, tokens: list[int], cache: CacheHandle, lane: Lane) -> None:
+        """Takes over `cache`."""
         self.id = job_id
-        self.sequence = sequence
+        self.sequence = TokenSequence(tokens)
         self.cache = cache
-        self.prepared = prepared
+        self.lane = lane
+        self.allowance = Allowance()
         self.parked = False
+        self.has_neighbours = False
         self._generation = generation
-        self._history = history
+        self._owned = ExitStack()
+        # From its preparation or from a step, until that is collected.
+        self._outcome = Outcome([])
+        self._in_step = self._closed = self._has_failed = False
         self._draft_tokens = self._accepted_draft_tokens = 0
         self._prompt_ms = self._predicted_ms = 0.0
         self._lap_began = time.perf_counter()
 
-    def begin(self) -> Done | None:
-        """Gives the last event at once if the history already holds the last token."""
-        self.reply = self.prepared.result()
-        self.reply.replay(self._history)
-        self.sequence.phase = Phase.PREFILL
-        return self._done() if self.reply.length else None
+    def prepare(self, tenant: str, history: Sequence[Tokens], tools: ReplyTools, *, drafts: bool) -> None:
+        """A large grammar takes many steps' time to compile, and a slow one to follow through `history`."""
+
+        def work() -> None:
+            self.reply = self._owned.enter_context(closing(Reply(self._generation, tenant, tools)))
+            self.reply.replay(history)
+            if self.reply.length and (done := self._done()):
+                self._outcome.events.append(done)
+                return
+            if drafts:
+                self.drafter = Drafter(self.reply, self.sequence.tokens, tools)
+            self.sequence.phase = Phase.PREFILL
+
+        self.lane.start(partial(self._guarded, work), self.allowance.patience_s)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it can be in the next step."""
+        return not self._in_step and self.sequence.phase is not Phase.PREPARING
 
     def unpark(self) -> None:
         self.parked = False
@@ -62,13 +86,13 @@ class RunningJob:
         """Whether each row that it reads needs logits. After a resume with tokens, the log has them all."""
         return self._generation.prompt_logprobs and not self.reply.length
 
-    def span(self, rows: range, drafts: Sequence[int]) -> Span:
-        """Only the sequence's last token gives logits, and the `drafts` that follow it."""
-        tokens = [*self.sequence.tokens[rows.start : rows.stop], *drafts]
+    def span(self, rows: range, guesses: Sequence[Guess]) -> Span:
+        """Only the sequence's last token gives logits, and the `guesses` that follow it."""
+        tokens = [*self.sequence.tokens[rows.start : rows.stop], *(guess.token for guess in guesses)]
         draws = self.reply.end is None and rows.stop == len(self.sequence.tokens)
-        logit_rows = len(tokens) if self.scores_prompt else draws + len(drafts)
-        pages = self.cache.pages(rows.stop + len(drafts))
-        return Span(tokens, rows.start, pages, self.cache.state, logit_rows, len(drafts))
+        logit_rows = len(tokens) if self.scores_prompt else draws + len(guesses)
+        pages = self.cache.pages(rows.stop + len(guesses))
+        return Span(tokens, rows.start, pages, self.cache.state, logit_rows, len(guesses))
 
     def head_span(self) -> Span:
         """What the MTP head reads to guess the token after the drafter's guesses so far."""
@@ -76,23 +100,65 @@ class RunningJob:
         position = self.sequence.computed + len(tokens) - 1
         return Span(tokens[-1:], position, self.cache.pages(position + 1), self.cache.state, 1)
 
-    def record(self, span: Span, logits: Logits) -> list[Event]:
-        """The engine has read `span`. Events before a failure still belong to the reply."""
-        self.sequence.computed = span.position + len(span.tokens) - span.draft_rows
-        self._lap()
-        events: list[Event] = []
-        try:
-            events.extend(self._events(span, logits))
-        except Exception as error:
-            events.append(failure(self.id, error))
+    def attempt(self, work: Callable[[], None]) -> bool:
+        """False if `work` fails, or the step cannot wait for it. It still ends before the job's later work begins."""
+        self._begin(work)
+        return self.lane.wait() and not self._has_failed
+
+    def record(self, span: Span, guesses: Sequence[Guess], logits: Logits) -> None:
+        """The engine has read `span`, which ends with `guesses`."""
+        self.sequence.computed = span.position + len(span.tokens) - len(guesses)
         self.cache.commit(self.sequence.tokens, self.sequence.computed)
-        return events
+        self._lap()
+        self._in_step = True
+        events = self._outcome.events
+        self._outcome = Outcome(events, len(span.tokens) if self.sequence.phase is Phase.PREFILL else 0, guesses)
+        # The engine's own rows last only until its next step.
+        rows = logits.copy() if self._works_aside or not self.lane.idle else logits
+        self._begin(lambda: events.extend(self._events(span, rows)))
+
+    def collect(self) -> Outcome | None:
+        """None if it has nothing to report, or is still at work."""
+        if not self.lane.wait() or not (self._in_step or self._outcome.events):
+            return None
+        if self._in_step:
+            self.cache.commit(self.sequence.tokens, self.sequence.computed)
+        outcome, self._outcome, self._in_step = self._outcome, Outcome([]), False
+        return outcome
 
     def close(self) -> None:
+        self._closed = True
         self.cache.close()
-        self.prepared.cancel()
-        # This runs at once, unless the reply is being prepared just now.
-        self.prepared.add_done_callback(_close_reply)
+        if self._works_aside:  # freeing a matcher waits for others of the same grammar
+            self.lane.start(self._owned.close, 0)
+        else:
+            self.lane.run(self._owned.close)
+
+    @property
+    def _works_aside(self) -> bool:
+        """What a constraint's next mask will cost is not known beforehand. The sampler's cost is small and bounded."""
+        return self.has_neighbours and self._generation.constraint is not None
+
+    def _begin(self, work: Callable[[], None]) -> None:
+        def charged() -> None:
+            began = time.thread_time()
+            self._guarded(work)
+            self.allowance.spend(time.thread_time() - began)
+
+        if self._works_aside:
+            self.lane.start(charged, self.allowance.patience_s)
+        else:
+            self.lane.run(charged)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        """Events before a failure still belong to the reply, and nothing follows it."""
+        if self._closed or self._has_failed:
+            return
+        try:
+            work()
+        except Exception as error:
+            self._has_failed = True
+            self._outcome.events.append(failure(self.id, error))
 
     def _events(self, span: Span, logits: Logits) -> Iterator[Event]:
         sequence = self.sequence
@@ -165,8 +231,3 @@ def failure(job_id: str, error: Exception) -> Failed:
     log.error("job %s failed", job_id, exc_info=error)
     explained = isinstance(error, NativeError | PoolExhausted)
     return Failed(code="internal", message=str(error) if explained else "the worker failed; its log has the cause")
-
-
-def _close_reply(prepared: Future[Reply]) -> None:
-    if not prepared.cancelled() and prepared.exception() is None:
-        prepared.result().close()

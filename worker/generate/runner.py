@@ -2,29 +2,29 @@
 
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, wait
 from typing import NamedTuple
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.sampler import Logits
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.events import Done, Failed, Tokens
+from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache.checkpoints import message_boundaries
 from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.pages import PoolExhausted
 from bonsaiq.worker.cache.prefix_cache import PrefixCache
-from bonsaiq.worker.drafts.drafter import Drafter
 from bonsaiq.worker.drafts.speculator import DraftCounts, Proposal, Speculator
 from bonsaiq.worker.generate.job import RunningJob, failure
+from bonsaiq.worker.generate.lane import Lane
 from bonsaiq.worker.generate.scheduler import Scheduler
-from bonsaiq.worker.generate.sequence import Phase, TokenSequence
+from bonsaiq.worker.generate.sequence import Phase
 from bonsaiq.worker.model.loading import LoadedModel
-from bonsaiq.worker.reply.reply import Reply, ReplyTools
+from bonsaiq.worker.reply.reply import ReplyTools
 from bonsaiq.worker.stepper import Update
 
-# How long a step waits for its newcomers. That is enough for all but those with a new grammar or new breakers.
-PREPARE_WAIT_S = 0.005
+# How long a step waits for any job's work when it has nothing else to do.
+IDLE_WAIT_S = 0.02
 
 
 class Batch(NamedTuple):
@@ -44,11 +44,11 @@ class Runner:
         self._ctx_size = loaded.plan.ctx_size
         self._scheduler = Scheduler(loaded.plan.max_rows)
         self._tools = ReplyTools(loaded.tokenizer, loaded.card.end_tokens)
-        # A large grammar takes many steps' time to compile, and the other slots must not wait for it.
-        self._preparers = ThreadPoolExecutor(loaded.plan.states, "prepare-reply")
+        self._lanes = [Lane() for _ in range(loaded.plan.states)]
+        self._drafts = loaded.plan.max_draft_rows > 0
         self._jobs: dict[str, RunningJob] = {}
-        # Last events of jobs that ended before they reached the engine.
-        self._ended_early: dict[str, Update] = {}
+        # Jobs that could not start, until the next step reports them.
+        self._refused: dict[str, Update] = {}
         self._control_tokens = loaded.tokenizer.control_tokens
         plan = loaded.plan
         sizes = {"pages": plan.pages, "job_states": plan.states, "extra_states": plan.checkpoints}
@@ -66,10 +66,13 @@ class Runner:
             boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
             cache = self.cache.open(tenant, generation, tokens, boundaries)
         except (InvalidRequest, PoolExhausted) as error:
-            self._end_early(job_id, failure(job_id, error))
+            self._refused[job_id] = Update(job_id, [failure(job_id, error)])
             return
-        prepared = self._preparers.submit(Reply, generation, tenant, self._tools)
-        self._jobs[job_id] = RunningJob(job_id, generation, history, TokenSequence(tokens), cache, prepared)
+        # There are as many lanes as states. A free one may still be at work for a job that has gone.
+        taken = {job.lane for job in self._jobs.values()}
+        lane = max((lane for lane in self._lanes if lane not in taken), key=lambda lane: lane.idle)
+        job = self._jobs[job_id] = RunningJob(job_id, generation, tokens, cache, lane)
+        job.prepare(tenant, history, self._tools, drafts=self._drafts)
 
     def park(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
@@ -80,16 +83,21 @@ class Runner:
             job.unpark()
 
     def release(self, job_id: str) -> None:
-        self._ended_early.pop(job_id, None)
+        self._refused.pop(job_id, None)
         if job := self._jobs.pop(job_id, None):
             job.close()
 
     def step(self) -> list[Update]:
         began = time.perf_counter()
-        batch = self._choose()
-        updates = self._record(batch, *self._run(batch)) if batch.spans else []
-        updates += self._ended_early.values()
-        self._ended_early.clear()
+        in_slots = [job for job in self._jobs.values() if not job.parked]
+        batch = self._choose(in_slots)
+        if batch.spans:
+            updates = self._record(in_slots, batch, *self._run(batch))
+        else:
+            wait([job.lane.last for job in in_slots], IDLE_WAIT_S, FIRST_COMPLETED)
+            updates = self._collect(in_slots)
+        updates += self._refused.values()
+        self._refused.clear()
         self.times.steps += 1
         self.times.step_s += time.perf_counter() - began
         return updates
@@ -101,70 +109,77 @@ class Runner:
         """Frees all but the model, which the caller closes."""
         for job_id in list(self._jobs):
             self.release(job_id)
-        self._preparers.shutdown()
+        for lane in self._lanes:
+            lane.close()
         self._tools.close()
 
-    def _choose(self) -> Batch:
-        self._begin_newcomers()
-        jobs = [job for job in self._jobs.values() if job.sequence.phase is not Phase.PREPARING and not job.parked]
+    def _take_part(self, in_slots: Sequence[RunningJob]) -> list[RunningJob]:
+        """A job that has overdrawn its allowance sits out, for as long as another can use the step."""
+        for job in in_slots:
+            job.has_neighbours = len(in_slots) > 1
+            if job.sequence.phase is Phase.PREPARING:
+                job.lane.wait()
+        ready = [job for job in in_slots if job.ready]
+        if within := [job for job in ready if not job.allowance.overdrawn]:
+            return within
+        for job in ready:
+            job.allowance.forgive()
+        return ready
+
+    def _choose(self, in_slots: Sequence[RunningJob]) -> Batch:
+        jobs = self._take_part(in_slots)
         self.cache.prepare([job.cache for job in jobs])
         windows = {job: job.cache.window(len(job.sequence.tokens)) for job in jobs}
         # Every job has one row of logits. Drafts get the spare ones, and jobs that score their prompt what is left.
         spare_rows = self._max_logit_rows - len(jobs)
-        began = time.perf_counter()
-        decoding = [job for job in jobs if job.sequence.phase is Phase.DECODE]
-        proposal = self._speculator.propose(decoding, spare_rows, beside_prompts=len(decoding) < len(jobs))
-        self.times.draft_s += time.perf_counter() - began
         scorers = [job for job in jobs if job.scores_prompt]
+        proposal = self._propose(jobs, spare_rows)
         for job in scorers:
             windows[job] = windows[job][: 1 + (spare_rows - proposal.rows) // len(scorers)]
         counts = self._scheduler.plan([len(window) for window in windows.values()], proposal.rows)
         spans = {
-            job: job.span(window[:count], [guess.token for guess in proposal.drafts.get(job, ())])
+            job: job.span(window[:count], proposal.drafts.get(job, ()))
             for (job, window), count in zip(windows.items(), counts, strict=True)
             if count
         }
         return Batch(spans, proposal)
+
+    def _propose(self, jobs: Sequence[RunningJob], max_rows: int) -> Proposal:
+        began = time.perf_counter()
+        decoding = [job for job in jobs if job.sequence.phase is Phase.DECODE]
+        drafting = [job for job in decoding if not (job.has_neighbours and job.allowance.is_low)]
+        proposal = self._speculator.propose(drafting, max_rows, beside_prompts=len(decoding) < len(jobs))
+        self.times.draft_s += time.perf_counter() - began
+        return proposal
 
     def _run(self, batch: Batch) -> tuple[Logits, float]:
         began = time.perf_counter()
         logits = self._engine.step(list(batch.spans.values()))
         return logits, time.perf_counter() - began
 
-    def _record(self, batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
-        updates, row, tokens = [], 0, 0
+    def _record(self, in_slots: Sequence[RunningJob], batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
+        for job in in_slots:
+            job.allowance.earn(engine_s, took_part=job in batch.spans)
+        row = 0
         for job, span in batch.spans.items():
-            prefilled = len(span.tokens) if job.sequence.phase is Phase.PREFILL else 0
-            length = len(job.sequence.tokens)
-            events = job.record(span, logits[row : row + span.logit_rows])
+            job.record(span, batch.proposal.drafts.get(job, ()), logits[row : row + span.logit_rows])
             row += span.logit_rows
-            tokens += len(job.sequence.tokens) - length
-            self.draft_counts.add(batch.proposal.drafts.get(job, ()), job.sequence.tokens[length:])
-            updates.append(Update(job.id, events, prefilled))
-            if events and isinstance(events[-1], Done | Failed):
-                self.release(job.id)
+        updates = self._collect(in_slots)
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
-        batch.proposal.record(tokens, engine_s)
+        batch.proposal.record(sum(len(_drawn(update.events)) for update in updates), engine_s)
         return updates
 
-    def _begin_newcomers(self) -> None:
-        newcomers = [job for job in self._jobs.values() if job.sequence.phase is Phase.PREPARING and not job.parked]
-        if newcomers:
-            wait([job.prepared for job in newcomers], PREPARE_WAIT_S)
-        for job in newcomers:
-            if job.prepared.done():
-                try:
-                    if (done := job.begin()) is not None:
-                        self._end_early(job.id, done)
-                    else:
-                        job.drafter = Drafter(job.reply, job.sequence.tokens, self._tools)
-                except Exception as error:
-                    self._end_early(job.id, failure(job.id, error))
-
-    def _end_early(self, job_id: str, event: Done | Failed) -> None:
-        self.release(job_id)
-        self._ended_early[job_id] = Update(job_id, [event])
+    def _collect(self, in_slots: Sequence[RunningJob]) -> list[Update]:
+        """A job that is still at work misses the next step, and is collected after that."""
+        updates = []
+        for job in in_slots:
+            if outcome := job.collect():
+                self.draft_counts.add(outcome.guesses, _drawn(outcome.events))
+                updates.append(Update(job.id, outcome.events, outcome.prefilled))
+                if outcome.events and isinstance(outcome.events[-1], Done | Failed):
+                    self.release(job.id)
+        return updates
 
     def _check(self, generation: Generation, tokens: Sequence[int]) -> None:
         """The API has checked this too, but one bad span would stop the whole batch."""
@@ -181,3 +196,7 @@ class Runner:
         for token in (min(named), max(named)):
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(f"token {token} is not among the model's {self._vocab_size} tokens")
+
+
+def _drawn(events: Sequence[Event]) -> list[int]:
+    return [token for event in events if isinstance(event, Tokens) for token in event.tokens]

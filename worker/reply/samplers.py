@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from bonsaiq.native.sampler import Candidates, Sampler
+from bonsaiq.native.sampler import Sampler, Scratch
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.reply.breakers import BreakerTables
@@ -13,17 +13,17 @@ _TRANSLATED = {"samplers", "logit_bias", "ignore_eos", "dry_sequence_breakers"}
 
 
 class SamplerFactory:
-    """The samplers of one model. Any thread may create one, but they share scratch, so all draw on one thread."""
+    """The samplers of one model. Any thread may create one, and draw from it."""
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
         self._end_tokens = end_tokens
         self._breakers = BreakerTables(tokenizer)
-        self._candidates = Candidates(len(tokenizer.pieces))
+        self._scratch = Scratch(len(tokenizer.pieces))
 
     def create(self, sampling: Sampling, capacity: int, choice: int = 0) -> Sampler:
         """A sampler with an empty history, which has room for `capacity` tokens."""
         return Sampler(
-            self._candidates,
+            self._scratch,
             capacity,
             sampling.samplers,
             sampling.model_dump(exclude=_TRANSLATED) | {"choice": choice},
@@ -34,4 +34,4 @@ class SamplerFactory:
         )
 
     def close(self) -> None:
-        self._candidates.close()
+        self._scratch.close()
