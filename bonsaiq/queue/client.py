@@ -204,9 +204,6 @@ class QueueClient:
         """What the job had logged when the reading began, a page in memory at a time. Raises JobNotFound."""
         return self._hub.read(tenant, job_id)
 
-    async def log(self, tenant: str, job_id: str) -> list[Entry]:
-        return [entry async for entry in self.read(tenant, job_id)]
-
     def events(self, tenant: str, job_id: str, after: str | None = None) -> AsyncGenerator[Entry, None]:
         """Each event after the id `after`, once and in order, up to Done or Failed. Close it with `aclosing`.
 

@@ -134,13 +134,14 @@ class Member:
             return None
         job = GenerationJob.job_in(holding.job_id, fields, shared, self._connection)
         try:
+            context = int(fields[b"need"])
             history = list(self._history(holding.job_id))
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
         except (KeyError, TypeError, ValueError, redis.ResponseError) as error:
             if is_outage(error):
                 raise
             raise ForeignJob("its log or its bookkeeping is not ours") from None
-        return Assignment(job.within(self.info.context_limit), history, waited_s)
+        return Assignment(job.within(context), history, waited_s)
 
     def _history(self, job_id: str) -> Iterator[Tokens]:
         """Without log-probabilities, which a resume does not need, and which can be a hundred times the rest."""

@@ -1,6 +1,7 @@
 """Enqueueing, limits, describing and cancelling."""
 
 import asyncio
+import functools
 
 import pytest
 
@@ -9,7 +10,7 @@ from bonsaiq.queue import client
 from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound, OverLimit, Unavailable
 from bonsaiq.queue.records import Idempotency, ModelTotals, Tenant
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
-from tests.support.lockstep import LockstepWorker, generation, sweep, tokens_of
+from tests.support.lockstep import LockstepWorker, generation, log_of, sweep, tokens_of
 from tests.support.redis_server import wait_until
 
 pytestmark = pytest.mark.anyio
@@ -28,7 +29,7 @@ async def test_a_job_runs_and_is_described(queue, submit, worker):
     assert (status.status, status.progress.processed, status.place) == ("running", 128, None)
 
     worker.run_dry()
-    entries = await queue.log("ann", job_id)
+    entries = await log_of(queue, "ann", job_id)
     assert tokens_of(entries) == hashed_tokens(generation(700, prompt_tokens=200))
     assert [entry.id for entry in (*entries[:6], entries[-1])] == ["0-1", "0-2", "0-3", "0-4", "1-1", "2-1", "700-2"]
     status = await queue.status("ann", job_id)
@@ -53,7 +54,7 @@ async def test_jobs_are_listed_newest_first_with_their_places(queue, submit, wor
 
 async def test_one_tenant_cannot_see_or_cancel_anothers_job(queue, submit, worker):
     [job_id] = await submit("ann", generation(1))
-    for call in (queue.status, queue.cancel, queue.log):
+    for call in (queue.status, queue.cancel, functools.partial(log_of, queue)):
         with pytest.raises(JobNotFound):
             await call("bob", job_id)
     follower = asyncio.ensure_future(anext(queue.events("bob", job_id)))
@@ -70,7 +71,7 @@ async def test_a_cancel_frees_the_slot_within_one_step(queue, submit, worker):
     cancelled = await queue.cancel("ann", first)
     worker.step()
     assert sorted(worker.running) == sorted(worker.stepper.jobs) == sorted([second, fourth])
-    entries = await queue.log("ann", first)
+    entries = await log_of(queue, "ann", first)
     assert (len(tokens_of(entries)), entries[-1].event.code) == (4, "canceled")
     assert await queue.cancel("ann", first) == cancelled
 

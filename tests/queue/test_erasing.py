@@ -8,7 +8,7 @@ from bonsaiq.queue.keys import OWN_PREFIX, attachment_key, log_key
 from bonsaiq.queue.member import reset_fleet
 from bonsaiq.queue.records import Idempotency, Tenant
 from tests.support.fake_worker import hashed_tokens
-from tests.support.lockstep import LockstepWorker, generation, sweep, tokens_of
+from tests.support.lockstep import LockstepWorker, generation, log_of, sweep, tokens_of
 
 pytestmark = pytest.mark.anyio
 
@@ -100,7 +100,7 @@ async def test_a_reset_frees_jobs_without_blame_and_routes_to_no_old_model(serve
         assert await queue.routes() == {}
         worker = LockstepWorker(server.url)
     worker.run_dry()
-    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(30))
+    assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(generation(30))
     assert [job.status for job in (await queue.jobs("bob", limit=99)).jobs] == ["canceled"] * len(waiting)
 
 

@@ -9,7 +9,7 @@ from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue import client
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.events import event_order
-from tests.support.lockstep import LockstepWorker, generation
+from tests.support.lockstep import LockstepWorker, generation, log_of
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,7 @@ async def eventually(condition):
 async def test_a_reader_resumes_after_any_event_on_another_client(server, queue, submit, worker):
     [job_id] = await submit("ann", generation(5, prompt_tokens=130))
     worker.run_dry()
-    entries = await queue.log("ann", job_id)
+    entries = await log_of(queue, "ann", job_id)
     async with QueueClient(server.url) as replica:
         for index, entry in enumerate(entries):
             assert await collect(replica.events("ann", job_id, entry.id)) == entries[index + 1 :]
@@ -53,7 +53,7 @@ async def test_dropped_connections_lose_nothing(server, queue, submit, worker):
             server.drop_connections()
         worker.step()
         await asyncio.sleep(0.008)
-    assert await follower == await queue.log("ann", job_id)
+    assert await follower == await log_of(queue, "ann", job_id)
 
 
 async def test_a_slow_reader_holds_up_nobody_and_misses_nothing(server, queue, submit, worker):
@@ -65,7 +65,7 @@ async def test_a_slow_reader_holds_up_nobody_and_misses_nothing(server, queue, s
         await asyncio.to_thread(worker.run_dry)
         entries = await fast
         assert entries[-1].event.kind == "done"
-        assert [first, *await collect(slow)] == entries == await queue.log("ann", job_id)
+        assert [first, *await collect(slow)] == entries == await log_of(queue, "ann", job_id)
     await eventually(lambda: server.client.pubsub_channels() == [])
 
 

@@ -1,11 +1,11 @@
-"""Leases, fencing, the poison rule, draining and rollouts."""
+"""Leases, fencing, the poison rule, and draining."""
 
 import pytest
 
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.keys import OWN_PREFIX
-from tests.support.fake_worker import FAKE_CARD, hashed_tokens
-from tests.support.lockstep import LockstepWorker, generation, sweep, tokens_of
+from tests.support.fake_worker import hashed_tokens
+from tests.support.lockstep import LockstepWorker, generation, log_of, sweep, tokens_of
 
 pytestmark = pytest.mark.anyio
 
@@ -23,11 +23,11 @@ async def test_a_reaped_worker_is_fenced_and_usage_counts_once(server, queue, su
     assert sweep(server.client, connected_s=3599)["reaped"] == [], "a reaper must first be connected for a lease"
     assert sweep(server.client, connected_s=3600)["reaped"] == [stale.name]
     successor.step(6)
-    logged = await queue.log("ann", job_id)
+    logged = await log_of(queue, "ann", job_id)
     stale.step()
-    assert stale.running == [] and await queue.log("ann", job_id) == logged
+    assert stale.running == [] and await log_of(queue, "ann", job_id) == logged
     successor.run_dry()
-    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(job)
+    assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(job)
     snapshot = await queue.snapshot()
     assert (snapshot.totals["fake"].prompt_tokens, snapshot.totals["fake"].completion_tokens) == (100, 30)
     assert len(snapshot.workers) == 2, "the stale worker lists itself again"
@@ -60,7 +60,7 @@ async def test_a_full_redis_refuses_new_jobs_and_works_off_the_old(server, queue
         sweep(server.client)
         LockstepWorker(server.url).run_dry()
         for job_id in kept:
-            assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(job)
+            assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(job)
     finally:
         server.client.config_set("maxmemory", 0)
 
@@ -75,7 +75,7 @@ async def test_a_call_whose_reply_was_lost_can_be_repeated(server, queue, submit
         if worker.slots.busy:
             worker.slots.step()
     for job_id in ids:
-        assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(5))
+        assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(generation(5))
     assert (await queue.snapshot()).totals["fake"].completion_tokens == 15
 
 
@@ -87,9 +87,9 @@ async def test_writes_lost_in_a_redis_failover_are_made_again(server, queue, sub
     server.client.save()
     worker.step(lost_steps)
     server.restart()
-    assert len(tokens_of(await queue.log("ann", job_id))) == 3
+    assert len(tokens_of(await log_of(queue, "ann", job_id))) == 3
     worker.run_dry()
-    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(20))
+    assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(generation(20))
 
 
 async def test_a_job_that_kills_three_workers_fails_and_its_neighbour_does_not(server, queue, submit):
@@ -107,7 +107,7 @@ async def test_a_job_that_kills_three_workers_fails_and_its_neighbour_does_not(s
             worker.die()
             worker = LockstepWorker(server.url)
     assert "Three workers" in (await queue.status("ann", poison)).final.message
-    assert tokens_of(await queue.log("ann", innocent)) == hashed_tokens(generation(9, first=2))
+    assert tokens_of(await log_of(queue, "ann", innocent)) == hashed_tokens(generation(9, first=2))
 
 
 async def test_deaths_do_not_count_while_a_job_gets_further(server, queue, submit):
@@ -155,51 +155,5 @@ async def test_a_draining_worker_hands_over_only_what_another_can_go_on_with(ser
     last.exchange("resumable")
     assert last.running == [begun]
     last.run_dry()
-    assert tokens_of(await queue.log("ann", begun)) == hashed_tokens(generation(30))
+    assert tokens_of(await log_of(queue, "ann", begun)) == hashed_tokens(generation(30))
     assert (await queue.status("ann", unstarted)).status == "queued"
-
-
-async def test_the_last_worker_empties_the_queue_if_the_new_version_cannot(server, queue, submit):
-    old = LockstepWorker(server.url)
-    ids = await submit("ann", *[generation(3, prompt_tokens=100)] * 5)
-    LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
-    old.member.register(draining=True)
-    old.exchange("resumable")
-    while old.slots.busy:
-        old.slots.step()
-        old.exchange("resumable")
-    assert [(await queue.status("ann", job_id)).status for job_id in ids] == ["finished"] * 5
-
-
-async def test_only_unstarted_jobs_that_fit_move_to_a_new_version(server, queue, submit):
-    old = LockstepWorker(server.url, slots=1)
-    begun, first, second, too_large = await submit("ann", *[generation(size) for size in (9, 9, 9, 500)])
-    old.step(3)
-    old.member.leave(died=False)
-    assert not (await queue.routes())["fake"].ready
-
-    unrelated = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"chat_template": "other"}))
-    sweep(server.client)
-    assert {job.fingerprint for job in (await queue.jobs("ann")).jobs} == {old.fingerprint}
-    assert (await queue.routes())["fake"].fingerprint == unrelated.fingerprint
-
-    new = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}), weights="2", slots=1)
-    sweep(server.client)
-    new.step()
-    assert new.running == [first]
-    new.run_dry()
-    assert tokens_of(await queue.log("ann", second)) == hashed_tokens(generation(9), weights="2")
-    assert [(await queue.status("ann", job_id)).status for job_id in (begun, too_large)] == ["queued", "queued"]
-
-
-async def test_a_name_routes_to_its_least_loaded_version_else_to_its_last(server, queue, submit):
-    one, two = LockstepWorker(server.url), LockstepWorker(server.url, weights="2")
-    LockstepWorker(server.url, FAKE_CARD.model_copy(update={"name": "org/other: model"}))
-    assert list(await queue.routes()) == ["fake", "org/other: model"]
-    for busy, idle in ((one, two), (two, one)):
-        await submit("ann", *[generation(1)] * (1 if busy is one else 2), fingerprint=busy.fingerprint)
-        assert (await queue.routes())["fake"].fingerprint == idle.fingerprint
-    one.member.leave(died=False)
-    two.member.leave(died=False)
-    route = (await queue.routes())["fake"]
-    assert (route.fingerprint, route.ready) == (two.fingerprint, False)

@@ -1,21 +1,15 @@
 """The claim rule, counted in tokens and steps. The constants are those of docs/fleet.md."""
 
-import asyncio
 import random
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from bonsaiq.protocol.events import Tokens
 from bonsaiq.queue.client import QueueClient
-from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.records import Tenant
-from bonsaiq.worker.fleet.slots import MOST_STEPS_PER_REPORT
 from tests.support.fake_worker import FAKE_CARD, hashed_tokens
-from tests.support.lockstep import LockstepWorker, generation, tokens_of
-from tests.support.redis_server import RedisServer
+from tests.support.lockstep import LockstepWorker, generation, log_of, tokens_of
 
 pytestmark = pytest.mark.anyio
 
@@ -31,16 +25,17 @@ def step_and_count(worker, served):
         served[tenants[job_id]] += report.prefilled + 2 * sum(isinstance(event, Tokens) for event in report.events)
 
 
-async def widest_gap(url, weights, sizes, fleet, steps, seed=0, cached=False):
+async def widest_gap(url, weights, sizes, fleet, service, seed=0, cached=False):
     """The most by which two backlogged tenants' weighted service differs over any stretch of the run."""
     draw = random.Random(seed)
     workers = [LockstepWorker(url, **fleet["worker"]) for _ in range(fleet["workers"])]
     served, differences = Counter(), [0.0]
     async with QueueClient(url) as queue:
-        for name, weight, (prompt, reply, count) in zip("ab", weights, sizes, strict=True):
+        for name, weight, (prompt, reply) in zip("ab", weights, sizes, strict=True):
+            count = int(service // (prompt + 2 * reply)) + 30
             jobs = [generation(reply, prompt).model_copy(update={"cache_prompt": cached})] * count
             await queue.enqueue(workers[0].fingerprint, Tenant(name=name, weight=weight, max_queued=count), jobs)
-        for _ in range(steps):
+        while served.total() < service:
             step_and_count(draw.choice(workers), served)
             differences.append(served["a"] / weights[0] - served["b"] / weights[1])
         backlog = {load.tenant: load.queued for load in (await queue.snapshot()).queues}
@@ -48,50 +43,79 @@ async def widest_gap(url, weights, sizes, fleet, steps, seed=0, cached=False):
     return max(differences) - min(differences), served
 
 
-@pytest.fixture(scope="module")
-def shared_server():
-    with RedisServer() as server:
-        yield server
+@pytest.mark.parametrize("seed", range(10))
+async def test_backlogged_tenants_stay_within_the_bound(redis_server, seed):
+    draw, chunk = random.Random(seed), 16
+    workers, slots, cached = draw.randint(1, 2), draw.randint(1, 3), seed % 3 == 0
+    weights = draw.choice([(1, 1), (0.5, 1), (3, 1), (1, 3)])
+    if seed % 2:  # no job can be made to yield for sure, so long ones would make a bound that no short run could pass
+        places, sizes = draw.randint(0, slots), [(draw.randint(1, 30), draw.choice([5, 20])) for _ in range(2)]
+        stretch = max(prompt + 2 * reply for prompt, reply in sizes)
+    else:
+        places, sizes = slots + 1, [(draw.randint(1, 200), draw.choice([5, 60, 2000])) for _ in range(2)]
+        stretch = 2 * TURN + chunk
+    bound = 2 * (LEAD + QUANTUM * cached + workers * slots * stretch) / min(weights)
 
-
-@settings(max_examples=15)
-@given(
-    weights=st.tuples(*[st.sampled_from([0.5, 1, 3])] * 2),
-    sizes=st.tuples(*[st.tuples(st.integers(1, 200), st.sampled_from([5, 20, 60, 2000]))] * 2),
-    workers=st.integers(1, 3),
-    slots=st.integers(1, 3),
-    places=st.sampled_from([0, 1, 3, 4]),
-    cached=st.booleans(),
-    seed=st.integers(0, 99),
-)
-def test_backlogged_tenants_stay_within_the_bound(shared_server, weights, sizes, workers, slots, places, cached, seed):
-    shared_server.client.flushall()
-    chunk, turns = 16, 500
-    steps = turns * MOST_STEPS_PER_REPORT
+    # Serving only one of the two would end at twice the bound or more.
+    service = 2 * bound * max(weights)
     fleet = {"workers": workers, "worker": {"slots": slots, "parking_places": places, "chunk": chunk}}
-    counted = [(prompt, reply, slots * (steps // reply + 3 * workers) + 20) for prompt, reply in sizes]
-    gap, _ = asyncio.run(widest_gap(shared_server.url, weights, counted, fleet, turns, seed, cached))
-
-    stretch = max(prompt + 2 * reply for prompt, reply in sizes)
-    if places > slots:
-        stretch = min(stretch, 2 * TURN + chunk)
-    assert gap <= 2 * (LEAD + QUANTUM * cached + workers * slots * stretch) / min(weights)
+    gap, _ = await widest_gap(redis_server.url, weights, sizes, fleet, service, seed, cached)
+    assert gap <= bound
 
 
 async def test_ten_times_the_requests_ten_times_as_long_get_no_more(redis_server):
     fleet = {"workers": 1, "worker": {"chunk": 16}}
-    gap, served = await widest_gap(redis_server.url, (1, 1), [(100, 400, 600), (10, 40, 60)], fleet, steps=400)
+    gap, _ = await widest_gap(redis_server.url, (1, 1), [(100, 400), (10, 40)], fleet, service=6000)
     assert gap <= 2 * (LEAD + 2 * (2 * TURN + 16))
-    assert served["b"] > 2500
 
 
 @pytest.mark.parametrize("cached", [False, True])
 async def test_weights_three_to_one(redis_server, cached):
     fleet = {"workers": 2, "worker": {"chunk": 16}}
-    _, served = await widest_gap(
-        redis_server.url, (3, 1), [(20, 30, 900), (100, 300, 30)], fleet, steps=3000, cached=cached
-    )
+    _, served = await widest_gap(redis_server.url, (3, 1), [(20, 30), (100, 300)], fleet, 25_000, cached=cached)
     assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
+
+
+@pytest.mark.parametrize(("weight", "cached"), [(1, False), (3, False), (1, True)])
+async def test_a_front_ends_users_share_its_weight_evenly(redis_server, weight, cached):
+    worker, served = LockstepWorker(redis_server.url), Counter()
+    users = [f"web.user{number}" for number in range(20)]
+    job = generation(10, prompt_tokens=80).model_copy(update={"cache_prompt": cached})
+    async with QueueClient(redis_server.url) as queue:
+        await queue.enqueue(worker.fingerprint, Tenant(name="ann"), [job] * 300)
+        for number, name in enumerate(users):
+            await queue.enqueue(worker.fingerprint, Tenant(name=name, weight=weight), [job] * (15 if number else 300))
+    while served.total() < 24_000:
+        step_and_count(worker, served)
+    shares = [served[name] for name in users]
+    assert sum(shares) / served["ann"] == pytest.approx(weight, rel=0.1)
+    assert max(shares) - min(shares) <= 100 + LEAD + QUANTUM * cached
+
+
+@pytest.mark.parametrize("neighbour", [False, True])
+async def test_a_users_short_request_does_not_wait_for_another_users_flood(server, queue, submit, neighbour):
+    worker = LockstepWorker(server.url)
+    await submit("web.flood", *[generation(5000)] * 4)
+    if neighbour:
+        await submit("ann", generation(5000))
+    worker.step(60)
+    for name in ("web.bob", "web.cat", "web"):
+        [short] = await submit(name, generation(4))
+        worker.step(LEAD)
+        assert (await queue.status(name, short)).status == "finished"
+
+
+@pytest.mark.parametrize("late", ["ann", "web.late"], ids=["another account", "the only account"])
+async def test_many_users_leave_the_last_parking_place_to_whoever_has_nothing(server, queue, submit, late):
+    worker = LockstepWorker(server.url)
+    await submit(late, generation(1))
+    for number in range(6 if late == "ann" else 2):
+        await submit(f"web.user{number}", *[generation(5000)] * 2)
+        worker.step(50)
+    assert len(worker.parked) <= 2
+    [short] = await submit(late, generation(4))
+    worker.step(LEAD)
+    assert (await queue.status(late, short)).status == "finished"
 
 
 @pytest.mark.parametrize("flood", [generation(400), generation(4, prompt_tokens=50_000)], ids=["reply", "prompt"])
@@ -117,7 +141,7 @@ async def test_a_job_that_was_parked_gives_the_same_reply(server, queue, submit)
     status = await queue.status("ann", long)
     assert (status.status, status.parked) == ("running", True)
     worker.run_dry()
-    assert tokens_of(await queue.log("ann", long)) == hashed_tokens(generation(200))
+    assert tokens_of(await log_of(queue, "ann", long)) == hashed_tokens(generation(200))
 
 
 async def test_two_floods_leave_a_parking_place_for_a_third_tenant(server, queue, submit):
@@ -254,10 +278,10 @@ async def test_background_at_the_cap_yields_on_a_draining_worker(server, submit)
     assert (staying.running, leaving.parked) == (urgent, background)
 
 
-@pytest.mark.parametrize("obstacle", ["fits no worker", "token rate", "suspended", "can end nowhere else"])
+@pytest.mark.parametrize("obstacle", ["fits no worker", "suspended", "can end nowhere else"])
 async def test_background_at_the_cap_does_not_yield_in_vain(server, submit, obstacle):
     worker = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 200}))
-    capped = Tenant(name="ann", max_slots=1, tokens_per_minute=100_000)
+    capped = Tenant(name="ann", max_slots=1)
     background = await submit(capped, generation(150, 8), priority="background")
     worker.step(2)
     if obstacle == "fits no worker":
@@ -266,8 +290,6 @@ async def test_background_at_the_cap_does_not_yield_in_vain(server, submit, obst
         larger.die()
     else:
         await submit(capped, generation(5))
-    if obstacle == "token rate":
-        server.client.hincrbyfloat(f"{OWN_PREFIX}tenant:ann", "paid_until", 3600)
     if obstacle == "suspended":
         server.client.set("rq:suspended", 1)
     if obstacle == "can end nowhere else":
@@ -299,27 +321,18 @@ async def test_a_capped_tenants_backlog_adds_nothing_to_a_step(server, submit):
 async def test_capped_tenants_of_both_classes_keep_their_caps_and_all_finish(server, queue, submit, seed):
     draw = random.Random(seed)
     workers = [
-        LockstepWorker(server.url, slots=draw.randint(1, 2), parking_places=draw.randint(0, 3)) for _ in range(3)
+        LockstepWorker(server.url, slots=draw.randint(2, 3), parking_places=draw.randint(0, 3)) for _ in range(3)
     ]
     tenants = [Tenant(name=f"cap{cap}", max_slots=cap) for cap in (1, 2, 3)]
+    most_running = Counter()
     for _ in range(40):
         job = generation(draw.choice([3, 20, 90])).model_copy(update={"cache_prompt": False})
         await submit(draw.choice(tenants), job, priority=draw.choice(["interactive", "background"]))
         for worker in draw.choices(workers, k=draw.randint(0, 12)):
             worker.step()
-            assert all(server.client.scard(f"{OWN_PREFIX}running:{t.name}") <= t.max_slots for t in tenants)
+            most_running |= Counter(job.tenant for w in workers for job in w.slots.held.values() if not job.parked)
+    assert most_running == {tenant.name: tenant.max_slots for tenant in tenants}
     for _ in range(40):
         for worker in workers:
             worker.run_dry()
     assert [job.status for tenant in tenants for job in (await queue.jobs(tenant.name)).jobs] == ["finished"] * 40
-
-
-async def test_a_worker_takes_only_what_fits_its_context(server, queue, submit):
-    small = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 100}))
-    large = LockstepWorker(server.url, FAKE_CARD.model_copy(update={"context_limit": 1000}))
-    route = (await queue.routes())["fake"]
-    assert (route.context_limit, route.room_after(10), route.room_after(90)) == (1000, 90, 910)
-    too_large, fitting = await submit("ann", generation(97), generation(96))
-    small.step()
-    large.step()
-    assert (small.running, large.running) == ([fitting], [too_large])

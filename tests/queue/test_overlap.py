@@ -6,7 +6,7 @@ import pytest
 
 from bonsaiq.worker.fleet import slots
 from tests.support.fake_worker import hashed_tokens
-from tests.support.lockstep import LockstepWorker, generation, tokens_of
+from tests.support.lockstep import LockstepWorker, generation, log_of, tokens_of
 
 pytestmark = pytest.mark.anyio
 
@@ -50,9 +50,9 @@ async def test_a_report_is_sent_once_it_is_full_or_due_or_there_is_news(server, 
     worker.exchange()
     worker.step(2)
     assert overlaps(worker) == slots.MOST_STEPS_PER_REPORT
-    assert len(tokens_of(await queue.log("ann", job_id))) == 2
+    assert len(tokens_of(await log_of(queue, "ann", job_id))) == 2
     assert overlaps(worker, is_calm=iter([True, True, False]).__next__) == 2
-    assert len(tokens_of(await queue.log("ann", job_id))) == 2 + slots.MOST_STEPS_PER_REPORT
+    assert len(tokens_of(await log_of(queue, "ann", job_id))) == 2 + slots.MOST_STEPS_PER_REPORT
 
     monkeypatch.setattr(slots, "REPORT_EVERY_S", 0.015)
     worker.stepper.step_s = 0.01
@@ -63,7 +63,7 @@ async def test_a_job_that_ends_meanwhile_is_not_started_again(server, queue, sub
     worker = LockstepWorker(server.url)
     [job_id] = await submit("ann", generation(6))
     worker.turn(12)
-    assert tokens_of(await queue.log("ann", job_id)) == hashed_tokens(generation(6))
+    assert tokens_of(await log_of(queue, "ann", job_id)) == hashed_tokens(generation(6))
     assert (await queue.status("ann", job_id)).status == "finished"
     assert len(worker.stepper.started) == 1
 
@@ -73,10 +73,10 @@ async def test_a_token_drawn_after_a_cancel_is_not_logged(server, queue, submit)
     [job_id] = await submit("ann", generation(50))
     worker.turn(8)
     await queue.cancel("ann", job_id)
-    logged = await queue.log("ann", job_id)
+    logged = await log_of(queue, "ann", job_id)
     assert overlaps(worker) and worker.running == []
     worker.turn(2)
-    assert await queue.log("ann", job_id) == logged and not worker.slots.has_work
+    assert await log_of(queue, "ann", job_id) == logged and not worker.slots.has_work
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -101,6 +101,6 @@ async def test_no_token_is_lost_or_doubled_by_parking_or_a_dropped_answer(server
         parked.update(worker.parked)
 
     for job_id, (tenant, job) in zip(ids, jobs, strict=True):
-        assert tokens_of(await queue.log(tenant, job_id)) == hashed_tokens(job)
+        assert tokens_of(await log_of(queue, tenant, job_id)) == hashed_tokens(job)
     assert parked and len(worker.stepper.started) == len(jobs)
     assert (await queue.snapshot()).totals["fake"].completion_tokens == sum(job.max_tokens for _, job in jobs)

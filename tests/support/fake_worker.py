@@ -31,8 +31,8 @@ FAKE_CARD = ModelCard(
 )
 
 
-def version_of(card=FAKE_CARD, weights="1"):
-    return ModelVersion.of(card, weights=weights, kv_type="q8", device="cpu", numerics=0)
+def version_of(card=FAKE_CARD, weights="1", kv_type="q8", **more):
+    return ModelVersion.of(card, weights=weights, kv_type=kv_type, device="cpu", numerics=0, **more)
 
 
 def hashed_tokens(generation, weights="1"):

@@ -21,6 +21,10 @@ def generation(max_tokens, prompt_tokens=4, first=0):
     return Generation(prompt=(first, *[1] * (prompt_tokens - 1)), max_tokens=max_tokens)
 
 
+async def log_of(queue, tenant, job_id):
+    return [entry async for entry in queue.read(tenant, job_id)]
+
+
 def tokens_of(entries):
     return [token for _, event in entries if event.kind == "tokens" for token in event.tokens]
 
@@ -31,13 +35,28 @@ def sweep(client, connected_s=0):
     return run_script(client, "sweep", connected_s=connected_s)
 
 
+def sweep_all(client):
+    """Upkeep until it has been to every queue and has nothing left to do."""
+    client.delete(f"{OWN_PREFIX}scan")
+    while (
+        run_script(client, "sweep", connected_s=0)["unfinished"] or client.hget(f"{OWN_PREFIX}scan", "cursor") != b"0"
+    ):
+        client.hdel(f"{OWN_PREFIX}scan", "at")
+
+
+def with_context(tokens):
+    return FAKE_CARD.model_copy(update={"context_limit": tokens})
+
+
 class LockstepWorker:
     """The worker's own Member and Slots, without its loop and threads."""
 
-    def __init__(self, url, card=FAKE_CARD, *, weights="1", slots=2, parking_places=3, chunk=64, lease_s=3600):
+    def __init__(
+        self, url, card=FAKE_CARD, *, weights="1", slots=2, parking_places=3, chunk=64, lease_s=3600, **version
+    ):
         self.client = connect(url)
         self.name = f"worker-{next(_numbers)}"
-        version = version_of(card, weights)
+        version = version_of(card, weights, **version)
         self.fingerprint = version.fingerprint
         info = WorkerInfo(
             name=self.name,

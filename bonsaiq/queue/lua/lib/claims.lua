@@ -4,12 +4,13 @@ local affinity, backlog, draining = require('lib.affinity'), require('lib.backlo
 local fairness, placement = require('policy.fairness'), require('policy.placement')
 local fleet, jobs, keys, rq = require('lib.fleet'), require('lib.jobs'), require('lib.keys'), require('lib.rq')
 local shares, store, tenants = require('lib.shares'), require('lib.store'), require('lib.tenants')
-local requests, transitions = require('lib.requests'), require('lib.transitions')
+local contenders, requests = require('lib.contenders'), require('lib.requests')
+local transitions = require('lib.transitions')
 local call, own, count, now, runs_alone = redis.call, keys.own, store.count, store.now, placement.runs_alone
 
 local claims = {}
 
-local TENANTS_SCANNED, JOBS_SCANNED, EXPECTED_SCANNED = 16, 32, 16
+local JOBS_SCANNED, EXPECTED_SCANNED = 32, 16
 
 local function is_empty(step)
   return #step.running + #step.parked == 0
@@ -71,58 +72,49 @@ function claims.room_for_background(step, name)
   local worker = step.worker
   local queue = keys.queue(worker.model, name, false)
   room = room - #jobs.parked_in(queue)
-  local queued = call('LRANGE', queue.key, 0, JOBS_SCANNED - 1)
-  if #queued > 0 and tenants.overdrawn_s(name) <= 0 and not rq.is_suspended() then
-    local context = fleet.ready_context(worker.model)
-      or step.outlook and step.outlook.superseded and worker.context_limit or -1
-    for _, id in ipairs(queued) do
-      if room < 0 then
-        break -- this runs at every step, and the sign is all that counts
-      end
-      local job = jobs.load(id, queue)
-      if job and job.need <= context then
-        room = room - 1
-      end
-    end
+  if tenants.overdrawn_s(name) <= 0 and not rq.is_suspended() then
+    room = room - backlog.count_fitting(queue,
+      fleet.ready_context(worker.model) or step.outlook and step.outlook.superseded and worker.context_limit or -1)
   end
   return room
 end
 
 local function may_claim(step, queue)
-  return not rq.is_suspended() and backlog.review(queue)
+  return not rq.is_suspended() and (backlog.review(queue) or math.huge) <= step.worker.context_limit
     and (not queue.background or claims.room_for_background(step, queue.tenant) > 0)
+end
+
+-- How far the job's tenant is over its rate. A draining worker cannot stay for that, if the job can end nowhere else.
+function claims.overdrawn_s(step, job)
+  return draining.must_run(step.outlook, job) and 0 or tenants.overdrawn_s(job.queue.tenant)
 end
 
 function claims.may_resume(step, job)
   local name = job.queue.tenant
-  return (job.queue.background and claims.room_for_background(step, name) or tenants.slots_left(name)) > 0
+  return claims.overdrawn_s(step, job) <= 0
+    and (job.queue.background and claims.room_for_background(step, name) or tenants.slots_left(name)) > 0
 end
 
 -- The first job of a queue that this worker should take, and the blocks that it saves. False if the jobs that fit
 -- are all left for other workers; nil if none fits.
 function claims.first_of(step, queue)
-  local verdict
-  for _, id in ipairs(may_claim(step, queue) and call('LRANGE', queue.key, 0, JOBS_SCANNED - 1) or {}) do
-    local job = jobs.load(id, queue)
-    if not job or job.ended or job.execution or transitions.settle(job).ended then
-      call('LREM', queue.key, 1, id)
-      if job and job.ended then -- `rq requeue` cannot revive it: its prompt is gone
-        call('HSET', job.key, 'status', job.ended)
-      end
-    else
-      local saved = appraise(step, job)
-      if saved then
-        return job, saved
-      elseif saved == false then
-        verdict = false
-      end
+  local verdict, context = nil, step.worker.context_limit
+  for _, id in ipairs(may_claim(step, queue) and backlog.oldest(queue, context, JOBS_SCANNED) or {}) do
+    local job = transitions.queued_job(queue, id)
+    local saved = job and appraise(step, job)
+    if saved then
+      return job, saved
+    elseif saved == false then
+      verdict = false
+    elseif job and job.need > context then
+      backlog.index(job)
     end
   end
   return verdict
 end
 
 -- The job that this worker has read most of, if that saves more than `head` does; else `head`.
-local function warmest_job(step, head, head_saved, ceiling)
+local function warmest_job(step, head, head_saved, first)
   local key = own('expected', step.worker.name)
   local expected = call('ZREVRANGE', key, 0, EXPECTED_SCANNED - 1, 'WITHSCORES')
   for i = 1, #expected, 2 do
@@ -132,7 +124,8 @@ local function warmest_job(step, head, head_saved, ceiling)
     local job = jobs.load(expected[i])
     if not job or job.status ~= 'queued' then
       call('ZREM', key, expected[i])
-    elseif job.queue.pool == head.queue.pool and shares.counter(job.queue) <= ceiling and not runs_alone(job)
+    elseif job.queue.pool == head.queue.pool and not runs_alone(job)
+      and fairness.may_pass(shares.standing(job.queue), first)
       and call('LPOS', job.queue.key, job.id, 'MAXLEN', JOBS_SCANNED) and may_claim(step, job.queue) then
       call('HSET', head.key, 'passes', count(call('HGET', head.key, 'passes')) + 1)
       return job
@@ -141,65 +134,43 @@ local function warmest_job(step, head, head_saved, ceiling)
   return head
 end
 
--- Who wants a slot in one class, with a counter of at most `ceiling`; lowest first, and parked before queued.
-function claims.contenders(step, background, ceiling, with_queued)
-  table.sort(step.parked, function(a, b) return a.execution > b.execution end)
-  local list = {}
-  for i, job in ipairs(step.parked) do
-    local counter = shares.counter(job.queue)
-    if job.queue.background == background and counter <= ceiling then
-      list[#list + 1] = { counter = counter, order = -i, queue = job.queue, job = job }
-    end
-  end
-  if with_queued then
-    local waiting = call('ZRANGEBYSCORE', own('waiting', keys.queue(step.worker.model, '', background).pool), '-inf',
-      ceiling == math.huge and '+inf' or ceiling, 'WITHSCORES', 'LIMIT', 0, TENANTS_SCANNED)
-    for i = 1, #waiting, 2 do
-      local queue = keys.queue(step.worker.model, waiting[i], background)
-      list[#list + 1] = { counter = tonumber(waiting[i + 1]), order = i, queue = queue }
-    end
-  end
-  table.sort(list, fairness.goes_first)
-  return list
-end
-
 local function next_of_class(step, background)
-  local ceiling
-  for _, contender in ipairs(claims.contenders(step, background, math.huge, step.taking)) do
+  local first
+  for _, contender in ipairs(contenders.for_free_slot(step, background)) do
     if contender.job then
       if claims.may_resume(step, contender.job) then
         return contender.job
       end
-    elseif step.taking and (not ceiling or contender.counter <= ceiling) then
+    elseif step.taking and (not first or fairness.may_pass(contender, first)) then
       local job, saved = claims.first_of(step, contender.queue)
-      if job ~= nil and not ceiling then
-        ceiling = fairness.passed_up_to(contender.counter, tenants.load(contender.queue.tenant).weight)
-        shares.raise_floor(contender.queue.pool, contender.counter) -- past any tenant whose jobs fit no worker
+      if job ~= nil and not first then
+        first = contender
+        shares.lift_floors_to(first.queue)
       end
       if job and runs_alone(job) and not is_empty(step) then
         call('HSET', job.key, 'host', step.worker.name)
         step.taking = false
       elseif job then
-        return warmest_job(step, job, saved, ceiling)
+        return warmest_job(step, job, saved, first)
       end
     end
   end
 end
 
 -- For a draining worker. These do not wait for their tenant's turn or limits, since the worker cannot stay for that.
-local function next_begun(step)
-  for _, id in ipairs(call('SRANDMEMBER', own('begun', step.worker.model), JOBS_SCANNED)) do
+local function next_that_must_run(step, begun)
+  local may_take = step.outlook and not step.leaving and (begun or not rq.is_suspended())
+  for _, id in ipairs(may_take and draining.queued_ids(step.outlook, step.worker, begun, JOBS_SCANNED) or {}) do
     local job = jobs.load(id)
-    if job and not transitions.settle(job).ended and appraise(step, job)
-      and (not runs_alone(job) or is_empty(step)) then
+    if job and transitions.is_queued(job) and appraise(step, job) and (not runs_alone(job) or is_empty(step)) then
       return job
     end
   end
 end
 
 function claims.next_job(step)
-  return step.worker.draining and not step.leaving and next_begun(step)
-    or next_of_class(step, false) or next_of_class(step, true)
+  return next_that_must_run(step, true) or next_of_class(step, false) or next_of_class(step, true)
+    or is_empty(step) and next_that_must_run(step, false)
 end
 
 return claims

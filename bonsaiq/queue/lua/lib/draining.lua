@@ -1,6 +1,6 @@
 -- What a draining worker cannot leave to others.
 
-local fleet, store = require('lib.fleet'), require('lib.store')
+local fleet, own, store = require('lib.fleet'), require('lib.keys').own, require('lib.store')
 
 local draining = {}
 
@@ -21,6 +21,14 @@ end
 function draining.must_run(outlook, job)
   return outlook and job.need > outlook.peer_context
     and (job.tokens > 0 or outlook.superseded and job.need > outlook.successor_context)
+end
+
+-- Some of the queued jobs that must run here: those that have begun, or else those that have not.
+function draining.queued_ids(outlook, worker, begun, limit)
+  local above = begun and outlook.peer_context
+    or outlook.superseded and math.max(outlook.peer_context, outlook.successor_context)
+  return above and redis.call('ZRANGEBYSCORE', own(begun and 'resumable' or 'unstarted', worker.model), '(' .. above,
+    worker.context_limit, 'LIMIT', 0, limit) or {}
 end
 
 return draining

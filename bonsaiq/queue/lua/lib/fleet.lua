@@ -19,23 +19,32 @@ end
 
 -- The largest context among a version's workers that still take jobs; nil if there is none.
 function fleet.ready_context(model)
-  local largest
-  for _, worker in ipairs(store.records('workers')) do
-    if worker.model == model and not worker.draining then
-      largest = math.max(largest or 0, worker.context_limit)
-    end
-  end
-  return largest
+  return tonumber(call('ZRANGE', own('ready', model), -1, -1, 'WITHSCORES')[2])
 end
 
--- The roomiest ready version to which this one's unstarted jobs may move, and whether any other has its name.
+-- A version is another's peer once their workers have run side by side under one name, as in a rollout.
+function fleet.note_peers(model, worker)
+  for _, other in ipairs(store.records('models')) do
+    if other.name == model.name and other.fingerprint ~= model.fingerprint and other.seen > worker.since then
+      call('SADD', own('peers', model.fingerprint), other.fingerprint)
+      call('SADD', own('peers', other.fingerprint), model.fingerprint)
+    end
+  end
+end
+
+-- The ready version that may take over this one's unstarted jobs, and whether any other has its name. With `is_same`
+-- it differs only in how its fingerprint was made, and may take every job.
 function fleet.successor(model, models)
   local found, superseded = nil, false
   for _, other in ipairs(models) do
     local context = other.name == model.name and other.fingerprint ~= model.fingerprint
       and fleet.ready_context(other.fingerprint)
     superseded = superseded or context and true
-    if context and other.family == model.family and context > (found and found.context or 0) then
+    if context and other.replaces == model.fingerprint then
+      return { fingerprint = other.fingerprint, context = context, is_same = true }, true
+    elseif context and other.family == model.family and context > (found and found.context or 0)
+      and (other.weights == model.weights or call('SISMEMBER', own('peers', model.fingerprint), other.fingerprint) == 1)
+    then
       found = { fingerprint = other.fingerprint, context = context }
     end
   end
@@ -44,9 +53,9 @@ end
 
 -- Nil if a worker could take the queued job. Else what it needs, and the largest context if there is a worker.
 function fleet.obstacle(job)
-  local context = fleet.ready_context(job.queue.model)
-  if job.need > (context or -1) then
-    return { need = job.need, context = context }
+  local need, context = job.flexible and job.prompt_tokens + 1 or job.need, fleet.ready_context(job.queue.model)
+  if need > (context or -1) then
+    return { need = need, context = context }
   end
 end
 

@@ -11,13 +11,14 @@ local function under(prefix)
 end
 keys.rq, keys.own = under(settings.rq_prefix), under(settings.own_prefix)
 
--- One RQ queue per model, tenant and class. The tenants of a pool compete with each other.
+-- One RQ queue per model, tenant and class. The tenants of a pool compete with each other. A front end's users
+-- are tenants `account.user`; any other tenant is its own account.
 function keys.queue(model, tenant, background)
   local suffix = background and ':background' or ''
   local name = model .. ':' .. tenant .. suffix
   return {
     name = name, key = keys.rq('queue', name), pool = model .. suffix,
-    model = model, tenant = tenant, background = background,
+    model = model, tenant = tenant, account = string.match(tenant, '^[^.]*'), background = background,
   }
 end
 

@@ -86,13 +86,13 @@ function rq.unlist_worker(name, model)
   call('DEL', key('worker', name))
 end
 
--- Drops expired entries of the queue's registries, and then the queue if nothing is left. True if it went.
-function rq.prune_queue(queue)
+-- Drops its registries' expired entries, then the queue if nothing is left of it or of `index`. True if it went.
+function rq.prune_queue(queue, index)
   local ended = { key('finished', queue.name), key('failed', queue.name), key('canceled', queue.name) }
   for _, registry in ipairs(ended) do
     call('ZREMRANGEBYSCORE', registry, '-inf', store.now)
   end
-  return call('EXISTS', queue.key, key('wip', queue.name), key('workers', queue.name), unpack(ended)) == 0
+  return call('EXISTS', queue.key, index, key('wip', queue.name), key('workers', queue.name), unpack(ended)) == 0
     and call('SREM', key('queues'), queue.key) == 1
 end
 

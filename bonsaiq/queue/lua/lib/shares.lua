@@ -1,73 +1,129 @@
--- The stored side of fairness: counters, floors, and the list of tenants that wait.
+-- The stored side of fairness: counters, floors, and the lists of who waits.
+-- A group is those who compete: a pool's accounts, or one account's users in a pool.
 
 local fairness, tenants = require('policy.fairness'), require('lib.tenants')
 local call, own = redis.call, require('lib.keys').own
 
 local shares = {}
 
--- Among a pool's counters, where it is no tenant's name.
+-- Among a group's counters, where it is nobody's name.
 local FLOOR = '*'
 local loaded = {}
 
-local function stored(pool, name)
-  loaded[pool] = loaded[pool] or {}
-  local counters = loaded[pool]
-  counters[name] = counters[name] or tonumber(call('HGET', own('counters', pool), name))
+local function users_of(pool, account)
+  return pool .. '/' .. account
+end
+
+-- The queue's place in its two groups.
+local function memberships(queue)
+  return {
+    { group = queue.pool, name = queue.account, weight = tenants.load(queue.tenant).weight },
+    { group = users_of(queue.pool, queue.account), name = queue.tenant, weight = 1 },
+  }
+end
+
+local function stored(group, name)
+  loaded[group] = loaded[group] or {}
+  local counters = loaded[group]
+  counters[name] = counters[name] or tonumber(call('HGET', own('counters', group), name))
     or name == FLOOR and 0 or -math.huge
   return counters[name]
 end
 
-local function raise(pool, name, value)
-  if value > stored(pool, name) then
-    loaded[pool][name] = value
-    call('HSET', own('counters', pool), name, value)
+local function raise(group, name, value)
+  if value > stored(group, name) then
+    loaded[group][name] = value
+    call('HSET', own('counters', group), name, value)
   end
 end
 
-function shares.raise_floor(pool, value)
-  raise(pool, FLOOR, value)
+local function counter(member)
+  return fairness.counter(stored(member.group, member.name), stored(member.group, FLOOR), member.weight)
 end
 
-function shares.counter(queue)
-  local pool, name = queue.pool, queue.tenant
-  return fairness.counter(stored(pool, name), stored(pool, FLOOR), tenants.load(name).weight)
+local function size(group)
+  return call('HLEN', own('counters', group)) - call('HEXISTS', own('counters', group), FLOOR)
+end
+
+-- As the policy takes it.
+function shares.standing(queue)
+  local account, user = unpack(memberships(queue))
+  return {
+    queue = queue, account = queue.account, weight = account.weight, counter = counter(account),
+    user_counter = counter(user), user_floor = stored(user.group, FLOOR),
+  }
 end
 
 function shares.charge(queue, prompt_tokens, reply_tokens)
-  local pool, name = queue.pool, queue.tenant
-  raise(pool, name,
-    fairness.charged(stored(pool, name), stored(pool, FLOOR), tenants.load(name).weight, prompt_tokens, reply_tokens))
-  call('ZADD', own('waiting', pool), 'XX', shares.counter(queue), name)
+  for _, member in ipairs(memberships(queue)) do
+    local group, name = member.group, member.name
+    raise(group, name,
+      fairness.charged(stored(group, name), stored(group, FLOOR), member.weight, prompt_tokens, reply_tokens))
+    call('ZADD', own('waiting', group), 'XX', counter(member), name)
+  end
 end
 
 -- True if the tenant was not waiting before.
 function shares.list(queue)
-  raise(queue.pool, queue.tenant, shares.counter(queue))
-  return call('ZADD', own('waiting', queue.pool), shares.counter(queue), queue.tenant) == 1
+  local added
+  for _, member in ipairs(memberships(queue)) do
+    raise(member.group, member.name, counter(member))
+    added = call('ZADD', own('waiting', member.group), counter(member), member.name)
+  end
+  return added == 1
 end
 
 function shares.unlist(queue)
-  call('ZREM', own('waiting', queue.pool), queue.tenant)
+  local users = own('waiting', users_of(queue.pool, queue.account))
+  if call('ZREM', users, queue.tenant) == 1 and call('EXISTS', users) == 0 then
+    call('ZREM', own('waiting', queue.pool), queue.account)
+  end
+end
+
+-- Those who wait with a counter of at most `ceiling`, lowest first: the pool's accounts, or one account's tenants.
+function shares.waiting(pool, account, ceiling, limit)
+  return call('ZRANGEBYSCORE', own('waiting', account and users_of(pool, account) or pool), '-inf',
+    ceiling == math.huge and '+inf' or ceiling, 'LIMIT', 0, limit)
+end
+
+-- Whether no other account has jobs or results in the queue's pool.
+function shares.is_only_account(queue)
+  return size(queue.pool) <= 1
 end
 
 function shares.forget(queue)
-  call('HDEL', own('counters', queue.pool), queue.tenant)
+  local users = users_of(queue.pool, queue.account)
+  call('HDEL', own('counters', users), queue.tenant)
+  if size(users) == 0 then
+    call('DEL', own('counters', users))
+    call('HDEL', own('counters', queue.pool), queue.account)
+  end
 end
 
--- The floor follows the lowest tenant that wants a slot. While none does, service is free: it follows the highest.
-function shares.advance_floors(served, parked)
-  local highest_served = {}
-  for _, job in ipairs(served) do
-    highest_served[job.queue.pool] = math.max(highest_served[job.queue.pool] or -math.huge, shares.counter(job.queue))
+-- The queue's turn has come, so whoever waits below it has nothing that this worker can run.
+function shares.lift_floors_to(queue)
+  for _, member in ipairs(memberships(queue)) do
+    raise(member.group, FLOOR, counter(member))
   end
-  for pool, highest in pairs(highest_served) do
-    local lowest = tonumber(call('ZRANGE', own('waiting', pool), 0, 0, 'WITHSCORES')[2])
-    for _, job in ipairs(parked) do
-      if job.queue.pool == pool then
-        lowest = math.min(lowest or math.huge, shares.counter(job.queue))
-      end
+end
+
+local function counters_by_group(jobs, pick)
+  local found = {}
+  for _, job in ipairs(jobs) do
+    for _, member in ipairs(memberships(job.queue)) do
+      found[member.group] = pick(found[member.group] or counter(member), counter(member))
     end
-    raise(pool, FLOOR, lowest or highest)
+  end
+  return found
+end
+
+-- A floor follows the lowest who wants a slot. While nobody does, service is free: it follows the highest.
+function shares.advance_floors(served, parked)
+  local lowest_parked = counters_by_group(parked, math.min)
+  for group, highest in pairs(counters_by_group(served, math.max)) do
+    local lowest_queued = tonumber(call('ZRANGE', own('waiting', group), 0, 0, 'WITHSCORES')[2])
+    local lowest = math.min(lowest_queued or math.huge, lowest_parked[group] or math.huge)
+    raise(group, FLOOR, lowest < math.huge and lowest or highest)
   end
 end
 

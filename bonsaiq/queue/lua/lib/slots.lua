@@ -1,8 +1,8 @@
 -- Fills a worker's free slots, and pre-empts. `step` is its state within one call; scripts/step.lua makes it.
 
 local claims, draining, fleet = require('lib.claims'), require('lib.draining'), require('lib.fleet')
-local fairness, placement = require('policy.fairness'), require('policy.placement')
-local shares, store, tenants = require('lib.shares'), require('lib.store'), require('lib.tenants')
+local fairness, limits, placement = require('policy.fairness'), require('policy.limits'), require('policy.placement')
+local contenders, shares, store = require('lib.contenders'), require('lib.shares'), require('lib.store')
 local transitions = require('lib.transitions')
 local call, own = redis.call, require('lib.keys').own
 
@@ -32,32 +32,63 @@ local function park(step, job)
   transitions.park(job)
 end
 
-local function holds_job_of(step, queue)
-  for _, list in ipairs({ step.running, step.parked }) do
-    for _, job in ipairs(list) do
-      if job.queue.name == queue.name then
-        return true
-      end
+-- The parked jobs that wait for a slot, and those that wait for their tenant's token rate.
+local function split_parked(step)
+  local waiting, paused = {}, {}
+  for _, job in ipairs(step.parked) do
+    table.insert(claims.overdrawn_s(step, job) > 0 and paused or waiting, job)
+  end
+  return waiting, paused
+end
+
+-- A paused job gives up its place to any other.
+local function free_places(step)
+  return step.worker.parking_places - #split_parked(step)
+end
+
+local function pause_if_overdrawn(step, job)
+  local overdrawn_s = claims.overdrawn_s(step, job)
+  if overdrawn_s > 0 then
+    -- If a parked job takes the slot, the two trade places.
+    local has_place = #step.parked < step.worker.parking_places or #split_parked(step) > 0
+    local action = limits.pause(overdrawn_s, has_place and not placement.runs_alone(job))
+    if action == 'park' then
+      park(step, job)
+    elseif action == 'requeue' then
+      transitions.requeue(remove(step.running, job))
     end
   end
 end
 
+-- The last free place is kept for an account that has nothing here or, where there is but one, for such a user.
+local function may_take_last_place(step, queue)
+  local name = shares.is_only_account(queue) and 'tenant' or 'account'
+  for _, list in ipairs({ step.running, step.parked }) do
+    for _, job in ipairs(list) do
+      if job.queue[name] == queue[name] and not job.queue.background then
+        return false
+      end
+    end
+  end
+  return true
+end
+
 local function preempt(step)
-  for _, job in ipairs(step.running) do
-    job.background, job.counter = job.queue.background, shares.counter(job.queue)
+  local running, places = {}, free_places(step)
+  for i, job in ipairs(step.running) do
+    local standing = shares.standing(job.queue)
+    standing.job, standing.background = job, job.queue.background
+    standing.turn, standing.execution = job.turn, job.execution
+    running[i] = standing
   end
-  local victim, counter = fairness.weakest(step.running)
-  if not victim then
-    return false
-  end
-  local places = step.worker.parking_places - #step.parked
-  local ceiling = fairness.yields_up_to(counter, tenants.load(victim.queue.tenant).weight)
-  for _, contender in ipairs(claims.contenders(step, false, ceiling, step.taking and places > 0)) do
-    -- A parked job trades places with the victim. The last free place is kept for a tenant who has nothing here.
-    local has_place = places > 1 or victim.background or not holds_job_of(step, contender.queue)
-    local job = contender.job or has_place and claims.first_of(step, contender.queue)
+  for _, contender in ipairs(contenders.against(step, running, step.taking and places > 0)) do
+    local victim = fairness.victim(running, contender)
+    -- A parked job needs no free place: it trades with the victim.
+    local job = victim and (contender.job
+      or (places > 1 or victim.background or may_take_last_place(step, contender.queue))
+      and claims.first_of(step, contender.queue))
     if job and (job.parked and claims.may_resume(step, job) or not job.parked and not placement.runs_alone(job)) then
-      park(step, victim)
+      park(step, victim.job)
       grant(step, job)
       return true
     end
@@ -75,10 +106,15 @@ local function isolated(step)
   return step.running[1] and placement.runs_alone(step.running[1])
 end
 
-function slots.assign(step)
+-- `served` are the jobs that this call has charged for.
+function slots.assign(step, served)
   local worker, running = step.worker, step.running
+  shares.advance_floors(served, (split_parked(step)))
   for i = #running, 1, -1 do
-    if #step.parked < worker.parking_places and not isolated(step) and blocks_own_tenant(step, running[i]) then
+    pause_if_overdrawn(step, running[i])
+  end
+  for i = #running, 1, -1 do
+    if free_places(step) > 0 and not isolated(step) and blocks_own_tenant(step, running[i]) then
       park(step, running[i])
     end
   end
@@ -91,6 +127,10 @@ function slots.assign(step)
   end
   repeat
   until #running < worker.slots or isolated(step) or not preempt(step)
+  while #step.parked > worker.parking_places do
+    local _, paused = split_parked(step)
+    transitions.requeue(remove(step.parked, paused[#paused]))
+  end
 
   if step.taking and not worker.draining and not isolated(step) and #running < worker.slots then
     call('ZADD', own('free', worker.model), worker.slots - #running, worker.name)

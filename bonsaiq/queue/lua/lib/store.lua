@@ -25,6 +25,12 @@ function store.count(field)
   return number and number >= 0 and number < 2 ^ 53 and math.floor(number) or 0
 end
 
+-- Up to `limit` of a sorted set's first `count` members. If there are more, the clock picks which.
+function store.some_of(key, count, limit)
+  local first = count > limit and store.microseconds % math.ceil(count / limit) * limit or 0
+  return call('ZRANGE', key, first, math.min(first + limit, count) - 1)
+end
+
 function store.record(hash, name)
   local packed = call('HGET', own(hash), name)
   return packed and cmsgpack.unpack(packed)

@@ -38,7 +38,9 @@ function transitions.claim(job, worker, execution)
   job.worker, job.execution, job.step = worker.name, execution, 0
   backlog.remove(job)
   call('HSET', own('held', worker.name), job.id, execution .. ' ' .. job.queue.name)
-  call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0)
+  -- The first token fixes this, so that the reply ends at the same place on any worker.
+  job.need = job.flexible and math.min(job.flexible, worker.context_limit) or job.need
+  call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0, 'need', job.need)
   call('HSETNX', job.key, 'started', now)
   rq.start_execution(job)
   local f = call('HMGET', job.key, 'prefixes', 'prefixes_at', 'result_ttl')
@@ -61,6 +63,7 @@ end
 
 function transitions.requeue(job)
   disown(job)
+  job.flexible = job.tokens == 0 and job.flexible
   call('HSET', job.key, 'status', 'queued', 'last_reach', job.reach, 'queued_at', now)
   call('HDEL', job.key, 'worker_name', 'progress', 'left_at')
   backlog.push(job, 'LPUSH')
@@ -79,7 +82,7 @@ end
 -- Writes the last event, the status and the expiry, and erases the prompt.
 function transitions.finish(job, status, packed)
   local queue = job.queue
-  local f = call('HMGET', job.key, 'result_ttl', 'idempotency', 'client', 'unstored', 'key_id')
+  local f = call('HMGET', job.key, 'result_ttl', 'idempotency', 'unstored', 'key_id')
   local ttl_s = count(f[1]) > 0 and math.min(count(f[1]), 2 ^ 30) or STRAY_TTL_S
   if job.execution then
     disown(job)
@@ -99,11 +102,11 @@ function transitions.finish(job, status, packed)
     call('EXPIRE', own('idempotency', queue.tenant, f[2]), ttl_s)
   end
   -- A reply that is not to be stored stays tied to its API process, so that it goes if that dies before erasing it.
-  if f[3] and not f[4] then
-    call('SREM', own('attached', f[3]), job.id)
+  if job.client and not f[3] then
+    call('SREM', own('attached', job.client), job.id)
   end
-  if f[5] then
-    call('SREM', own('keyed', f[5]), job.id)
+  if f[4] then
+    call('SREM', own('keyed', f[4]), job.id)
   end
   call('SREM', own('live', queue.model), job.id)
   fleet.add_to_total(queue.model, status, 1)
@@ -119,8 +122,10 @@ local function remove(tenant, id)
   call('UNLINK', keys.rq('job', id), keys.rq('results', id), own('log', id), own('attachment', tenant, id))
   requests.release(id)
   for _, model in ipairs(call('HKEYS', own('models'))) do
-    call('SREM', own('live', model), id)
-    call('SREM', own('begun', model), id)
+    if call('SREM', own('live', model), id) == 1 then
+      backlog.unindex(keys.queue(model, tenant, false), id)
+      backlog.unindex(keys.queue(model, tenant, true), id)
+    end
   end
   call('ZREM', own('jobs', tenant), id)
 end
@@ -136,9 +141,8 @@ end
 
 -- Removes an ended job before its time. Its id stays due, so that its tenant's usage is shown for as long as ever.
 function transitions.erase(job)
-  local f = call('HMGET', job.key, 'client', 'idempotency')
-  call('SREM', own('attached', f[1] or ''), job.id)
-  call('DEL', own('idempotency', job.queue.tenant, f[2] or ''))
+  call('SREM', own('attached', job.client or ''), job.id)
+  call('DEL', own('idempotency', job.queue.tenant, call('HGET', job.key, 'idempotency') or ''))
   rq.unlist_ended(job)
   remove(job.queue.tenant, job.id)
 end
@@ -179,6 +183,25 @@ function transitions.settle(job)
   return job
 end
 
+function transitions.is_queued(job)
+  return not job.execution and not transitions.settle(job).ended
+end
+
+-- The job of an entry in a queue or its index. Nil, and the entry is gone, if RQ's tools have made it untrue.
+function transitions.queued_job(queue, id)
+  local job = jobs.load(id, queue)
+  if job and transitions.is_queued(job) then
+    return job
+  end
+  call('LREM', queue.key, 1, id)
+  backlog.unindex(queue, id)
+  if job and job.ended then -- `rq requeue` cannot revive it: its prompt is gone
+    call('HSET', job.key, 'status', job.ended)
+  elseif not job and call('ZSCORE', own('jobs', queue.tenant), id) then
+    transitions.forget(queue.tenant, id)
+  end
+end
+
 function transitions.tenants_job(tenant, id)
   local job = jobs.load(id)
   return job and job.queue.tenant == tenant and transitions.settle(job) or nil
@@ -207,6 +230,7 @@ function transitions.dismiss(name, died)
   local worker = store.record('workers', name)
   if worker then
     call('ZREM', own('free', worker.model), name)
+    call('ZREM', own('ready', worker.model), name)
     fleet.add_to_total(worker.model, 'lost_workers', died and 1 or 0)
   end
   for _, job in ipairs(transitions.held_jobs(name)) do

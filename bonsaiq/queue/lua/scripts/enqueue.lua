@@ -46,10 +46,10 @@ end
 
 local function create(args, queue, job, find_warmth)
   local warmest, blocks = find_warmth(job)
-  local fields = {}
+  local fields, flexible = {}, job.flexible and job.need or nil
   for name, value in pairs({
     created = now, queued_at = now, need = job.need, prompt_tokens = job.prompt_tokens, spans = job.spans,
-    flexible = job.flexible and 1 or nil, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
+    flexible = flexible, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
     warmest = warmest, warmest_blocks = warmest and blocks, idempotency = args.idempotency, client = args.client,
     unstored = not args.store and 1 or nil, key_id = args.key_id,
   }) do
@@ -67,7 +67,10 @@ local function create(args, queue, job, find_warmth)
   if args.key_id then
     call('SADD', own('keyed', args.key_id), job.id)
   end
-  backlog.push({ id = job.id, queue = queue, tokens = 0 }, 'RPUSH')
+  backlog.push({
+    id = job.id, queue = queue, tokens = 0, need = job.need, prompt_tokens = job.prompt_tokens, flexible = flexible,
+    client = args.client,
+  }, 'RPUSH')
   call('ZADD', own('jobs', queue.tenant), call('HINCRBY', own('tenant', queue.tenant), 'serial', 1), job.id)
   call('ZADD', own('due'), now + args.deadline_s, queue.tenant .. ' ' .. job.id)
 end

@@ -1,7 +1,7 @@
 -- A worker's one call per step. It logs what the step produced, decides who gets the slots, and returns the jobs that
 -- the worker now holds, which the worker adopts as they are. So a lost reply needs no repair: the call is repeated.
 
-local draining, reports, shares = require('lib.draining'), require('lib.reports'), require('lib.shares')
+local draining, reports = require('lib.draining'), require('lib.reports')
 local slots, store, transitions = require('lib.slots'), require('lib.store'), require('lib.transitions')
 
 return function(args)
@@ -27,8 +27,7 @@ return function(args)
       table.insert(job.parked and step.parked or step.running, job)
     end
   end
-  shares.advance_floors(served, step.parked)
-  slots.assign(step)
+  slots.assign(step, served)
 
   local holdings = {}
   for _, list in ipairs({ step.parked, step.running }) do
