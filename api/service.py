@@ -35,7 +35,9 @@ from bonsaiq.queue.records import Accepted, Idempotency
 log = logging.getLogger(__name__)
 
 MAX_JOB_READERS = 1024
-MAX_WAITING_BYTES = 64 << 20
+MAX_HELD_BYTES = 128 << 20
+# A Python integer and the place that points to it.
+_TOKEN_BYTES = 40
 _THREADS = 8
 _THREADS_PER_TENANT = 2
 _UPKEEP_S = 0.5
@@ -56,9 +58,9 @@ class Service:
         self.connections = Connections()
         self.uploads = Uploads()
         self.job_readers = Quota(MAX_JOB_READERS, f"This tenant is already reading {MAX_JOB_READERS:,} jobs at once.")
-        self.waiting_bytes = Quota(
-            MAX_WAITING_BYTES,
-            f"This tenant's open requests already hold {MAX_WAITING_BYTES >> 20} MiB. Send more of them to /v1/jobs.",
+        self._held_bytes = Quota(
+            MAX_HELD_BYTES,
+            f"This tenant's open requests already hold {MAX_HELD_BYTES >> 20} MiB. Jobs hold none: see /v1/jobs.",
         )
         self._defaults = Preset(suffix_reuse=settings.suffix_reuse)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
@@ -75,6 +77,10 @@ class Service:
         turn = self._turns.setdefault(caller.tenant, asyncio.Semaphore(_THREADS_PER_TENANT))
         async with turn:
             return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
+
+    def memory(self, caller: Caller, body: bytes, tokens: int) -> AbstractContextManager[None]:
+        """Counts what a request keeps while its client waits or reads."""
+        return self._held_bytes.hold(caller.tenant, len(body) + _TOKEN_BYTES * tokens)
 
     def pacer(self, caller: Caller) -> Pacer:
         """For work that stays on the loop, as rendering does."""

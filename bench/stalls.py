@@ -6,6 +6,7 @@ The neighbour gets a token every 20 ms from a worker whose engine only waits. On
 import argparse
 import asyncio
 import json
+import socket
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -62,7 +63,7 @@ def heavy_bodies(tokens: int) -> dict[str, tuple[str, dict[str, Any]]]:
         "4 million numbers": chat(unused=[0] * 4_000_000),
         "250,000 keys": chat(**{f"key {i}": i for i in range(MAX_PARTS - 100)}),
         "2.7 million arrays": chat(unused=[[]] * 2_700_000),
-        "/tokenize of 2 million characters": ("/tokenize", {"content": "盆" * 2_000_000, "with_pieces": True}),
+        "/tokenize of 2 million tokens": ("/tokenize", {"content": "盆" * 699_000, "with_pieces": True}),
         "/detokenize of a million ids": ("/detokenize", {"tokens": [700] * (1 << 20)}),
         "a whole reply with 256 alternatives": chat(**alternatives),
         "a stream with 256 alternatives": chat(stream=True, **alternatives),
@@ -82,12 +83,18 @@ async def ask(port: int, method: str, path: str, body: bytes | None = None, copi
 
 async def crowd(port: int, head: str, body: bytes = b"") -> set[int]:
     """Clients that send this, and then neither send nor read."""
-    connections = [await Connection.open(port) for _ in range(CROWD)]
-    for connection in connections:
-        connection.writer.writelines([f"{head}\r\nX-Tenant: {HEAVY}\r\n\r\n".encode(), body])
+    request, loop = f"{head}\r\nX-Tenant: {HEAVY}\r\n\r\n".encode() + body, asyncio.get_running_loop()
+
+    async def client() -> None:
+        with socket.socket() as connection:
+            connection.setblocking(False)
+            await loop.sock_connect(connection, ("127.0.0.1", port))
+            await loop.sock_sendall(connection, request)
+            await asyncio.Future()
+
+    clients = [asyncio.create_task(client()) for _ in range(CROWD)]
     await asyncio.sleep(CROWD_STAYS_S)
-    for connection in connections:
-        connection.writer.transport.abort()
+    assert all(task.cancel() for task in clients), "a client failed"
     return set()
 
 

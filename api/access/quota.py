@@ -15,7 +15,8 @@ class Quota:
 
     @contextmanager
     def hold(self, tenant: str, amount: int = 1) -> Iterator[None]:
-        if self._held[tenant] + amount > self._limit:
+        """A tenant that holds nothing gets any amount, since waiting could not help it."""
+        if tenant in self._held and self._held[tenant] + amount > self._limit:
             raise OverLimit(self._refusal, 1)
         self._held[tenant] += amount
         try:

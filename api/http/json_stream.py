@@ -1,7 +1,8 @@
 """JSON responses. A large one is written piece by piece, as fast as its client reads, and is never whole in memory."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
@@ -18,6 +19,13 @@ _WRITE_BYTES = 64 << 10
 _ITEMS_AT_ONCE = 4096
 
 Pieces = AsyncGenerator[bytes, None]
+
+
+@dataclass(frozen=True)
+class LongText:
+    """A string whose parts are made as it is written."""
+
+    parts: Iterable[str]
 
 
 def to_json(value: Any) -> bytes:
@@ -41,15 +49,20 @@ def json_pieces(value: Any) -> Iterator[bytes]:
                 yield b"," if index else b"["
                 yield from json_pieces(item)
             yield b"]"
-        case [_, *_]:
+        case [*_]:
+            yield b"["
             for start in range(0, len(value), _ITEMS_AT_ONCE):
-                yield (b"," if start else b"[") + to_json(value[start : start + _ITEMS_AT_ONCE])[1:-1]
+                yield b"," * bool(start) + to_json(list(value[start : start + _ITEMS_AT_ONCE]))[1:-1]
             yield b"]"
         case Iterator():
             yield b"["
             for index, item in enumerate(value):
-                yield (b"," if index else b"") + to_json(item)
+                yield b"," * bool(index) + to_json(item)
             yield b"]"
+        case LongText(parts):
+            yield b'"'
+            yield from (to_json(part)[1:-1] for part in parts)
+            yield b'"'
         case _:
             yield to_json(value)
 

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from weakref import WeakValueDictionary
 
 from starlette.requests import Request
 
@@ -16,6 +17,8 @@ SMALL_BODY_BYTES = 64 << 10
 ACCOUNT_ROOM_BYTES = 2 * MAX_BODY_BYTES
 TOTAL_ROOM_BYTES = 8 * MAX_BODY_BYTES
 ROOM_WAIT_S = 60
+# Once parsed and tokenised, a body takes up to fifty times its size, so those over this are prepared one at a time.
+HUGE_BODY_BYTES = 1 << 20
 # A body may pause for this long, and fall this far behind the slowest rate.
 SILENCE_S = 20
 SLOWEST_BYTES_PER_S = 16 << 10
@@ -27,6 +30,8 @@ class Uploads:
     def __init__(self) -> None:
         self._taken: Counter[str] = Counter()
         self._room_freed = asyncio.Event()
+        self._huge_turn = asyncio.Lock()
+        self._account_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
     async def read(self, request: Request, account: str) -> AsyncIterator[bytes]:
@@ -50,6 +55,10 @@ class Uploads:
                 _check_size(size)
             body = b"".join(chunks)
             chunks.clear()
+            if size > HUGE_BODY_BYTES:
+                # Its account's turn first, so that another account waits for one of them and not for all.
+                await room.enter_async_context(self._account_turns.setdefault(account, asyncio.Lock()))
+                await room.enter_async_context(self._huge_turn)
             yield body
 
     @asynccontextmanager

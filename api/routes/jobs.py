@@ -16,7 +16,7 @@ from bonsaiq.api.dialects.usage import finish_reason, timings, token_usage, usag
 from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import JsonObject, parse_json
 from bonsaiq.api.http.errors import job_error
-from bonsaiq.api.http.json_stream import Pieces, json_response, stream_json, to_json
+from bonsaiq.api.http.json_stream import Pieces, json_pieces, json_response, stream_json, to_json
 from bonsaiq.api.http.openapi import parameters, request_body
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit, hold
@@ -155,8 +155,10 @@ async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces
                 for entry in event.logprobs or ():
                     yield (b"," if has_logprobs else b',"logprobs":[') + to_json(_logprobs(entry))
                     has_logprobs = True
-    rest = to_json({"text": text.getvalue(), "tokens": tokens.tolist()})
-    yield b"]" * has_logprobs + b"," + rest.removeprefix(b"{")
+    yield b"]" * has_logprobs + b',"text":' + to_json(text.getvalue()) + b',"tokens":'
+    for piece in json_pieces(tokens):
+        yield piece
+    yield b"}"
 
 
 def _summary(job: JobStatus) -> JsonObject:

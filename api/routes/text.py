@@ -1,5 +1,6 @@
 """Routes that need a model's tokenizer or template, and no worker."""
 
+import codecs
 from collections.abc import Callable
 from typing import Any
 
@@ -11,40 +12,47 @@ from bonsaiq.api.dialects.anthropic import MessagesRequest
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.conversational import ConversationRequest
 from bonsaiq.api.http.body import Fields, JsonObject, parse_json
-from bonsaiq.api.http.json_stream import json_response
+from bonsaiq.api.http.json_stream import LongText, json_response
 from bonsaiq.api.http.openapi import request_body
-from bonsaiq.api.service import admit
+from bonsaiq.api.service import admit, hold
+from bonsaiq.protocol.errors import InvalidRequest
 
-MAX_TOKENIZE_CHARS = 2 << 20
+MAX_TOKENIZE_BYTES = 2 << 20
 MAX_DETOKENIZE_TOKENS = 1 << 20
+_TOKENS_AT_ONCE = 1024
 
 router = APIRouter()
 
 
 class TokenizeRequest(Fields):
     model: str | None = None
-    content: str = Field(max_length=MAX_TOKENIZE_CHARS)
+    content: str
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
-    def answer(self, model: ServedModel) -> JsonObject:
+    def answer(self, model: ServedModel) -> tuple[JsonObject, int]:
+        """And the number of tokens that it holds."""
+        if len(self.content.encode()) > MAX_TOKENIZE_BYTES:
+            raise InvalidRequest(f"content: should have at most {MAX_TOKENIZE_BYTES:,} bytes of UTF-8")
         tokens = model.tokenizer.encode(self.content, parse_special=self.parse_special)
         if self.add_special:
             tokens = model.with_bos(tokens)
         if not self.with_pieces:
-            return {"tokens": tokens}
-        described = {token: {"id": token, "piece": _piece(model.tokenizer.pieces[token])} for token in set(tokens)}
-        return {"tokens": (described[token] for token in tokens)}
+            return {"tokens": tokens}, len(tokens)
+        pieces = model.tokenizer.pieces
+        return {"tokens": ({"id": token, "piece": _piece(pieces[token])} for token in tokens)}, len(tokens)
 
 
 class DetokenizeRequest(Fields):
     model: str | None = None
     tokens: list[Any] = Field(max_length=MAX_DETOKENIZE_TOKENS)
 
-    def answer(self, model: ServedModel) -> JsonObject:
+    def answer(self, model: ServedModel) -> tuple[JsonObject, int]:
         model.check_tokens(self.tokens, "tokens")
-        return {"content": model.tokenizer.decode(self.tokens)}
+        pieces, starts = model.tokenizer.pieces, range(0, len(self.tokens), _TOKENS_AT_ONCE)
+        runs = (b"".join(pieces[token] for token in self.tokens[start : start + _TOKENS_AT_ONCE]) for start in starts)
+        return {"content": LongText(codecs.iterdecode(runs, "utf-8", "replace"))}, len(self.tokens)
 
 
 def _piece(piece: bytes) -> str | list[int]:
@@ -58,7 +66,8 @@ async def _answer(request: Request, request_type: type[TokenizeRequest | Detoken
     service, caller = await admit(request)
     async with service.uploads.read(request, caller.account) as body:
         fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-        answer = await service.compute(caller, fields.answer, await service.find_model(fields.model))
+        answer, tokens = await service.compute(caller, fields.answer, await service.find_model(fields.model))
+        hold(request, service.memory(caller, body, tokens))
     return await service.respond(caller, answer)
 
 

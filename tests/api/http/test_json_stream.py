@@ -1,12 +1,13 @@
 import asyncio
 import json
 import math
+from array import array
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bonsaiq.api.http import pacing
-from bonsaiq.api.http.json_stream import json_pieces, to_json
+from bonsaiq.api.http.json_stream import LongText, json_pieces, to_json
 from bonsaiq.api.request.logprobs import LogprobList
 from bonsaiq.protocol.events import Logprobs
 
@@ -31,6 +32,11 @@ def test_long_lists_come_in_short_pieces():
     pieces = list(json_pieces(value))
     assert json.loads(b"".join(pieces)) == value
     assert max(map(len, pieces)) < 32_000
+
+
+def test_a_long_text_and_a_compact_array():
+    value = [{"text": LongText(['a"', "", "\n盆"]), "some": array("i", [1, 2]), "none": array("i")}]
+    assert json.loads(b"".join(json_pieces(value))) == [{"text": 'a"\n盆', "some": [1, 2], "none": []}]
 
 
 def test_a_compact_list_gives_back_its_entries():
