@@ -1,7 +1,10 @@
 """The entry point. A command's module is imported only when it runs, since some take a second to load."""
 
 import importlib
+import os
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -23,8 +26,23 @@ COMMANDS = {
 }
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from bonsaiq.native.engine import instruction_sets
+
+        choices, wanted = instruction_sets(), os.environ.get("BONSAIQ_ISA", "").lower()
+        print(f"bonsaiq {version('bonsaiq')} ({wanted if wanted in choices else choices[0]})")
+        raise typer.Exit
+
+
 def _overview() -> typer.Typer:
     app = typer.Typer(help="A fair, queue-backed language-model service.", no_args_is_help=True, add_completion=False)
+    flag = typer.Option("--version", callback=_print_version, help="Show the version and the instruction set.")
+
+    @app.callback()
+    def options(_: Annotated[bool, flag] = False) -> None:
+        pass
+
     for name, summary in COMMANDS.items():
         app.command(name, help=summary)(lambda: None)
     return app
@@ -34,6 +52,8 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or [""]
     try:
         if name in COMMANDS:
+            if sum(word.partition("=")[0] == "--model" for word in arguments) > 1:
+                raise BonsaiqError("--model is given twice, but a process takes one model; run a `worker` for each")
             app = importlib.import_module(f"bonsaiq.cli.commands.{name}").app
             # Called as a plain command, so that its errors reach the handler below.
             command = typer.main.get_command(app)

@@ -1,4 +1,4 @@
-"""Runs child processes, restarts those that die, and leaves none behind however it ends."""
+"""Runs child processes, restarts those that die or freeze, and leaves none behind however it ends."""
 
 import contextlib
 import logging
@@ -7,12 +7,13 @@ import queue
 import signal
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Self
+from typing import Any, Self
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A child that dies younger than this is restarted after a pause, which doubles each time.
 _STEADY_S = 10.0
 _LONGEST_PAUSE_S = 30.0
+# Checks in a row, a second apart, that a child must fail. A count and no clock, so that a machine may sleep.
+_CHECKS_UNTIL_KILL = 5
 
 
 @dataclass
@@ -31,8 +34,12 @@ class Child:
     name: str
     command: list[str]
     environment: Mapping[str, str] = field(default_factory=dict)
-    # Gets the pid of a process that died.
-    on_death: Callable[[int], None] = lambda pid: None
+    popen_options: Mapping[str, Any] = field(default_factory=dict)
+    on_death: Callable[["Child"], None] = lambda child: None
+    # These two get a pid. The second is called from a thread of its own.
+    has_started: Callable[[int], bool] = lambda pid: False
+    is_frozen: Callable[[int], bool] = lambda pid: False
+    failed_checks: int = field(init=False, default=0)
     process: subprocess.Popen[bytes] = field(init=False)
     started_at: float = field(init=False)
     pause_s: float = field(init=False, default=0.0)
@@ -45,7 +52,17 @@ class Child:
     @property
     def ending(self) -> str:
         status = self.process.returncode
-        return f"exited with status {status}" if status >= 0 else f"died of signal {-status}"
+        if status >= 0:
+            return f"exited with status {status}"
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
+
+    def kill_if_frozen(self) -> None:
+        process = self.process
+        self.failed_checks = self.failed_checks + 1 if self.alive and self.is_frozen(process.pid) else 0
+        if self.failed_checks == _CHECKS_UNTIL_KILL:
+            log.error("The %s (process %d) is frozen; killing it", self.name, process.pid)
+            self.failed_checks = 0
+            process.kill()
 
 
 class Stopped(Exception):
@@ -65,6 +82,7 @@ class Supervisor:
         self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-"))
         self.on_hangup: Callable[[], None] = lambda: None
         self._children: list[Child] = []
+        self._stopping = threading.Event()
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._warden = subprocess.Popen(
             ["/bin/sh", "-c", _WARDEN, "bonsaiq-warden", str(self.folder)], stdin=subprocess.PIPE, process_group=0
@@ -87,6 +105,7 @@ class Supervisor:
         with contextlib.suppress(queue.Empty):
             signum = self._signals.get(timeout=timeout_s)
             if signum in _STOP_SIGNALS:
+                self._stopping.set()
                 raise Stopped(signum)
             if signum == signal.SIGHUP:
                 self.on_hangup()
@@ -101,30 +120,53 @@ class Supervisor:
             env={**os.environ, **child.environment},
             stdin=subprocess.DEVNULL,
             process_group=self._warden.pid,
+            **child.popen_options,
         )
         child.started_at, child.restart_at = time.monotonic(), None
 
     def wait_until(self, ready: Callable[[], object]) -> None:
-        """For the start, when a child that exits has a fault that a restart would not cure."""
+        """For the start. A child that exits before it has started has a fault that a restart would not cure."""
         while not ready():
-            for child in self._children:
-                if not child.alive:
+            for child in self._dead_children():
+                if not child.has_started(child.process.pid):
                     raise StartFailed(child)
-            self._pause(0.05)
+                self._plan_restart(child)
+            self._restart_and_pause(0.05)
+
+    def repeat(self, every_s: float, task: Callable[[], None]) -> None:
+        """From now until a signal to stop, on a thread of its own, so that a task that waits delays no other."""
+
+        def run() -> None:
+            task()
+            while not self._stopping.wait(every_s):
+                task()
+
+        threading.Thread(target=run, daemon=True).start()
 
     def keep_running(self) -> None:
         """Ends only by raising Stopped."""
+        for child in self._children:
+            self.repeat(1, child.kill_if_frozen)
         while True:
-            for child in self._children:
-                if child.restart_at is None and not child.alive:
-                    steady = time.monotonic() - child.started_at > _STEADY_S
-                    child.pause_s = 0.0 if steady else min(max(2 * child.pause_s, 0.25), _LONGEST_PAUSE_S)
-                    child.restart_at = time.monotonic() + child.pause_s
-                    log.warning("The %s %s; restarting it in %g s", child.name, child.ending, child.pause_s)
-                    child.on_death(child.process.pid)
-                if child.restart_at is not None and child.restart_at <= time.monotonic():
-                    self._spawn(child)
-            self._pause(0.25 if any(child.restart_at for child in self._children) else 5)
+            for child in self._dead_children():
+                self._plan_restart(child)
+            self._restart_and_pause(0.25 if any(child.restart_at for child in self._children) else 5)
+
+    def _dead_children(self) -> list[Child]:
+        return [child for child in self._children if child.restart_at is None and not child.alive]
+
+    def _plan_restart(self, child: Child) -> None:
+        steady = time.monotonic() - child.started_at > _STEADY_S
+        child.pause_s = 0.0 if steady else min(max(2 * child.pause_s, 0.25), _LONGEST_PAUSE_S)
+        child.restart_at = time.monotonic() + child.pause_s
+        log.warning("The %s %s; restarting it in %g s", child.name, child.ending, child.pause_s)
+        child.on_death(child)
+
+    def _restart_and_pause(self, timeout_s: float) -> None:
+        for child in self._children:
+            if child.restart_at is not None and child.restart_at <= time.monotonic():
+                self._spawn(child)
+        self._pause(timeout_s)
 
     def stop(self, children: Sequence[Child], signum: int, timeout_s: float) -> None:
         for child in children:

@@ -11,10 +11,22 @@ import time
 
 from bonsaiq.cli.main import main
 from bonsaiq.worker.generate.runner import Runner
+from tests.support.paths import ROOT
 
 COMMAND = [sys.executable, "-m", "tests.fleet.faulty_worker"]
 # A job with this seed kills its worker in its first step.
 POISON_SEED = 666
+
+
+def under_serve(folder):
+    """The variables that give the workers of a `serve` these faults, by a module that Python imports as it starts."""
+    (folder / "sitecustomize.py").write_text(
+        "import sys\n"
+        "if 'worker' in sys.orig_argv:\n"
+        "    from tests.fleet.faulty_worker import install_faults\n"
+        "    install_faults()\n"
+    )
+    return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]), "BONSAIQ_DRAFT": "0"}
 
 
 def install_faults():

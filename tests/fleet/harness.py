@@ -22,29 +22,11 @@ def request(seed, max_tokens=60, **fields):
     return {"prompt": f"The {SECRET} list {seed}:", "max_tokens": max_tokens, "grammar": GRAMMAR, **sampling, **fields}
 
 
-class Fleet(contextlib.ExitStack):
-    def __init__(self, kind, *, durable=False, apis=1):
+class Client(contextlib.ExitStack):
+    def __init__(self, ports):
         super().__init__()
-        self.redis = self.enter_context(RedisServer(kind, durable=durable))
+        self.ports = ports
         self.http = self.enter_context(httpx.Client(timeout=120, trust_env=False, limits=httpx.Limits()))
-        self.processes = []
-        self.ports = [free_port() for _ in range(apis)]
-        self.apis = [self.start_api(port) for port in self.ports]
-
-    def start_api(self, port):
-        return self._own(Process("api", "--redis-url", self.redis.url, "--port", port))
-
-    def start_worker(self, *options, step_s=0.01, **keywords):
-        options = ("--name", "sapling", "--ctx-size", 1024, "--draft", 0, "--lease", LEASE_S, *options)
-        keywords |= {"command": faulty_worker.COMMAND, "environment": {"STEP_S": str(step_s)}}
-        return self._own(Worker(self.redis.url, *options, **keywords))
-
-    def start_workers(self, count, *options, **keywords):
-        return [worker.ready() for worker in [self.start_worker(*options, **keywords) for _ in range(count)]]
-
-    def _own(self, process):
-        self.processes.append(self.enter_context(process))
-        return process
 
     def url(self, path, replica=0):
         return f"http://127.0.0.1:{self.ports[replica % len(self.ports)]}{path}"
@@ -92,6 +74,29 @@ class Fleet(contextlib.ExitStack):
     def metric(self, name):
         lines = self.call("GET", "/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith((f"{name}{{", f"{name} ")))
+
+
+class Fleet(Client):
+    def __init__(self, kind, *, durable=False, apis=1):
+        super().__init__([free_port() for _ in range(apis)])
+        self.redis = self.enter_context(RedisServer(kind, durable=durable))
+        self.processes = []
+        self.apis = [self.start_api(port) for port in self.ports]
+
+    def start_api(self, port):
+        return self._own(Process("api", "--redis-url", self.redis.url, "--port", port))
+
+    def start_worker(self, *options, step_s=0.01, **keywords):
+        options = ("--name", "sapling", "--ctx-size", 1024, "--draft", 0, "--lease", LEASE_S, *options)
+        keywords |= {"command": faulty_worker.COMMAND, "environment": {"STEP_S": str(step_s)}}
+        return self._own(Worker(self.redis.url, *options, **keywords))
+
+    def start_workers(self, count, *options, **keywords):
+        return [worker.ready() for worker in [self.start_worker(*options, **keywords) for _ in range(count)]]
+
+    def _own(self, process):
+        self.processes.append(self.enter_context(process))
+        return process
 
     def assert_clean_logs(self):
         for process in self.processes:

@@ -1,5 +1,7 @@
 """`bonsaiq serve` and `bonsaiq worker` as a user runs them."""
 
+import importlib.metadata
+import os
 import signal
 import socket
 import subprocess
@@ -59,7 +61,9 @@ def assert_nothing_is_left(serve, signum, status):
 def test_the_printed_commands_work_and_dead_children_come_back(tmp_path):
     config = tmp_path / "config.toml"
     config.write_text("")
-    # Without a server on the PATH, the bundled one is used.
+    for name in ("valkey-server", "redis-server"):  # only the packaged server may be used
+        (tmp_path / name).write_text("#!/bin/sh\nexit 1\n")
+        (tmp_path / name).chmod(0o755)
     with Serve("--workers", 2, "--lease", 600, "--config", config, environment={"PATH": str(tmp_path)}) as serve:
         curl, rq_info = (
             subprocess.run(line, shell=True, capture_output=True, text=True, check=True).stdout
@@ -137,9 +141,20 @@ def test_what_cannot_start_is_one_line(tmp_path, workers):
         assert "already in use" in refusal(*serve, SAPLING, "--port", taken.getsockname()[1])
 
 
-def test_the_address_is_announced_only_once_all_is_ready():
-    with Serve("--threads", 1) as serve:
+def test_a_second_model_is_refused():
+    assert "one model" in refusal("serve", "--port", 0, "--model", SAPLING, f"--model={SAPLING}")
+
+
+def test_the_version_names_the_kernels_in_use():
+    environment = os.environ | {"BONSAIQ_ISA": "scalar"}
+    done = subprocess.run([*BONSAIQ, "--version"], capture_output=True, text=True, check=True, env=environment)
+    assert done.stdout == f"bonsaiq {importlib.metadata.version('bonsaiq')} (scalar)\n"
+
+
+def test_the_address_is_announced_only_once_all_is_ready_and_port_0_keeps_nothing(tmp_path):
+    with Serve("--threads", 1, "--data-dir", tmp_path) as serve:
         assert "http://127.0.0.1" in serve.log and "Listening" not in serve.log
+        assert "no job outlives" in serve.log and not any(tmp_path.iterdir())
 
 
 def test_a_worker_waits_for_redis_serves_metrics_and_sleeps_when_idle():

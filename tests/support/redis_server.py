@@ -25,6 +25,10 @@ def wait_until(condition, what="the condition", timeout_s=60, every_s=0.01):
     return value
 
 
+def files_holding(folder, text):
+    return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+
+
 _ports_given = set()
 
 

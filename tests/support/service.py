@@ -79,7 +79,7 @@ class Worker(Process):
 
 
 class Serve(Process):
-    """`bonsaiq serve` on a free port. It can serve once the constructor returns."""
+    """`bonsaiq serve`, on port 0 unless `options` name another. It can serve once the constructor returns."""
 
     def __init__(self, *options, model=SAPLING, timeout_s=120, **keywords):
         super().__init__("serve", "--model", model, "--port", 0, *options, **keywords)
