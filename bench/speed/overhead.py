@@ -18,7 +18,7 @@ _STAGE_METRIC = "bonsaiq_worker_stage_seconds_total"
 def overhead(settings: Settings) -> Result:
     with our_server(model_files.smollm(), slots=2) as server:
         share, parts = sorted(_outside_a_step(server) for _ in range(settings.rounds))[settings.rounds // 2]
-        added_ms = statistics.median(_added_to_first_token_ms(server) for _ in range(FIRST_TOKENS * settings.rounds))
+        added_ms = statistics.median(added_to_first_token_ms(server) for _ in range(FIRST_TOKENS * settings.rounds))
     draw_ms = median_ms(make_sampler(VOCAB, []).draw, zipf_rows())
     return Result(
         checks=[
@@ -44,14 +44,14 @@ def overhead(settings: Settings) -> Result:
     )
 
 
-def _engine_s(server: Server) -> float:
+def engine_s(server: Server) -> float:
     stages = server.worker_metric(_STAGE_METRIC)
     return sum(stages[stage] for stage in STAGES)
 
 
 def _worker_seconds(server: Server) -> dict[str, float]:
     return {
-        "engine": _engine_s(server),
+        "engine": engine_s(server),
         "sampling": server.worker_metric(_STAGE_METRIC)["sampling"],
         "Redis": server.worker_metric("bonsaiq_worker_redis_seconds_sum")[""],
     }
@@ -67,7 +67,7 @@ def _outside_a_step(server: Server) -> tuple[float, str]:
     return sum(parts_ms.values()) / step_ms, ", ".join(f"{part} {ms:.2f} ms" for part, ms in parts_ms.items())
 
 
-def _added_to_first_token_ms(server: Server) -> float:
-    before_s = _engine_s(server)
+def added_to_first_token_ms(server: Server) -> float:
+    before_s = engine_s(server)
     stream = complete(server, 8, 1)
-    return 1000 * (token_times(stream)[0] - stream.sent_at - (_engine_s(server) - before_s))
+    return 1000 * (token_times(stream)[0] - stream.sent_at - (engine_s(server) - before_s))

@@ -55,9 +55,8 @@ class RedisServer:
     def __init__(self, kind="valkey", options=(), durable=False, wrapper=()):
         self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-test-"))
         self.url = embedded.socket_url(self.folder)
-        self._command = [*wrapper, server_binary(kind), *embedded.server_command(self.folder)[1:], *map(str, options)]
-        if durable:
-            self._command += ["--appendonly", "yes", "--appendfsync", "always"]
+        _, *settings = embedded.server_command(self.folder, self.folder if durable else None)
+        self._command = [*wrapper, server_binary(kind), *settings, *map(str, options)]
         self.client = connect(self.url)
         self.start()
 
