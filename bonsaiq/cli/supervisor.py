@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 # The children share a process group with this shell. Its input ends when the supervisor does, even by SIGKILL, and
 # it then removes the private folder and kills the group. Being a group apart also keeps the terminal's Ctrl-C from
 # the children, so that they can be stopped in order.
-_WARDEN = 'trap "" HUP INT TERM; read -r line; command -p rm -rf -- "$1"; kill -s KILL 0'
+_WATCHDOG = 'trap "" HUP INT TERM; read -r line; command -p rm -rf -- "$1"; kill -s KILL 0'
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # A child that dies younger than this is restarted after a pause, which doubles each time.
 _STEADY_S = 10.0
@@ -84,8 +84,8 @@ class Supervisor:
         self._children: list[Child] = []
         self._stopping = threading.Event()
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._warden = subprocess.Popen(
-            ["/bin/sh", "-c", _WARDEN, "bonsaiq-warden", str(self.folder)], stdin=subprocess.PIPE, process_group=0
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "bonsaiq-watchdog", str(self.folder)], stdin=subprocess.PIPE, process_group=0
         )
         for signum in (*_STOP_SIGNALS, signal.SIGHUP, signal.SIGCHLD):
             signal.signal(signum, self._note)
@@ -95,7 +95,7 @@ class Supervisor:
         for child in self._children:
             child.process.kill()
             child.process.wait()
-        self._warden.communicate()
+        self._watchdog.communicate()
 
     def _note(self, signum: int, frame: FrameType | None) -> None:
         self._signals.put(signum)
@@ -119,7 +119,7 @@ class Supervisor:
             child.command,
             env={**os.environ, **child.environment},
             stdin=subprocess.DEVNULL,
-            process_group=self._warden.pid,
+            process_group=self._watchdog.pid,
             **child.popen_options,
         )
         child.started_at, child.restart_at = time.monotonic(), None

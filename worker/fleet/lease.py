@@ -22,30 +22,30 @@ def beat_s(lease_s: float) -> float:
 
 
 class LeaseKeeper(threading.Thread):
-    def __init__(self, member: Member, pulse: Callable[[], object]) -> None:
-        """`pulse` gives a value that keeps changing unless the worker is stuck."""
+    def __init__(self, member: Member, progress: Callable[[], object]) -> None:
+        """`progress` gives a value that keeps changing unless the worker is stuck."""
         super().__init__(name="lease", daemon=True)
         self._member = member
-        self._pulse = pulse
+        self._progress = progress
         # Whether the worker has been stuck for a whole lease.
         self.lapsed = False
         self._stopping = threading.Event()
 
     def stop(self) -> None:
-        """Once this returns, `pulse` is never called again."""
+        """Once this returns, `progress` is never called again."""
         self._stopping.set()
         self.join()
 
     def run(self) -> None:
         lease_s = self._member.info.lease_s
         contact = Contact()
-        last_pulse: object = None
+        last_progress: object = None
         # Summed from beats and not read from a clock, so that time spent suspended does not count.
         stuck_s = 0.0
         while not self._stopping.wait(beat_s(lease_s)):
-            pulse = self._pulse()
-            stuck_s = stuck_s + beat_s(lease_s) if pulse == last_pulse else 0.0
-            last_pulse = pulse
+            progress = self._progress()
+            stuck_s = stuck_s + beat_s(lease_s) if progress == last_progress else 0.0
+            last_progress = progress
             self.lapsed = stuck_s >= lease_s
             if stuck_s > max(_LEASES_UNTIL_EXIT * lease_s, _LEAST_S_UNTIL_EXIT):
                 log.critical("Exiting: the engine has made no progress for %.0f s", stuck_s)

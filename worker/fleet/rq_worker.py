@@ -83,7 +83,7 @@ class SlotWorker(BaseWorker):
         self._turns = 0
         self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
         # A SimpleQueue, unlike an Event, may be used from a signal handler.
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._life = Lifecycle()
         self._drain_ends_at = math.inf
         self._fault: Fault | None = None
@@ -93,7 +93,7 @@ class SlotWorker(BaseWorker):
         """For the probes, from any thread. RQ has the name `state` for a thing of its own."""
         stage = self._life.stage
         if self._fault and stage < Life.DRAINING:
-            return "connecting"  # first, since waiting for a silent Redis also stops the pulse
+            return "connecting"  # first, since waiting for a silent Redis also stops all progress
         if self._lease.lapsed:
             return "stuck"
         return "connecting" if stage is Life.CONNECTING else "serving" if stage is Life.SERVING else "draining"
@@ -124,9 +124,9 @@ class SlotWorker(BaseWorker):
 
     def _turn(self) -> bool:
         """Report the last step, adopt the answer, run the next step. False when it is time to exit."""
-        rung = not self._bell.empty()
-        while not self._bell.empty():
-            self._bell.get()
+        woken = not self._wakeups.empty()
+        while not self._wakeups.empty():
+            self._wakeups.get()
         if time.monotonic() >= self._drain_ends_at:
             self._life.advance(Life.HANDING_OVER)
         stage = self._life.stage
@@ -134,10 +134,10 @@ class SlotWorker(BaseWorker):
             if stage >= Life.DRAINING and (self._fault or not self._member.info.draining):
                 self._member.register(draining=True)
                 log.info("Worker %s is draining %d jobs", self.name, len(self._slots.held))
-            has_news = rung or stage > Life.DRAINING or self._fault
-            holdings = self._slots.exchange(_HAND_OVER.get(stage), is_calm=None if has_news else self._bell.empty)
+            has_news = woken or stage > Life.DRAINING or self._fault
+            holdings = self._slots.exchange(_HAND_OVER.get(stage), is_calm=None if has_news else self._wakeups.empty)
         except redis.RedisError as error:
-            self._sit_out(error)
+            self._wait_out(error)
             return stage < Life.DRAINING or (stage is Life.DRAINING and self._slots.has_work)
         if self._fault:
             self._fault = None
@@ -151,11 +151,11 @@ class SlotWorker(BaseWorker):
         elif stage >= Life.DRAINING and not holdings:
             return False
         else:
-            with contextlib.suppress(queue.Empty):  # the timeout stands in for a bell that was lost
-                self._bell.get(timeout=beat_s(self._config.lease_s))
+            with contextlib.suppress(queue.Empty):  # the timeout stands in for a wake-up that was lost
+                self._wakeups.get(timeout=beat_s(self._config.lease_s))
         return True
 
-    def _sit_out(self, error: redis.RedisError) -> None:
+    def _wait_out(self, error: redis.RedisError) -> None:
         """Nothing is computed during an outage, and nothing is dropped."""
         if not (fault := fault_of(error)):
             raise error
@@ -171,7 +171,7 @@ class SlotWorker(BaseWorker):
         else:
             self._drain_ends_at = time.monotonic() + self._config.drain_timeout_s
             self._life.advance(Life.DRAINING)
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def subscribe(self) -> None:
         threading.Thread(target=self._listen, name="commands", daemon=True).start()
@@ -188,11 +188,11 @@ class SlotWorker(BaseWorker):
                     elif message["type"] != "pong":
                         if message["type"] == "message":
                             self.handle_payload(message)
-                        self._bell.put(None)
+                        self._wakeups.put(None)
             time.sleep(_RETRY_S)
 
     def handle_payload(self, message: dict[str, Any]) -> None:
-        """RQ's commands. Our own `claim` needs nothing but the bell that every message rings."""
+        """RQ's commands. Our own `claim` needs nothing but the wake-up that every message gives."""
         try:
             payload = json.loads(message["data"])
         except ValueError:
