@@ -30,7 +30,7 @@ def test_real_schemas(printer, right):
     assert outcomes(real_schemas(public_data("schemas")), printer)["right"] >= right
 
 
-@pytest.mark.parametrize(("printer", "right"), [("lark", 362), pytest.param("gbnf", 341, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("printer", "right"), [("lark", 362), pytest.param("gbnf", 343, marks=pytest.mark.slow)])
 def test_no_invalid_instance_of_the_suite_passes(printer, right):
     assert outcomes(suite_groups(public_data("schema-suite")), printer)["right"] >= right
 
