@@ -22,6 +22,8 @@ CHEAP_CHECKPOINT_BYTES = 128 * 2**20
 MOST_DEFAULT_CHECKPOINTS = 256
 # Python, the tokenizer and compiled grammars. On a GPU: graphs, and what the driver adds to each allocation.
 PROCESS_BYTES = 512 * 2**20
+# Of the vocabulary, for each job: one with a constraint may draw on a thread of its own.
+SAMPLER_BYTES_PER_TOKEN = 28
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class MemoryPlan:
     draft_head: bool
     weight_bytes: int
     sizes: Sizes
+    process_bytes: int
     available_bytes: int
     # Whose memory all these bytes are.
     device: Device = "cpu"
@@ -61,7 +64,7 @@ class MemoryPlan:
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.kv_bytes + self.state_bytes + self.sizes.scratch_bytes + PROCESS_BYTES
+        return self.weight_bytes + self.kv_bytes + self.state_bytes + self.sizes.scratch_bytes + self.process_bytes
 
     @property
     def fits(self) -> bool:
@@ -123,6 +126,7 @@ def plan_memory(
     capacity = Capacity(
         kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
     )
+    sampler_bytes = (slots + parking_places) * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
     plan = MemoryPlan(
         ctx_size=ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT),
         states=slots + parking_places,
@@ -134,6 +138,7 @@ def plan_memory(
         max_draft_rows=max_draft_rows,
         draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
+        process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
         weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
         available_bytes=_available_bytes(device, share),
         device=device,

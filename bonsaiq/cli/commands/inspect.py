@@ -13,7 +13,7 @@ from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.worker.config import MODEL_FORMS, MtpFlag, Sizing
-from bonsaiq.worker.model.memory_plan import PROCESS_BYTES, MemoryPlan, plan_memory
+from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
 
 app = typer.Typer(add_completion=False)
 
@@ -75,7 +75,7 @@ def _plan_table(plan: MemoryPlan) -> Table:
         f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
         f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
         "Scratch": plan.sizes.scratch_bytes,
-        "Graphs and the driver" if plan.device == "cuda" else "Python, tokenizer and grammars": PROCESS_BYTES,
+        "Graphs and the driver" if plan.device == "cuda" else "Python, samplers and grammars": plan.process_bytes,
         "Total": plan.total_bytes,
         "Available": plan.available_bytes,
     }

@@ -51,6 +51,12 @@ def test_the_default_context_is_the_largest_that_fits(with_memory):
     assert plan_memory(SAPLING_MODEL, ctx_size=None, **ONE_SLOT).ctx_size == 8192
 
 
+def test_each_job_may_need_a_samplers_scratch():
+    wide = replace(LARGE, architecture=llama(vocab_size=250_000))
+    one, many = (plan_memory(wide, ctx_size=64, **ONE_SLOT | {"parking_places": places}) for places in (0, 100))
+    assert (many.total_bytes - many.kv_bytes) - (one.total_bytes - one.kv_bytes) == 700_000_000
+
+
 def test_default_checkpoints_never_make_a_plan_too_large(with_memory):
     bare = plan_memory(SAPLING_MODEL, ctx_size=512, checkpoints=0, **ONE_SLOT)
     with_memory(bare.total_bytes + 3 * bare.sizes.state_bytes + 1)
