@@ -182,6 +182,15 @@ async def admit(request: Request) -> tuple[Service, Caller]:
     return service, await service.gate.admit(request.headers)
 
 
+async def admit_user(request: Request) -> tuple[Service, Caller]:
+    """These requests have no body, so a front end's `user` goes in the query."""
+    service, caller = await admit(request)
+    caller = caller.for_user(request.query_params.get("user"))
+    if request.method == "GET":
+        hold(request, service.job_readers.hold(caller.tenant))
+    return service, caller
+
+
 def hold(request: Request, held: AbstractContextManager[None]) -> None:
     """Enters `held` now, and leaves it when the response has been sent or abandoned."""
     request.scope["held"].enter_context(held)

@@ -73,7 +73,7 @@ class InputBlock(Fields):
     @classmethod
     def _read_as_text(cls, fields: Any) -> Any:
         match fields:
-            case {"type": str(kind)} if kind not in ("text", "tool_result", *_ASSISTANTS_BLOCKS, *_TOOL_CHANGES):
+            case {"type": str(kind)} if kind not in ("tool_result", *_ASSISTANTS_BLOCKS, *_TOOL_CHANGES):
                 return {"type": "text", "text": part_text(fields)}
         return fields
 

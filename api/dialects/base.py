@@ -41,6 +41,8 @@ class Dialect(ABC, Generic[RequestT]):
         self.model = model
         self.plan = request.plan(model)
         self.generations = self.plan.generations
+        # One for each generation, once they are queued.
+        self.job_ids: Sequence[str] = ()
         self.created = int(time.time())
         self._timings = [TimingsSoFar() for _ in self.generations]
 

@@ -219,10 +219,10 @@ class Chat(OpenAiDialect[ChatRequest], ConversationDialect[ChatRequest]):
     def _logprobs(self, delta: Delta) -> JsonObject | None:
         if not self.request.logprobs:
             return None
-        content = [
+        content = (
             self._entry(token, logprobs.chosen) | {"top_logprobs": [self._entry(*other) for other in logprobs.top]}
             for token, logprobs in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
+        )
         return {"content": content}
 
     def _entry(self, token: int, logprob: float) -> JsonObject:

@@ -109,10 +109,10 @@ class Llama(Dialect[LlamaRequest]):
         if not delta.logprobs:
             return {}
         top_name = "top_probs" if self.request.post_sampling_probs else "top_logprobs"
-        entries = [
+        entries = (
             self._entry(token, logprobs.chosen) | {top_name: [self._entry(*other) for other in logprobs.top]}
             for token, logprobs in zip(delta.tokens, delta.logprobs, strict=True)
-        ]
+        )
         return {"completion_probabilities": entries}
 
     def _entry(self, token: int, logprob: float) -> JsonObject:

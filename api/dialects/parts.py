@@ -25,7 +25,9 @@ def part_text(part: Any, *, is_tool_result: bool = False) -> str:
             return json.dumps({name: part[name] for name in part if name != "cache_control"}, ensure_ascii=False)
         case {"type": str(kind)} if is_tool_result and not kind.endswith("text"):
             return IMAGE_NOTE
-        case {"type": "document", "source": {"type": str(kind)}} if kind not in ("text", "content"):
+        case {"type": "document", "source": {"type": "text" | "content"}}:
+            raise ValueError("is a document whose source lacks its `data` or `content`")
+        case {"type": "document", "source": {"type": str(kind)}}:
             raise ValueError(f"is a document with the source {kind!r:.40}, and only text is supported")
         case {"type": str(kind)} if not kind.endswith("text"):
             raise ValueError(f"has the type {kind!r:.40}, and only text is supported")

@@ -1,7 +1,6 @@
 """POST /v1/responses"""
 
 import itertools
-import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, cast
 
@@ -22,6 +21,7 @@ from bonsaiq.api.dialects.responses_items import (
     ToolReference,
     messages_of,
 )
+from bonsaiq.api.dialects.responses_store import item_id, response_id
 from bonsaiq.api.http import sse
 from bonsaiq.api.http.body import Fields, Integer, JsonObject
 from bonsaiq.api.http.errors import ApiError
@@ -55,6 +55,7 @@ class ResponsesRequest(ConversationRequest):
     input: Annotated[
         list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True), BeforeValidator(_as_items, str | list[Item])
     ] = Field([])
+    previous_response_id: str | None = None
     instructions: str | None = None
     tools: Functions = Field([])
     tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(as_typed, str | ResponsesToolChoice)] = (
@@ -103,11 +104,12 @@ class Responses(ConversationDialect[ResponsesRequest]):
 
     def __init__(self, request: ResponsesRequest, model: ServedModel) -> None:
         super().__init__(request, model)
-        self._id = secrets.token_hex(16)
         self._blocks = Blocks()
         self._numbers = itertools.count()
         self._origins = request.toolbox().origins()
         self._done: Done | None = None
+        # The response as it was last sent, once it has ended.
+        self.finished: JsonObject = {}
 
     def error_frame(self, error: ApiError) -> bytes:
         """OpenAI's client raises on the first event, which has an `error`. Codex waits for the second."""
@@ -169,7 +171,7 @@ class Responses(ConversationDialect[ResponsesRequest]):
 
     def _item_id(self, block: Block) -> str:
         prefix = "fc" if isinstance(block.kind, Call) else {"thought": "rs", "text": "msg"}[block.kind]
-        return f"{prefix}_{self._id}{block.index}"
+        return item_id(prefix, self.job_ids[0], block.index)
 
     def _item(self, block: Block) -> JsonObject:
         is_cut = self._done is not None and self._done.reason == "limit" and block is self._blocks.blocks[-1]
@@ -185,7 +187,7 @@ class Responses(ConversationDialect[ResponsesRequest]):
     def _response(self, output: list[JsonObject]) -> JsonObject:
         request, choice = self.request, self.request.tool_choice
         return {
-            "id": f"resp_{self._id}",
+            "id": response_id(self.job_ids[0]),
             "object": "response",
             "created_at": self.created,
             "model": self.model.name,
@@ -194,7 +196,8 @@ class Responses(ConversationDialect[ResponsesRequest]):
             "error": None,
             "incomplete_details": None,
             "usage": None,
-            "store": False,
+            "store": request.store,
+            "previous_response_id": request.previous_response_id,
             "metadata": request.metadata,
             "instructions": request.instructions,
             "max_output_tokens": self.generations[0].max_tokens,
@@ -218,11 +221,12 @@ class Responses(ConversationDialect[ResponsesRequest]):
             "output_tokens_details": {"reasoning_tokens": self.thought_tokens(0)},
             "total_tokens": done.prompt_tokens + done.completion_tokens,
         }
-        return self._response([self._item(block) for block in self._blocks.blocks]) | {
+        self.finished = self._response([self._item(block) for block in self._blocks.blocks]) | {
             "status": "incomplete" if is_cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
             "usage": usage,
         }
+        return self.finished
 
 
 def _part(block: Block) -> JsonObject:

@@ -21,7 +21,7 @@ MAX_TOOL_CHANGES = 2048
 _CALLS = ("function_call", "custom_tool_call", "mcp_call", "local_shell_call", "shell_call", "apply_patch_call")
 _RESULTS = tuple(f"{kind}_output" for kind in _CALLS)
 _TOOL_CHANGES = ("additional_tools", "tool_search_output", "configuration_update")
-_OTHERS = ("message", "reasoning", "current_time_reminder")
+_OTHERS = ("message", "reasoning", "item_reference", "current_time_reminder")
 
 # A tool's namespace and name.
 Origin = tuple[str | None, str]

@@ -36,6 +36,7 @@ _UNSUPPORTED = {
     "function_call": "send `tool_choice` instead",
     "web_search_options": "the model cannot search the web",
     "moderation": "there is no model for moderation",
+    "adaptive_target": "there is no adaptive-p sampler",
     "n_indent": "a reply cannot be ended by its indentation",
     "t_max_predict_ms": "a reply never depends on the clock; send `n_predict`, or a `deadline`",
     "audio": "only text is generated",
@@ -50,10 +51,13 @@ _UNSUPPORTED = {
     "guided_grammar": _USE_OUR_CONSTRAINTS,
     "structured_outputs": _USE_OUR_CONSTRAINTS,
 }
-# What clients send for a feature that they do not use.
-_OFF: tuple[Any, ...] = (None, False, -1, "", [])
 _TOKEN_LIMIT_NAMES = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 _BUDGET_NAMES = ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_token_budget")
+
+
+def _is_off(value: Any) -> bool:
+    """What clients send for a feature that they do not use. An empty object turns one on with its defaults."""
+    return value <= 0 if isinstance(value, int | float) else value in (None, "", [])
 
 
 def _listed(value: Any) -> Any:
@@ -115,7 +119,7 @@ class GenerationRequest(SettingFields):
     @classmethod
     def _refuse_unsupported(cls, fields: Any) -> Any:
         for name, reason in {**_UNSUPPORTED, **cls.unsupported}.items():
-            if fields.get(name) not in _OFF and name not in cls.model_fields:
+            if not _is_off(fields.get(name)) and name not in cls.model_fields:
                 raise ValueError(f"{name}: {reason}")
         return fields
 

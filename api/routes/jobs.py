@@ -19,7 +19,7 @@ from bonsaiq.api.http.errors import job_error
 from bonsaiq.api.http.json_stream import Pieces, json_pieces, json_response, stream_json, to_json
 from bonsaiq.api.http.openapi import parameters, request_body
 from bonsaiq.api.request.generations import GenerationRequest
-from bonsaiq.api.service import Service, admit, hold
+from bonsaiq.api.service import Service, admit, admit_user
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Logprobs, Progress, Tokens
 from bonsaiq.queue.events import event_order
@@ -66,7 +66,7 @@ def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempote
 
 @router.get("", openapi_extra=parameters("query", limit="integer", cursor="string", user="string"))
 async def list_jobs(request: Request) -> Response:
-    service, caller = await _admit_user(request)
+    service, caller = await admit_user(request)
     limit, cursor = request.query_params.get("limit", "20"), request.query_params.get("cursor") or None
     if not (re.fullmatch(r"[0-9]{1,9}", limit) and 1 <= int(limit) <= MAX_PAGE):
         raise InvalidRequest(f"limit: should be a whole number from 1 to {MAX_PAGE}")
@@ -79,7 +79,7 @@ async def list_jobs(request: Request) -> Response:
 
 @router.get("/{job_id}")
 async def get_job(request: Request, job_id: str) -> Response:
-    service, caller = await _admit_user(request)
+    service, caller = await admit_user(request)
     job = await service.queue.status(caller.tenant, job_id)
     return await stream_json(_whole_job(service, caller, job), service.connections)
 
@@ -87,7 +87,7 @@ async def get_job(request: Request, job_id: str) -> Response:
 @router.delete("/{job_id}")
 async def delete_job(request: Request, job_id: str) -> Response:
     """Cancels a job, or erases one that has ended."""
-    service, caller = await _admit_user(request)
+    service, caller = await admit_user(request)
     job = await service.queue.status(caller.tenant, job_id)
     if job.status in ("queued", "running"):
         job = await service.queue.cancel(caller.tenant, job_id)
@@ -108,7 +108,7 @@ async def delete_job(request: Request, job_id: str) -> Response:
 
 @router.get("/{job_id}/events", openapi_extra=parameters("header", **{"Last-Event-ID": "string"}))
 async def follow_job(request: Request, job_id: str) -> Response:
-    service, caller = await _admit_user(request)
+    service, caller = await admit_user(request)
     if after := request.headers.get("last-event-id") or None:
         try:
             event_order(after)
@@ -129,15 +129,6 @@ async def follow_job(request: Request, job_id: str) -> Response:
     return sse.EventStream(
         frames(), service.connections, lambda _: b"", lambda: b": keep-alive\n\n", service.settings.keep_alive_s
     )
-
-
-async def _admit_user(request: Request) -> tuple[Service, Caller]:
-    """These requests have no body, so a front end's `user` goes in the query."""
-    service, caller = await admit(request)
-    caller = caller.for_user(request.query_params.get("user"))
-    if request.method == "GET":
-        hold(request, service.job_readers.hold(caller.tenant))
-    return service, caller
 
 
 async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces:

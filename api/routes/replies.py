@@ -22,6 +22,7 @@ from bonsaiq.api.http.errors import job_error
 from bonsaiq.api.http.openapi import request_body
 from bonsaiq.api.http.sse import EventStream
 from bonsaiq.api.request.logprobs import LogprobList
+from bonsaiq.api.routes.stored_responses import keep, recall
 from bonsaiq.api.service import Service, admit, hold
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
@@ -49,11 +50,13 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
     async def reply(request: Request) -> Response:
         service, caller, dialect, updates = await _accept(request, dialect_type)
         if dialect.request.stream:
-            frames, keep_alive_s = _frames(dialect, updates), service.settings.keep_alive_s
+            frames, keep_alive_s = _frames(service, caller, dialect, updates), service.settings.keep_alive_s
             return EventStream(frames, service.connections, dialect.error_frame, dialect.keep_alive_frame, keep_alive_s)
         async with aclosing(updates), service.connections.watch(request.receive):
             replies, endings = await _fold(dialect, updates)
-        return await service.respond(caller, await service.compute(caller, dialect.whole, replies, endings))
+        whole = await service.compute(caller, dialect.whole, replies, endings)
+        await keep(service, caller, dialect)
+        return await service.respond(caller, whole)
 
     return reply
 
@@ -64,11 +67,12 @@ async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[S
         arrival = time.monotonic()
         fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
         caller = caller.for_user(fields.user)
-        fields, model = await service.resolve(fields)
+        fields, model = await service.resolve(await recall(request, caller, fields))
         dialect = await service.compute(caller, dialect_type, fields, model)
         prompt_tokens = sum(len(generation.prompt) for generation in dialect.generations[:: fields.n])
         hold(request, service.memory(caller, body, prompt_tokens))
         accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
+    dialect.job_ids = accepted.job_ids
     return service, caller, dialect, _updates(service, caller, accepted.job_ids, dialect, arrival)
 
 
@@ -137,7 +141,9 @@ async def _merge(logs: Sequence[AsyncGenerator[Entry, None]]) -> AsyncGenerator[
             task.cancel()
 
 
-async def _frames(dialect: Dialect[Any], updates: Updates) -> AsyncGenerator[bytes, None]:
+async def _frames(
+    service: Service, caller: Caller, dialect: Dialect[Any], updates: Updates
+) -> AsyncGenerator[bytes, None]:
     endings: dict[int, Done] = {}
     async with aclosing(updates):
         async for index, update in updates:
@@ -147,10 +153,15 @@ async def _frames(dialect: Dialect[Any], updates: Updates) -> AsyncGenerator[byt
                 case Delta():
                     frames = dialect.delta_frames(index, update)
                 case Progress():
-                    frames = dialect.progress_frames(index, update)
+                    # These may hold the alternatives of hundreds of prompt tokens.
+                    for frame in dialect.progress_frames(index, update):
+                        yield frame
+                        await service.pacer(caller).turn()
+                    continue
                 case Done():
                     endings[index] = update
-                    frames = dialect.done_frames(index, update)
+                    frames = list(dialect.done_frames(index, update))
+                    await keep(service, caller, dialect)
             if data := b"".join(frames):
                 yield data
     yield b"".join(dialect.closing_frames([endings[index] for index in sorted(endings)]))

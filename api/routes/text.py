@@ -11,9 +11,11 @@ from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.anthropic import MessagesRequest
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.dialects.conversational import ConversationRequest
+from bonsaiq.api.dialects.responses import ResponsesRequest
 from bonsaiq.api.http.body import Fields, JsonObject, parse_json
 from bonsaiq.api.http.json_stream import LongText, json_response
 from bonsaiq.api.http.openapi import request_body
+from bonsaiq.api.routes.stored_responses import recall
 from bonsaiq.api.service import admit, hold
 from bonsaiq.protocol.errors import InvalidRequest
 
@@ -87,7 +89,7 @@ async def _describe_prompt(
     service, caller = await admit(request)
     async with service.uploads.read(request, caller.account) as body:
         fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-        fields, model = await service.resolve(fields)
+        fields, model = await service.resolve(await recall(request, caller.for_user(fields.user), fields))
         return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))
 
 
@@ -100,3 +102,9 @@ async def apply_template(request: Request) -> Response:
 @router.post("/v1/messages/count_tokens", openapi_extra=request_body(MessagesRequest))
 async def count_tokens(request: Request) -> Response:
     return await _describe_prompt(request, MessagesRequest, lambda _, tokens: {"input_tokens": len(tokens)})
+
+
+@router.post("/v1/responses/input_tokens", openapi_extra=request_body(ResponsesRequest))
+async def count_input_tokens(request: Request) -> Response:
+    kind = {"object": "response.input_tokens"}
+    return await _describe_prompt(request, ResponsesRequest, lambda _, tokens: kind | {"input_tokens": len(tokens)})

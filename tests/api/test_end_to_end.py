@@ -173,6 +173,10 @@ def test_echo_scores_a_prompt_as_if_the_model_had_written_it(sapling):
         assert echoed["logprobs"][name][-60:] == written["logprobs"][name]
         assert scored["logprobs"][name] == echoed["logprobs"][name][:-1]
     assert echoed["logprobs"]["token_logprobs"].count(None) == echoed["logprobs"]["token_logprobs"].index(None) + 1
-    [only] = [chunk["choices"][0] for chunk in chunks(sapling, path, **body, max_tokens=0)]
-    assert only == scored
+    body |= {"logprobs": 200, "max_tokens": 2}
+    [choice], parts = whole(sapling, path, **body)["choices"], [c["choices"][0] for c in chunks(sapling, path, **body)]
+    assert "".join(part["text"] for part in parts) == choice["text"]
+    scores = [part["logprobs"] for part in parts if part["logprobs"]]
+    assert {name: [value for part in scores for value in part[name]] for name in scores[0]} == choice["logprobs"]
+    assert max(len(part["tokens"]) for part in scores) == 20
     assert whole(sapling, path, prompt="Hi", echo=True, max_tokens=0)["choices"][0]["text"] == "Hi"

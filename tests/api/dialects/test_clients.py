@@ -5,7 +5,6 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
-import openai
 import pydantic
 import pytest
 
@@ -124,8 +123,10 @@ def test_openai_responses(sapling):
         assert client.responses.parse(input=DESCRIBE, text_format=Country, **plain).output_parsed == ICELAND
         cut = client.responses.create(input=CAPITAL, max_output_tokens=2, **plain)
         assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-        with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-            client.responses.create(model="any", input="Hi", previous_response_id=answer.id)
+        stored = client.responses.create(
+            model="any", input=[result], previous_response_id=asked.id, tools=tools, **COLD
+        )
+        assert (stored.output_text, stored.usage.input_tokens) == (answer.output_text, answer.usage.input_tokens)
 
 
 def anthropic_of(server):

@@ -1,11 +1,20 @@
 """The shape of replies, whole and streamed."""
 
+import json
 import math
 
+import anthropic
+import openai
+import openai.types.chat
+import openai.types.responses
 import pytest
+from pydantic import TypeAdapter
 
+from bonsaiq.api.dialects.base import Delta
+from bonsaiq.api.dialects.completions import Completions, CompletionsRequest
+from bonsaiq.api.dialects.llama import Llama, LlamaRequest
 from bonsaiq.api.dialects.usage import timings, usage
-from bonsaiq.protocol.events import Done
+from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 from tests.api.harness import ANSWER, BREAK, ENDLESS, RAW_REPLY, THOUGHT
 from tests.api.served import IM_END, REFERENCE, served, user
 
@@ -160,6 +169,71 @@ def test_llama_stream(api):
     assert chunks[2]["completion_probabilities"][0]["top_probs"][0]["prob"] == math.exp(-0.5)
     assert {chunk["stop"] for chunk in chunks} == {False}
     assert (last["stop"], last["content"], last["timings"]["prompt_n"]) == (True, "", 100)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_return_progress_and_n_probs_on_openais_routes(api, path):
+    body = {"messages": user("x" * 70), "prompt": [5] * 80, "max_tokens": 2, "enable_thinking": False, "n_probs": 3}
+    assert not any("prompt_progress" in chunk for chunk in api.stream(path, **body))
+    chunks = api.stream(path, return_progress=True, **body)[:-1]
+    first, last = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
+    assert (first["processed"], last["processed"]) == (64, last["total"])
+    logprobs = chunks[-2]["choices"][0]["logprobs"]
+    assert len(logprobs["content"][0]["top_logprobs"] if path == CHAT else logprobs["top_logprobs"][0]) == 3
+
+
+def test_llama_response_fields_and_logprobs(api):
+    fields = ["content", "generation_settings/n_probs", "generation_settings/none", "content/deeper", "none"]
+    body = {"prompt": {"prompt_string": "Hi"}, "logprobs": 2, "response_fields": fields}
+    assert api.whole("/completion", **body) == {"content": ANSWER, "generation_settings/n_probs": 2}
+    assert api.stream("/completion", **body)[-1] == {"content": "", "generation_settings/n_probs": 2}
+    refusal = api.post("/completion", prompt=[{"prompt_string": "Hi", "multimodal_data": ["AAAA"]}])
+    assert refusal.json()["error"]["message"] == "prompt[0].multimodal_data: only text is read"
+
+
+def test_llama_has_new_line():
+    dialect = Llama(LlamaRequest.parse({"prompt": "Hi", "n": 2}), served())
+    for index, text in [(0, "a"), (1, "a\n"), (1, "b")]:
+        dialect.read(index, Tokens(tokens=(5,), text=text))
+    done = Done(reason="eos", prompt_tokens=1, completion_tokens=2, prompt_ms=1, predicted_ms=1)
+    assert [result["has_new_line"] for result in dialect.whole([Delta()] * 2, [done] * 2)] == [False, True]
+
+
+def test_an_echo_scores_each_token_once_though_its_job_moves():
+    dialect = Completions(CompletionsRequest.parse({"prompt": [5] * 6, "echo": True, "logprobs": 0}), served())
+    frames = []
+    for start, end in [(0, 3), (0, 2), (2, 4), (4, 6)]:
+        scores = [Logprobs(chosen=-place) for place in range(start + 1, min(end + 1, 6))]
+        progress = Progress(processed=end, total=6, elapsed_ms=1, logprobs=scores)
+        dialect.read_progress(0, progress)
+        frames += dialect.progress_frames(0, progress)
+    parts = [json.loads(frame[6:])["choices"][0]["logprobs"]["token_logprobs"] for frame in frames]
+    assert parts == [[None, -1, -2, -3], [-4], [-5]]
+
+
+def test_replies_have_all_that_the_sdks_require(api):
+    thinking = {"messages": user("Hi"), "thinking": {"type": "adaptive"}}
+    thought_tokens = len(encode(f"{THOUGHT}\n</think>"))
+    chat = openai.types.chat.ChatCompletion.model_validate(api.whole(CHAT, n=2, cache_prompt=False, **thinking))
+    assert chat.usage.completion_tokens_details.reasoning_tokens == 2 * thought_tokens
+    assert chat.usage.prompt_tokens_details.cache_write_tokens == 0
+    openai.types.Completion.model_validate(api.whole(COMPLETIONS, prompt="Hi"))
+    usage = openai.types.responses.Response.model_validate(api.whole("/v1/responses", input="Hi")).usage
+    assert usage.input_tokens_details.cache_write_tokens == usage.input_tokens
+    message = anthropic.types.Message.model_validate(api.whole("/v1/messages", **thinking))
+    assert message.usage.output_tokens_details.thinking_tokens == thought_tokens
+
+    for path, body, event_type in [
+        ("/v1/responses", {"input": "Hi"}, openai.types.responses.ResponseStreamEvent),
+        ("/v1/messages", thinking, anthropic.types.RawMessageStreamEvent),
+    ]:
+        events = [line[6:] for line in api.post(path, stream=True, **body).text.splitlines() if line[:6] == "data: "]
+        assert len(TypeAdapter(list[event_type]).validate_json(f"[{','.join(events)}]")) > 9
+
+    models = api.http.get("/v1/models").json()
+    assert (models["has_more"], models["first_id"], models["last_id"]) == (False, "sapling", "sapling")
+    assert openai.types.Model.model_validate(models["data"][0]).id == "sapling"
+    assert anthropic.types.ModelInfo.model_validate(models["data"][0]).max_input_tokens == 8192
 
 
 def test_a_list_of_prompts_gets_a_list(api):

@@ -88,6 +88,11 @@ def test_the_token_limit(body, max_tokens):
     assert generation_of(**body).max_tokens == max_tokens
 
 
+def test_a_job_says_whether_its_request_set_a_limit():
+    limits = [{}, {"n_predict": -1}, {"n_predict": 0}, {"n_predict": 10**9}]
+    assert [generation_of(**limit).open_ended for limit in limits] == [True, True, False, False]
+
+
 def test_seeds():
     for random in ({}, {"seed": -1}, {"seed": 4294967295}):
         assert len({generation_of(**random).sampling.seed for _ in range(3)}) > 1
@@ -207,6 +212,7 @@ def test_sillytavern(queued):
         "repeat_last_n": 0,
         "top_k": 0,
         "top_a": 0,
+        "adaptive_target": -0.01,
         "tfs_z": 1,
         "typical_p": 1,
         "top_n_sigma": 0,
