@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from bonsaiq.api.chat.formats.chat_format import ChatFormat
 from bonsaiq.api.chat.shield import ControlShield
-from bonsaiq.api.chat.template import ChatTemplate
-from bonsaiq.api.chat.tools.offer import CALL_END, CALL_START
+from bonsaiq.api.chat.template import NO_TEMPLATE, ChatTemplate
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
@@ -37,15 +37,10 @@ class ModelText:
         self.shield = ControlShield(self.tokenizer)
         marks = {"bos_token": card.bos_token, "eos_token": card.eos_token}
         self.marks = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}
-        self.template = ChatTemplate(card.chat_template, self.marks) if card.chat_template else None
-
-        # The tokens that open and close a thought, and a tool call, if the model has them.
-        self.think_tokens = self._pair("<think>", "</think>")
-        self.call_tokens = self._pair(CALL_START, CALL_END)
-
-    def _pair(self, opening: str, closing: str) -> tuple[int, int] | None:
-        start, end = self.tokenizer.token_id(opening), self.tokenizer.token_id(closing)
-        return None if start is None or end is None else (start, end)
+        self.chat_format = None
+        if card.chat_template:
+            template = ChatTemplate(card.chat_template, self.marks)
+            self.chat_format = ChatFormat(template, self.tokenizer, self.shield, card.end_tokens)
 
 
 class ServedModel:
@@ -58,10 +53,10 @@ class ServedModel:
         self.tokenizer = text.tokenizer
         self.route = route
 
-    def template(self) -> ChatTemplate:
-        if self.text.template is None:
-            raise InvalidRequest(f"the model {self.card.name} has no chat template; send a `prompt`, not messages")
-        return self.text.template
+    def chat_format(self) -> ChatFormat:
+        if self.text.chat_format is None:
+            raise InvalidRequest(f"{self.card.name} {NO_TEMPLATE}")
+        return self.text.chat_format
 
     def check_tokens(self, tokens: Sequence[Any], place: str) -> None:
         for token in tokens:

@@ -1,12 +1,12 @@
 """Prompts as tokens, and the `prompt` field of the completion routes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Answer, Reasoning
 
 MAX_CHOICES = 128
 
@@ -15,6 +15,7 @@ MAX_CHOICES = 128
 class Prompt:
     tokens: list[int]
     reasoning: Reasoning | None = None
+    answer: Answer = field(default_factory=Answer)
 
 
 def is_prompt_list(value: Any) -> bool:

@@ -12,10 +12,13 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bonsaiq.api.chat.tools.offer import CALL_START, CallSyntax
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_RENDERED_CHARS = 16 << 20
+NO_TEMPLATE = (
+    "has no chat template, so it takes a `prompt` and no messages; "
+    "to chat, start it with --chat-template FILE or --chat-template chatml"
+)
 
 # From least to most. A template knows only some of these names, and raises on the others.
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -37,11 +40,40 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     # Jinja's own filter sorts keys and escapes HTML, which no model was trained on.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=_as_json, **options)
 
 
-_ENVIRONMENT = ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+def _as_json(value: Any) -> Any:
+    """For what filters such as `map` give."""
+    return None if isinstance(value, jinja2.Undefined) else list(value)
+
+
+class _Blank(jinja2.Undefined):
+    """Authors assume that every tool and parameter has a description, a type and so on. What is missing is no text."""
+
+    def __getattr__(self, name: str) -> Any:
+        # The sandbox's refusals are undefined values too, and stay errors.
+        is_missing = self._undefined_exception is jinja2.UndefinedError and not name.startswith("__")
+        return self if is_missing else super().__getattr__(name)
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    __radd__ = __add__
+
+
+class _Given(list[Any]):
+    """The messages, which a template must not change."""
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Kimi's templates keep a queue of call ids.
+        return (type(obj) is list and attr in ("append", "pop")) or super().is_safe_attribute(obj, attr, value)
+
+
+_ENVIRONMENT = _Sandbox(
+    trim_blocks=True, lstrip_blocks=True, undefined=_Blank, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
 )
 _ENVIRONMENT.filters["tojson"] = _to_json
 _ENVIRONMENT.globals["raise_exception"] = _raise_exception
@@ -53,8 +85,6 @@ class ChatTemplate:
         self._source = source
         self._constants = constants
         self._probed: dict[tuple[str, ...], bool] = {}
-        self.has_tools = CALL_START in source
-        self.call_syntax = CallSyntax.XML if self.has_tools and "<function=" in source else CallSyntax.JSON
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -69,9 +99,12 @@ class ChatTemplate:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         template = self._compiled
+        today = datetime.now(UTC).strftime("%d %b %Y")
+        assumed = {"enable_thinking": True, "date_string": today, "datetime": today}
+        fixed = {"messages": _Given(variables["messages"]), **self._constants}
         parts, length = [], 0
         try:
-            for part in template.generate({**variables, **self._constants}):
+            for part in template.generate({**assumed, **variables, **fixed}):
                 parts.append(part)
                 length += len(part)
                 if length > MAX_RENDERED_CHARS:

@@ -9,13 +9,13 @@ from pydantic import AfterValidator
 from bonsaiq.api.chat.conversation import Conversation, chat_prompt
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
-from bonsaiq.api.chat.reasoning import ReasoningSplitter
-from bonsaiq.api.chat.tools.grammar import call_grammar
+from bonsaiq.api.chat.reader import ReplyReader
 from bonsaiq.api.chat.tools.offer import ToolOffer
-from bonsaiq.api.chat.tools.parser import CallParser
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.request.generations import GenerationRequest, Plan, ThinkingFields
+from bonsaiq.grammar.schema.engine import TextMatcher
+from bonsaiq.protocol.constraint import LarkSource
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Tokens
 
@@ -63,28 +63,40 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
             self.history(), self.offer().tools, variables, self.continue_final_message, self.add_generation_prompt
         )
         prompt = chat_prompt(model, conversation)
-        if prompt.reasoning is None or self.reasoning_budget < 0:
+        if prompt.reasoning is None or prompt.reasoning.budget is not None or self.reasoning_budget < 0:
             return prompt
-        closing = tuple(model.tokenizer.encode("\n", parse_special=False))
-        limit = {"budget": self.reasoning_budget, "closing": closing}
-        return replace(prompt, reasoning=prompt.reasoning.model_copy(update=limit))
+        return replace(prompt, reasoning=prompt.reasoning.model_copy(update={"budget": self.reasoning_budget}))
 
     def plan(self, model: ServedModel) -> Plan:
-        prompts, offer = [self.prompt(model)], self.offer()
-        self.check_room(model, prompts)
-        constraint = self.constraint(model)
+        prompt, offer, chat_format = self.prompt(model), self.offer(), model.chat_format()
+        self.check_room(model, [prompt])
+        constraint, schema = self.constraint(model), self.answer_schema()
         if offer.callable_tools() and (self.grammar or self.regex):
             raise InvalidRequest("tools: they can go with a JSON Schema, but not with a `grammar` or a `regex`")
 
-        marks = model.text.call_tokens
-        strict = self.response_format.is_strict()
-        if calls := call_grammar(offer, model.template().call_syntax, self.answer_schema(), strict_answer=strict):
-            return Plan(self.generations(model, prompts, calls.source, verbatim=marks), calls)
-        request = self
-        if offer.tools and marks:
+        prefill = prompt.answer.prefill if constraint and offer.choice != "required" else ""
+        if prefill and schema and isinstance(constraint, LarkSource):
+            _check_prefill(prefill, constraint)
+        answer = prompt.answer.model_copy(update={"prefill": prefill})
+        # An answer that has begun cannot turn into calls.
+        calls = None if prefill else chat_format.call_grammar(offer, schema, strict=self.response_format.is_strict())
+        request = self.model_copy(update={"stop": [*chat_format.stops, *self.stop]})
+        if calls:
+            constraint, answer = calls.source, calls.answer(answer)
+        elif offer.tools:
             # The model sees tools that it may not call, and nothing would read a call.
-            request = self.model_copy(update={"logit_bias": [*self.logit_bias, [marks[0], False]]})
-        return Plan(request.generations(model, prompts, constraint))
+            bans = [[token, False] for token in chat_format.call_tokens()]
+            request = request.model_copy(update={"logit_bias": [*self.logit_bias, *bans]})
+        return Plan(request.generations(model, [replace(prompt, answer=answer)], constraint), calls)
+
+
+def _check_prefill(prefill: str, schema: LarkSource) -> None:
+    text = prefill.encode()
+    if (fitting := TextMatcher(schema.text).first_mismatch(text)) not in (None, len(text)):
+        raise InvalidRequest(
+            "messages: the final assistant message is continued, so it must begin a value of the JSON Schema, "
+            f"which does not allow {text[fitting:].decode(errors='replace')[:40]!r} at byte {fitting}"
+        )
 
 
 RequestT = TypeVar("RequestT", bound=ConversationRequest)
@@ -93,33 +105,22 @@ RequestT = TypeVar("RequestT", bound=ConversationRequest)
 class ConversationDialect(Dialect[RequestT]):
     def __init__(self, request: RequestT, model: ServedModel) -> None:
         super().__init__(request, model)
-        self._splitters = {
-            index: ReasoningSplitter(generation.reasoning, model.tokenizer)
-            for index, generation in enumerate(self.generations)
-            if generation.reasoning
-        }
-        grammar = self.plan.calls
-        self._parsers = {index: CallParser(grammar) for index in range(request.n)} if grammar else {}
+        raw_thought = request.reasoning_format == "none"
+        self._readers = [ReplyReader(model, one, self.plan.calls, raw_thought=raw_thought) for one in self.generations]
 
     def read(self, index: int, event: Tokens) -> Delta:
         delta = super().read(index, event)
-        raw_thought = ""
-        if splitter := self._splitters.get(index):
-            delta.reasoning, delta.content = splitter.feed(event.tokens, event.text)
-            if self.request.reasoning_format == "none":
-                delta.reasoning, raw_thought = "", event.text.removesuffix(delta.content)
-        if parser := self._parsers.get(index):
-            delta.content, delta.calls = parser.feed(delta.content)
-        delta.content = raw_thought + delta.content
+        parts = self._readers[index].feed(event.tokens, event.text)
+        delta.reasoning, delta.content, delta.calls = parts.reasoning, parts.content, parts.calls
         return delta
 
     def flush(self, index: int) -> Delta | None:
-        content = self._parsers[index].flush() if self._parsers else ""
-        return Delta(content) if content else None
+        parts = self._readers[index].flush()
+        return Delta(parts.content, parts.reasoning) if parts.content or parts.reasoning else None
 
     def thought_tokens(self, index: int) -> int:
-        return self._splitters[index].thought_tokens if index in self._splitters else 0
+        return self._readers[index].thought_tokens
 
     def ends_with_calls(self, index: int, done: Done) -> bool:
         """Not if the last one was cut off, since a client would then run it."""
-        return done.reason == "eos" and bool(self._parsers and self._parsers[index].calls)
+        return done.reason == "eos" and bool(self._readers[index].calls)

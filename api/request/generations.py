@@ -90,6 +90,7 @@ class SettingFields(SamplingFields, ConstraintFields):
     stop: Annotated[list[_Stop], Field(max_length=MAX_STOPS), BeforeValidator(_listed, str | list[str])] = Field(
         [], validation_alias=AliasChoices("stop", "stop_sequences", "stopping_strings")
     )
+    stop_token_ids: list[Integer] = Field([], max_length=MAX_STOPS)
     cache_prompt: bool = True
     suffix_reuse: bool = False
 
@@ -154,6 +155,7 @@ class GenerationRequest(SettingFields):
         self, model: ServedModel, prompts: Sequence[Prompt], constraint: ConstraintSource | None, **fields: Any
     ) -> list[Generation]:
         """For prompts that have passed `check_room`. `fields` are further fields of `Generation`."""
+        model.check_tokens(self.stop_token_ids, "stop_token_ids")
         sampling, top_logprobs = self.sampling(model), self.logprobs_wanted()
         first_choices = [
             Generation(
@@ -163,6 +165,8 @@ class GenerationRequest(SettingFields):
                 sampling=sampling,
                 constraint=constraint,
                 reasoning=prompt.reasoning,
+                answer=prompt.answer,
+                stop_tokens=tuple(self.stop_token_ids),
                 stop=tuple(filter(None, self.stop)),
                 top_logprobs=top_logprobs and min(top_logprobs, model.card.vocab_size),
                 post_sampling_probs=self.post_sampling_probs,

@@ -36,6 +36,8 @@ class Tokens(Record):
     logprobs: tuple[Logprobs, ...] | None = None
     # Mirostat's state after these tokens, which a resume cannot rebuild from tokens alone.
     mirostat_mu: float | None = None
+    # Likewise: an end token was drawn after this many tokens of thought, and the thought is being closed instead.
+    thought_cut: int | None = None
     # If asked for: what `Done.predicted_ms` would be now.
     elapsed_ms: float | None = None
 

@@ -1,31 +1,17 @@
 """One reply to be generated. With the model and the KV type, this decides every token of it."""
 
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, model_validator
 
 from bonsaiq.protocol.constraint import ConstraintSource
 from bonsaiq.protocol.job import Cost, Job
-from bonsaiq.protocol.record import Record
+from bonsaiq.protocol.markup import Answer, Reasoning
 from bonsaiq.protocol.sampling import MAX_INT, Sampling, Token
 
 MAX_STOPS = 256
 MAX_STOP_CHARS = 1024
 MAX_TOP_LOGPROBS = 256
-# Models leave a blank line between thought and answer. Tokens of newlines alone, up to this many newlines, may follow
-# the thought without being part of the answer.
-MAX_GAP_NEWLINES = 2
-
-
-class Reasoning(Record):
-    """The reply may think first. The constraint then binds only what follows `end_token`."""
-
-    end_token: Token
-    # None when the prompt already opened the thought; otherwise the reply may open one with this as its first token.
-    start_token: Token | None = None
-    # After this many tokens of thought, the reply is given `closing` and then `end_token`, without a draw.
-    budget: NonNegativeInt | None = None
-    closing: tuple[Token, ...] = ()
 
 
 class Generation(Job):
@@ -41,7 +27,10 @@ class Generation(Job):
     choice: int = Field(0, ge=0, le=MAX_INT)
     constraint: ConstraintSource | None = None
     reasoning: Reasoning | None = None
-    stop: tuple[Annotated[str, Field(max_length=MAX_STOP_CHARS)], ...] = Field((), max_length=MAX_STOPS)
+    answer: Answer = Answer()
+    # The client's, and one of the chat format's.
+    stop: tuple[Annotated[str, Field(max_length=MAX_STOP_CHARS)], ...] = Field((), max_length=MAX_STOPS + 1)
+    stop_tokens: tuple[Token, ...] = Field((), max_length=MAX_STOPS)
     # None reports no probabilities; 0 only the chosen token's.
     top_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     # Report probabilities after the sampler chain instead of the model's own.
@@ -50,12 +39,28 @@ class Generation(Job):
     prompt_logprobs: bool = False
     # Tokens events carry the reply's time so far.
     timed_tokens: bool = False
-    # DRY is off from the first of these tokens to the second: a tool's arguments must often copy the prompt.
-    verbatim: tuple[Token, Token] | None = None
     # False neither reads the worker's cache nor adds to it.
     cache_prompt: bool = True
     # Allow cached text that follows an edit to be moved, which is approximate.
     suffix_reuse: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_verbatim(cls, fields: Any) -> Any:
+        """Stored jobs may name the tokens around a call as `verbatim`. Their constraint binds the text too."""
+        if not isinstance(fields, dict) or "verbatim" not in fields:
+            return fields
+        fields = dict(fields)
+        match fields.pop("verbatim"):
+            case [start, _]:
+                fields["answer"] = {"call_starts": [[start]], "text_first": True}
+        return fields
+
+    def marker_tokens(self) -> list[int]:
+        """The tokens that its markers name by id, each once."""
+        thought = () if self.reasoning is None else (*self.reasoning.starts, self.reasoning.end)
+        markers = (*thought, *self.answer.wrappers, *self.answer.call_starts)
+        return sorted({part for marker in markers for part in marker if isinstance(part, int)})
 
     def cost(self) -> Cost:
         prompt_tokens = len(self.prompt)

@@ -2,8 +2,11 @@
 
 import codecs
 import re
+from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import takewhile
 
 import tokenizers
 
@@ -87,7 +90,11 @@ class Tokenizer:
             return [token]
         if token == self._unknown:
             return []
-        return [self._byte_tokens[byte] for byte in self.pieces[token] if byte in self._byte_tokens]
+        return self.byte_by_byte(self.pieces[token])
+
+    def byte_by_byte(self, text: bytes) -> list[int]:
+        """A token for each byte that has one. Unlike `encode`, it neither normalises the text nor adds a space."""
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
@@ -106,6 +113,26 @@ class Tokenizer:
         # Later entries win: a character's own token over its byte token, and an added token over both.
         tokens = dict(zip(self.pieces, range(self.vocab_size), strict=True))
         return tokens | {self.pieces[token]: token for token in self._added}
+
+    def tokens_within(self, text: str) -> list[int]:
+        """The tokens that `text` begins with, shortest first. None of them is a control token."""
+        tokens = (self.token_id(text[:length]) for length in range(1, len(text) + 1))
+        return [token for token in tokens if token is not None and token not in self.control_tokens]
+
+    def tokens_beyond(self, text: str) -> list[int]:
+        """The tokens that begin with `text` and go on. None of them is a control token."""
+        start, key = text.encode(), self.pieces.__getitem__
+        tokens = self._by_piece[bisect_right(self._by_piece, start, key=key) :]
+        return list(takewhile(lambda token: key(token).startswith(start), tokens))
+
+    @cached_property
+    def _by_piece(self) -> Sequence[int]:
+        plain = (token for token in range(self.vocab_size) if token not in self.control_tokens)
+        return memoryview(array("i", sorted(plain, key=self.pieces.__getitem__)))
+
+    def build_indexes(self) -> None:
+        """Does the slow work behind the look-ups above, which would otherwise fall on their first use."""
+        _ = self._by_piece, self._token_of_piece, self._byte_tokens
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The pieces end to end, with U+FFFD for bytes that are not UTF-8."""

@@ -4,13 +4,13 @@ import json
 
 from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.protocol.constraint import GbnfSource
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Reasoning
 from tests.support.paths import DATA
 from tests.support.runner import generation
 
 END, THINK, END_THINK = 750, 755, 756
 NO_END = ((748, None), (END, None))
-THOUGHT_OPEN = Reasoning(end_token=END_THINK)
+THOUGHT_OPEN = Reasoning(end=[END_THINK])
 CHATS = json.loads((DATA / "sapling/reference.json").read_text())
 PERU, COUNT, STORY, JAPANESE, ICELAND = (chat["prompt_ids"] for chat in CHATS[:5])
 WORDS = GbnfSource(text='root ::= ([a-z]+ " "){3,8} "é盆."')

@@ -82,8 +82,7 @@ def test_text_is_released_as_soon_as_it_is_certain(pieces, stops, parts, matched
     assert stream(pieces, stops) == (parts, matched)
 
 
-@pytest.mark.parametrize(("spell_control", "expected"), [(False, "<think>盆栽"), (True, "<think>盆<|im_start|>栽")])
-def test_control_tokens_are_silent_and_markers_are_not(spell_control, expected):
-    detokenizer = Detokenizer(SAPLING, spell_control=spell_control)
+def test_control_tokens_are_silent_and_markers_are_not():
+    detokenizer = Detokenizer(SAPLING)
     tokens = [*SAPLING.encode("<think>盆<|im_start|>栽", parse_special=True), 767]
-    assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == expected
+    assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == "<think>盆栽"

@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeVar
 from bonsaiq.native.handle import NativeError
 from bonsaiq.native.sampler import Logits
 from bonsaiq.worker.drafts import odds
-from bonsaiq.worker.drafts.forced import allows, forced_guess
+from bonsaiq.worker.drafts.forced import forced_guess
 from bonsaiq.worker.drafts.lookup import Lookup
 from bonsaiq.worker.reply.answer_gate import AnswerGate
-from bonsaiq.worker.reply.constraints.base import ConstraintError, Mask
+from bonsaiq.worker.reply.constraints.base import ConstraintError, Mask, allows
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
 
 T = TypeVar("T")

@@ -10,10 +10,6 @@ from bonsaiq.worker.reply.constraints.base import Mask
 NARROW_WORDS = 48
 
 
-def allows(mask: Mask | None, token: int) -> bool:
-    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
-
-
 def forced_guess(mask: Mask, pieces: Sequence[bytes]) -> tuple[int, bool] | None:
     """A token, and whether the text is forced: all other allowed tokens are beginnings of one and the same."""
     if np.count_nonzero(mask) > NARROW_WORDS:

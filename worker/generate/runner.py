@@ -191,8 +191,7 @@ class Runner:
         if generation.prompt_logprobs and generation.cache_prompt:
             raise InvalidRequest("the cache holds no logits, so a prompt's log-probabilities need `cache_prompt` off")
         named = [*tokens, *(token for token, _ in generation.sampling.logit_bias)]
-        if reasoning := generation.reasoning:
-            named += [reasoning.end_token, reasoning.start_token or 0, *reasoning.closing]
+        named += [*generation.marker_tokens(), *(generation.reasoning.closing if generation.reasoning else ())]
         for token in (min(named), max(named)):
             if not 0 <= token < self._vocab_size:
                 raise InvalidRequest(f"token {token} is not among the model's {self._vocab_size} tokens")

@@ -9,13 +9,13 @@ from typing import Literal
 from bonsaiq.native.sampler import Logits
 from bonsaiq.protocol.events import Logprobs, Tokens
 from bonsaiq.protocol.generation import Generation
-from bonsaiq.text.detokenizer import Detokenizer
-from bonsaiq.text.stops import StopStrings
+from bonsaiq.text.phases import Phase, PhaseTracker, Piece
 from bonsaiq.text.tokenizer import Tokenizer
-from bonsaiq.worker.reply.answer_gate import AnswerGate, GateTokens, wakes_on_thought
+from bonsaiq.worker.reply.answer_gate import AnswerGate, mask_without
 from bonsaiq.worker.reply.constraints.factory import ConstraintFactory
 from bonsaiq.worker.reply.samplers import SamplerFactory
-from bonsaiq.worker.reply.thought_budget import ThoughtBudget
+from bonsaiq.worker.reply.stops import ReplyStops
+from bonsaiq.worker.reply.thought import ThoughtCloser
 
 
 @dataclass
@@ -39,7 +39,7 @@ class ReplyTools:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = frozenset(end_tokens)
-        self.gate_tokens = GateTokens(tokenizer.pieces, end_tokens)
+        tokenizer.build_indexes()
         self.samplers = SamplerFactory(tokenizer, end_tokens)
         self.constraints = ConstraintFactory(tokenizer, end_tokens)
         self.times = StageTimes()
@@ -56,23 +56,18 @@ class Reply:
         """May run on any thread, and may take a second for a large grammar or many sequence breakers."""
         self._generation = generation
         self._tools = tools
-        self._detokenizer = Detokenizer(tools.tokenizer)
-        self._stops = StopStrings(generation.stop)
-        reasoning = generation.reasoning
-        self._thought_marks = () if reasoning is None else (reasoning.start_token, reasoning.end_token)
-        self._budget = None
-        if reasoning is not None and reasoning.budget is not None:
-            self._budget = ThoughtBudget(reasoning, reasoning.budget)
+        self._phases = PhaseTracker(generation, tools.tokenizer, tools.end_tokens)
+        self._stops = ReplyStops(generation, tools.tokenizer)
+        self._closer = ThoughtCloser(generation.reasoning, self._phases)
         with ExitStack() as owned:
             capacity = len(generation.prompt) + generation.max_tokens
             self.sampler = owned.enter_context(tools.samplers.create(generation.sampling, capacity, generation.choice))
             self.sampler.accept(generation.prompt)
             self._gate = None
             if generation.constraint is not None:
-                if reasoning is not None and wakes_on_thought(generation.constraint, reasoning, tools.tokenizer):
-                    reasoning = None
                 constraint = tools.constraints.create(generation.constraint, tenant)
-                self._gate = owned.enter_context(closing(AnswerGate(constraint, reasoning, tools.gate_tokens)))
+                owned.enter_context(closing(constraint))
+                self._gate = AnswerGate(constraint, generation, self._phases, tools.tokenizer)
             self._owned = owned.pop_all()
         self.length = 0
         self.end: Literal["eos", "word", "limit"] | None = None if generation.max_tokens else "limit"
@@ -96,20 +91,28 @@ class Reply:
                 self._accept(token)
             if event.mirostat_mu is not None:
                 self.sampler.mu = event.mirostat_mu
+            if event.thought_cut is not None:
+                self._closer.cut(event.thought_cut)
 
     def advance(self, logits: Logits) -> Tokens:
         """Choose the next token and accept it."""
         began = time.perf_counter()
         mask = None if self._gate is None else self._gate.mask()
+        if mask is None and self._closer.owes_answer:
+            mask = mask_without(self._tools.tokenizer, self._phases.end_tokens)
         masked = time.perf_counter()
-        due = None if self._budget is None else self._budget.due_token()
+        due, cut = self._closer.due_token(), None
         token = self.sampler.draw(logits, mask) if due is None else due
+        if token in self._phases.end_tokens and self._phases.phase is Phase.THOUGHT:
+            self._closer.cut(cut := self._phases.thought_tokens)
+            due = self._closer.due_token()
+            token = token if due is None else due
         count = self._generation.top_logprobs
         logprobs = None if count is None else (self._logprobs(logits, token, count, is_drawn=due is None),)
         self._tools.times.mask_s += masked - began
         self._tools.times.sample_s += time.perf_counter() - masked
         mu = self.sampler.mu if self._generation.sampling.mirostat else None
-        return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu)
+        return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu, thought_cut=cut)
 
     def score(self, logits: Logits, token: int) -> Logprobs:
         """The model's own log-probabilities at a token that it did not choose."""
@@ -130,37 +133,28 @@ class Reply:
         """The text that `token` makes certain. The last token brings all that was still held back."""
         self.sampler.accept((token,))
         self.length += 1
-        if self._budget is not None:
-            self._budget.accept(token)
-        if (verbatim := self._generation.verbatim) and token in verbatim:
-            self.sampler.pause_dry(token == verbatim[0])
-        if token in self._tools.end_tokens:
+        if token in self._phases.end_tokens:
             return self._finish("eos")
-        text = self._spell(token)
-        if self._may_stop_at(token):
-            text = self._stops.push(text)
+        if self._stops.stops_at(token, self._phases.phase):
+            return self._finish("word")
+        text = self._stops.push(self._track(token), token if self._phases.phase is Phase.ANSWER else None)
         if self._stops.matched is not None:
             self.end = "word"
         elif not self.room:
             text += self._finish("limit")
         return text
 
-    def _spell(self, token: int) -> str:
-        if token in self._thought_marks:
-            # Also where they are control tokens: the API finds the thought by them.
-            return self._detokenizer.flush() + self._tools.tokenizer.decode((token,))
-        return self._detokenizer.push(token)
+    def _track(self, token: int) -> list[Piece]:
+        began, phase = time.perf_counter(), self._phases.phase
+        pieces = (self._gate or self._phases).accept(token)
+        if self._phases.phase is Phase.CALL and phase is not Phase.CALL:
+            # A tool's arguments must often copy the prompt.
+            self.sampler.pause_dry(True)
+        if self._gate is not None:
+            self._tools.times.mask_s += time.perf_counter() - began
+        return pieces
 
-    def _may_stop_at(self, token: int) -> bool:
-        """Advances the constraint. Until a constrained answer has begun, no stop string may cut the reply short."""
-        if self._gate is None:
-            return True
-        began = time.perf_counter()
-        in_answer = self._gate.accept(token)
-        self._tools.times.mask_s += time.perf_counter() - began
-        return in_answer
-
-    def _finish(self, reason: Literal["eos", "limit"]) -> str:
-        text = self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+    def _finish(self, reason: Literal["eos", "word", "limit"]) -> str:
+        text = self._stops.push(self._phases.flush()) + self._stops.flush()
         self.end = reason if self._stops.matched is None else "word"
         return text

@@ -1,31 +1,24 @@
-"""The constraint on a reply that may call tools: free text until a call opens, and then the tool's schema."""
+"""The constraint on a reply that may call tools: each call names an offered tool and obeys its schema."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from bonsaiq.api.chat.tools.arguments import Arguments, json_arguments, literal, text_without, xml_arguments
-from bonsaiq.api.chat.tools.offer import CALL_END, CALL_START, CallSyntax, Tool, ToolOffer
+from bonsaiq.api.chat.tools.arguments import Arguments
+from bonsaiq.api.chat.tools.offer import Tool, ToolOffer
+from bonsaiq.api.chat.tools.patterns import NAME, Spelling, fixed_start, written
+from bonsaiq.api.chat.tools.syntax import CallSyntax
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.grammar.schema.compile import lark_source, schema_rules
-from bonsaiq.grammar.schema.lark import print_pattern
-from bonsaiq.grammar.schema.limits import MAX_STEPS, Budget, TooComplex
-from bonsaiq.grammar.schema.regex import Regexes
+from bonsaiq.grammar.schema.engine import HEADER, TextMatcher
+from bonsaiq.grammar.schema.form import Form, Members
+from bonsaiq.grammar.schema.limits import Budget
+from bonsaiq.grammar.schema.normalise import normalise
+from bonsaiq.grammar.schema.tools import ToolCompiler
 from bonsaiq.protocol.constraint import LarkSource
 from bonsaiq.protocol.errors import InvalidRequest
-
-# For all tools of a request together. Each has the limit of one schema too.
-MAX_TOTAL_STEPS = 2 * MAX_STEPS
-
-# The text before a tool's name, between the name and the arguments, and after them.
-FRAMES = {
-    CallSyntax.XML: ("\n<function=", ">\n", f"\n{CALL_END}"),
-    CallSyntax.JSON: ('\n{"name": "', '", "arguments": ', f"}}\n{CALL_END}"),
-}
+from bonsaiq.protocol.markup import Answer, Marker
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_DEFINITIONS = ("$defs", "definitions")
 
 
 @dataclass(frozen=True)
@@ -34,100 +27,105 @@ class CallGrammar:
     syntax: CallSyntax
     # By tool name.
     arguments: Mapping[str, Arguments]
-    # Whether text may come before the first call. If not, a reply that does not begin with a call has none.
-    has_preamble: bool
+    # What shows that the calls have begun.
+    starts: tuple[Marker, ...]
+    # Whether free text may come before them. The grammar is then of the calls alone.
+    text_first: bool
+    is_required: bool
+
+    def answer(self, plain: Answer) -> Answer:
+        """The markers of an answer that may hold these calls."""
+        wrappers = () if self.is_required else plain.wrappers
+        return Answer(
+            wrappers=wrappers, call_starts=self.starts, text_first=self.text_first, text_is_free=self.text_first
+        )
 
 
 def call_grammar(
-    offer: ToolOffer, syntax: CallSyntax, answer_schema: JsonObject | None, *, strict_answer: bool = False
+    offer: ToolOffer,
+    syntax: CallSyntax,
+    spelling: Spelling,
+    answer_schema: JsonObject | None = None,
+    *,
+    strict_answer: bool = False,
 ) -> CallGrammar | None:
     """With `answer_schema`, a reply is either calls or an answer that fits it."""
     if not (tools := offer.callable_tools()):
         return None
-    compiler = _Compiler(xml_arguments if syntax is CallSyntax.XML else json_arguments)
+    compiler = ToolCompiler()
     rule_names = {tool.name: f"tool{index}" for index, tool in enumerate(tools)}
-    strict_first = sorted(tools, key=lambda tool: not tool.strict)
-    arguments = {tool.name: compiler.compile(tool, rule_names[tool.name]) for tool in strict_first}
+    arguments = {
+        tool.name: _arguments(compiler, tool, rule_names[tool.name], syntax, spelling)
+        for tool in sorted(tools, key=lambda tool: not tool.strict)
+    }
 
-    before, between, after = FRAMES[syntax]
-    calls = (f"{literal(before + name + between)} {rule} {literal(after)}" for name, rule in rule_names.items())
-    rules = ["call: " + "\n  | ".join(calls) + "\n", *(compiled.rules for compiled in arguments.values())]
-    rules.append(f"NEXT_CALL: /\\n{{0,2}}/ {literal(CALL_START)}\n")
-    rules.append("calls: call (NEXT_CALL call)*\n" if offer.parallel and not offer.named else "calls: call\n")
-
-    has_preamble = offer.choice == "auto" and not answer_schema
-    if has_preamble:
-        regexes = Regexes(Budget())
-        text = text_without(regexes, CALL_START)
-        rules.append(print_pattern(regexes, regexes.both(text, regexes.negate(regexes.empty)), "answer"))
-        rules.append(print_pattern(regexes, regexes.seq(text, regexes.text(CALL_START)), "preamble"))
-        start = "answer? | preamble calls"
-    elif offer.choice == "auto":
-        rules.append(schema_rules(answer_schema, "answer", strict=strict_answer))
-        start = f"answer | {literal(CALL_START)} calls"
+    text_first = offer.choice == "auto" and not answer_schema
+    # Where a call is forced the model writes the tag too, as it should.
+    bare_leads = syntax.bare_leads if text_first or "" in syntax.tags else ()
+    # A separator may be the beginning of the closing, so its lexeme runs on to the name, where the two must differ.
+    shared = "" if syntax.separator is None else syntax.heads[0].partition(NAME)[0]
+    openings = dict.fromkeys(text + shared for text in (*(tag + syntax.lead for tag in syntax.tags), *bare_leads))
+    heads = [head.removeprefix(shared) for head in syntax.heads]
+    calls = (f"{spelling.lark(head, name)} {rule}" for name, rule in rule_names.items() for head in heads)
+    more, closing = "", syntax.closing
+    if syntax.separator is not None and offer.parallel and not offer.named:
+        # Some models write a newline after every call. It must not commit them to another.
+        more, closing = f"({spelling.lark(syntax.separator + shared)} call)*", closing + "@nl@"
+    rules = [
+        f"calls: ({' | '.join(map(spelling.lark, openings))}) call {more} {spelling.lark(closing)}\n",
+        "call: (" + "\n  | ".join(calls) + f") ({spelling.lark(syntax.trailer)})?\n",
+        *(compiled.rules for compiled in arguments.values()),
+    ]
+    if offer.choice == "auto" and answer_schema:
+        rules += ["start: answer | calls\n", schema_rules(answer_schema, "answer", strict=strict_answer)]
     else:
-        start = f"{literal(CALL_START)} calls"
-    return CallGrammar(lark_source(f"start: {start}\n" + "".join(rules), "tools"), syntax, arguments, has_preamble)
+        rules.append("start: calls\n")
+
+    spelled = lark_source("".join(rules) + spelling.token_rules(as_text=True), "tools")
+    source = LarkSource(text=HEADER + "".join(rules) + spelling.token_rules())
+    starts = [spelling.marker(tag) for tag in syntax.tags if tag]
+    starts += _bare_starts(syntax, bare_leads, list(rule_names), spelling, spelled)
+    return CallGrammar(source, syntax, arguments, tuple(starts), text_first, offer.choice == "required")
 
 
-class _Compiler:
-    def __init__(self, build: Callable[[JsonObject, str, Budget, bool], Arguments]) -> None:
-        self._build = build
-        self._steps = 0
+def _bare_starts(
+    syntax: CallSyntax, leads: tuple[str, ...], names: list[str], spelling: Spelling, grammar: LarkSource
+) -> list[Marker]:
+    """Only those that the grammar can go on from: a tool without parameters has no first argument, say."""
+    head = fixed_start(syntax.heads[0]).rstrip(" ")
+    patterns = [lead + head + proof for lead in leads for proof in syntax.bare_proofs]
+    matcher = TextMatcher(grammar.text) if patterns else None
 
-    def compile(self, tool: Tool, name: str) -> Arguments:
-        """A strict tool is enforced whole or refused. Any other is enforced as far as it can be."""
-        schema = tool.parameters or _NO_PARAMETERS
-        try:
-            return self._attempt(schema, name, tool.strict)
-        except InvalidRequest as error:
-            if tool.strict:
-                raise InvalidRequest(f"tools: the strict tool {tool.name}: {error}") from None
-        for looser in self._loosened(schema):
-            with contextlib.suppress(InvalidRequest):
-                return self._attempt(looser, name)
-        return self._build({"type": "object"}, name, Budget(), False)
+    def fits(text: bytes) -> bool:
+        return matcher is not None and matcher.first_mismatch(text) in (None, len(text))
 
-    def _attempt(self, schema: JsonObject, name: str, strict: bool = False) -> Arguments:
-        if self._steps > MAX_TOTAL_STEPS:
-            raise InvalidRequest(f"the schemas together take more than {MAX_TOTAL_STEPS:,} steps to compile")
-        budget = Budget()
-        try:
-            return self._build(schema, name, budget, strict)
-        except (TooComplex, RecursionError) as error:
-            raise InvalidRequest(f"its schema is too complex: {error}") from None
-        finally:
-            self._steps += budget.steps + 100
-
-    def _loosened(self, schema: JsonObject) -> Iterator[JsonObject]:
-        """First only the parameters that are at fault lose their finer keywords, and then all do."""
-        properties = schema.get("properties")
-        if isinstance(properties, dict):
-            definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
-            kept: JsonObject = {}
-            for key, value in properties.items():
-                kept[key] = {}
-                for candidate in (value, _outline(value)):
-                    with contextlib.suppress(InvalidRequest):
-                        self._attempt({"properties": {key: candidate}, "required": [key], **definitions}, "trial")
-                        kept[key] = candidate
-                        break
-            yield schema | {"properties": kept}
-            yield _outline(schema) | {"properties": kept}
-        yield _outline(schema)
+    pairs = ((pattern, name) for pattern in patterns for name in names)
+    return [spelling.marker(pattern, name) for pattern, name in pairs if fits(written(pattern, name).encode())]
 
 
-def _outline(schema: Any) -> Any:
-    """The schema with only the keywords that give a value its shape."""
-    if not isinstance(schema, dict):
-        return schema
-    outline = {key: schema[key] for key in ("type", "enum", "const", "required", "nullable", "$ref") if key in schema}
-    for key in ("properties", *_DEFINITIONS):
-        if isinstance(schema.get(key), dict):
-            outline[key] = {name: _outline(part) for name, part in schema[key].items()}
-    for key in ("items", "additionalProperties"):
-        if isinstance(schema.get(key), dict):
-            outline[key] = _outline(schema[key])
-    if isinstance(branches := schema.get("anyOf", schema.get("oneOf")), list):
-        outline["anyOf"] = [_outline(branch) for branch in branches]
-    return outline
+def _arguments(compiler: ToolCompiler, tool: Tool, name: str, syntax: CallSyntax, spelling: Spelling) -> Arguments:
+    def build(schema: JsonObject, budget: Budget) -> Arguments:
+        form = normalise(schema, budget, strict=tool.strict)
+        return syntax.arguments.compile(form, _objects(form, schema), name, spelling)
+
+    try:
+        return compiler.compile(tool.parameters or _NO_PARAMETERS, build, strict=tool.strict)
+    except InvalidRequest as error:
+        raise InvalidRequest(f"tools: the strict tool {tool.name}: {error}") from None
+
+
+def _objects(form: Form, schema: JsonObject) -> list[Members]:
+    """A tool that lists no properties and asks for no others takes no arguments."""
+    objects = [option for option in form.root.options if isinstance(option, Members)]
+    if not objects:
+        raise InvalidRequest("its schema must describe an object")
+    if schema.get("properties") != {} or schema.get("additionalProperties", False) is not False:
+        return objects
+    if schema.get("patternProperties"):
+        return objects
+
+    def declared(option: Members) -> Members:
+        members = tuple(member for member in option.members if isinstance(member.key, str) or member.required)
+        return replace(option, members=members) if len(members) >= option.low else option
+
+    return [declared(option) for option in objects]

@@ -1,6 +1,5 @@
 """The tools that a request offers, whatever its dialect."""
 
-import enum
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -14,15 +13,6 @@ from bonsaiq.protocol.errors import InvalidRequest
 MAX_TOOLS = 512
 
 Choice = Literal["auto", "none", "required"]
-
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
-
-
-class CallSyntax(enum.Enum):
-    """What stands between CALL_START and CALL_END."""
-
-    XML = enum.auto()  # <function=NAME><parameter=KEY>VALUE</parameter></function>, as Bonsai and Qwen3.5 write it
-    JSON = enum.auto()  # {"name": NAME, "arguments": {...}}, as Hermes and earlier Qwen models write it
 
 
 def _check_name(name: str) -> str:

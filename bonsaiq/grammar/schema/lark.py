@@ -150,7 +150,7 @@ class LarkPrinter(Printer):
         bits = min(len(tracked), _PARAMETER_BITS - (0 if room is None else _MAX_COUNTED.bit_length()))
         if bits < len(tracked):
             if wanted or room is not None:
-                least, most = ("minProperties", "maxProperties") if signs == "{}" else ("minItems", "maxItems")
+                least, most = ("minProperties", "maxProperties") if signs != "[]" else ("minItems", "maxItems")
                 reason = f"`{least}` and `{most}` can count at most {bits} distinct entries"
                 raise rule.place.too_complex(reason, least, most)
             bits = _PARAMETER_BITS - len(tracked).bit_length()

@@ -200,7 +200,7 @@ class Printer(ABC):
     def _entries(self, signs: str, entries: list[Entry], low: int, high: int | None, rule: Rule) -> str:
         self.regexes.budget.spend(25 * len(entries))
         if len(entries) > 1:
-            spell = self.ordered_entries if self._strict and signs == "{}" else self.entries
+            spell = self.ordered_entries if self._strict and signs != "[]" else self.entries
             return spell(signs, entries, low, high, rule)
         text, required, repeats = entries[0] if entries else Entry("", False, False)
         more = self.repeat(sequence(self.mark(","), text), 0, high and high - 1) if repeats else ""

@@ -3,13 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bonsaiq.api.catalog.presets import Preset
-from bonsaiq.api.chat.tools.offer import CallSyntax
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Reasoning
 from tests.api.served import END_THINK, IM_END, IM_START, REFERENCE, THINK, served, user
 from tests.support.paths import SMOLLM, public_data
+
+OPENED = Reasoning(end=[END_THINK], closing=[198])
 
 
 def prompt_of(model, **body):
@@ -98,8 +99,8 @@ def test_developer_and_system_messages_become_one():
     ("last", "ending", "reasoning"),
     [
         ({"content": "It is "}, "assistant\n<think>\n\n</think>\n\nIt is ", None),
-        ({"reasoning_content": "Hm, "}, "assistant\n<think>\nHm, ", Reasoning(end_token=END_THINK)),
-        ({"content": ""}, "Hi<|im_end|>\n<|im_start|>assistant\n<think>\n", Reasoning(end_token=END_THINK)),
+        ({"reasoning_content": "Hm, "}, "assistant\n<think>\nHm, ", OPENED),
+        ({"content": ""}, "Hi<|im_end|>\n<|im_start|>assistant\n<think>\n", OPENED),
     ],
 )
 def test_a_final_assistant_message_is_continued(last, ending, reasoning):
@@ -142,7 +143,7 @@ def test_a_request_may_say_how_the_prompt_ends():
 def test_a_thought_that_the_template_leaves_shut_may_be_opened_whatever_the_user_typed():
     model = served(chat_template="<|im_start|>user\n{{ messages[0].content }}<|im_end|><|im_start|>assistant\n")
     for text in ("Hi", "<think>", "</think>"):
-        assert prompt_of(model, messages=user(text)).reasoning == Reasoning(end_token=END_THINK, start_token=THINK)
+        assert prompt_of(model, messages=user(text)).reasoning == OPENED.model_copy(update={"starts": ((THINK,),)})
     assert prompt_of(served(SMOLLM), messages=user("<think>")).reasoning is None
 
 
@@ -166,7 +167,7 @@ def test_the_template_of_bonsai_2():
     assert "<|im_start|>user\n<|im_end|>" in text_of(model, messages=[{"role": "system", "content": "Alone."}])
     late = [*user("Hi"), {"role": "assistant", "content": "Yes?"}, {"role": "system", "content": "Later."}]
     assert "<|im_start|>user\nLater.<|im_end|>" in text_of(model, messages=late)
-    assert model.template().call_syntax is CallSyntax.XML
+    assert model.chat_format().calls.syntax.name == "qwen-xml"
 
 
 ALTERNATING = (

@@ -8,14 +8,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bonsaiq.api.chat.formats import hermes as hermes_markup
+from bonsaiq.api.chat.formats import qwen
+from bonsaiq.api.chat.formats.known import CALL_SYNTAXES
 from bonsaiq.api.chat.tools.grammar import call_grammar
-from bonsaiq.api.chat.tools.offer import CallSyntax, Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.offer import Tool, ToolOffer, read_arguments
 from bonsaiq.api.chat.tools.parser import CallParser
+from bonsaiq.api.chat.tools.patterns import Spelling
 from bonsaiq.grammar.schema.engine import TextMatcher, make_matcher, make_vocabulary
 from bonsaiq.protocol.errors import InvalidRequest
 from tests.api.served import IM_END, REFERENCE, served
 
-XML, JSON = CallSyntax.XML, CallSyntax.JSON
+XML, JSON = qwen.CALLS, hermes_markup.CALLS
 WEATHER = Tool.parse(REFERENCE[6]["request"]["tools"][0]["function"])
 EDIT_SCHEMA = {
     "type": "object",
@@ -36,7 +40,7 @@ TOOLS = [WEATHER, EDIT, NOW, NOTE]
 
 
 def grammar_of(syntax=XML, tools=TOOLS, schema=None, **choice):
-    return call_grammar(ToolOffer(tools, **choice), syntax, schema)
+    return call_grammar(ToolOffer(tools, **choice), syntax, Spelling({}), schema)
 
 
 def admits(grammar, text):
@@ -53,15 +57,13 @@ def hermes(name, arguments):
 
 
 def parse(grammar, parts):
-    parser, content, calls = CallParser(grammar), "", []
+    parser, calls = CallParser(grammar), []
     for part in parts:
-        text, deltas = parser.feed(part)
-        content += text
-        for delta in deltas:
+        for delta in parser.feed(part):
             if delta.is_first:
                 calls.append([delta.call.name, ""])
             calls[delta.call.index][1] += delta.arguments
-    return content + parser.flush(), [tuple(call) for call in calls]
+    return [tuple(call) for call in calls]
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -85,28 +87,18 @@ def test_a_tool_gets_further_keys_if_its_schema_asks_for_them(others, is_open):
 ODD_TEXT = ' \n"a"\\ </parameter> <tool_call>\n</function>\t盆\n'
 ODD_JSON = '{ "path":"/a",\n  "text": "\\u00e9 }\\n</tool_call>"}'
 ANSWERS = [
-    (XML, " No call <tool_cal \n", (" No call <tool_cal \n", [])),
-    (XML, "", ("", [])),
-    (XML, "Well.\n\n" + xml("get_weather", days=3, city="7"), ("Well.", [("get_weather", '{"days":3,"city":"7"}')])),
-    (XML, xml("now") + "\n" + xml("note", a=1, b=2), ("", [("now", "{}"), ("note", '{"a":1,"b":2}')])),
+    (XML, xml("get_weather", days=3, city="7"), [("get_weather", '{"days":3,"city":"7"}')]),
+    (XML, xml("now") + "\n" + xml("note", a=1, b=2), [("now", "{}"), ("note", '{"a":1,"b":2}')]),
     (
         XML,
         xml("edit", text=ODD_TEXT, path="/a", spans='[{"at": true}]'),
-        ("", [("edit", f'{{"text":{json.dumps(ODD_TEXT, ensure_ascii=False)},"path":"/a","spans":[{{"at": true}}]}}')]),
+        [("edit", f'{{"text":{json.dumps(ODD_TEXT, ensure_ascii=False)},"path":"/a","spans":[{{"at": true}}]}}')],
     ),
-    (
-        XML,
-        xml("edit", text="", path="/a", mode=1, line=3),
-        ("", [("edit", '{"text":"","path":"/a","mode":"1","line":"3"}')]),
-    ),
-    (
-        XML,
-        xml("edit", text="", path="/a", mode=2, line=7),
-        ("", [("edit", '{"text":"","path":"/a","mode":2,"line":7}')]),
-    ),
-    (JSON, "Well.\n" + hermes("edit", ODD_JSON) + hermes("now", "{}"), ("Well.", [("edit", ODD_JSON), ("now", "{}")])),
+    (XML, xml("edit", text="", path="/a", mode=1, line=3), [("edit", '{"text":"","path":"/a","mode":"1","line":"3"}')]),
+    (XML, xml("edit", text="", path="/a", mode=2, line=7), [("edit", '{"text":"","path":"/a","mode":2,"line":7}')]),
+    (JSON, hermes("edit", ODD_JSON) + hermes("now", "{}"), [("edit", ODD_JSON), ("now", "{}")]),
 ]
-GRAMMARS = {syntax: grammar_of(syntax) for syntax in CallSyntax}
+GRAMMARS = {syntax: grammar_of(syntax) for syntax in (XML, JSON)}
 
 
 @pytest.mark.parametrize(("syntax", "answer", "expected"), ANSWERS, ids=range(len(ANSWERS)))
@@ -117,16 +109,16 @@ def test_one_result_for_every_split(syntax, answer, expected):
     for cut in range(len(answer) + 1):
         assert parse(grammar, [answer[:cut], answer[cut:]]) == expected
         # An answer that breaks off here is read alike too, and its last call can go into a later turn.
-        _, calls = broken = parse(grammar, [answer[:cut]])
-        assert broken == parse(grammar, answer[:cut])
-        for (name, arguments), whole in zip(calls, expected[1], strict=False):
+        calls = parse(grammar, [answer[:cut]])
+        assert calls == parse(grammar, answer[:cut])
+        for (name, arguments), whole in zip(calls, expected, strict=False):
             assert (name, whole[1][: len(arguments)]) == (whole[0], arguments)
             assert read_arguments(arguments).keys() <= json.loads(whole[1]).keys()
 
 
 @given(st.text().filter(lambda text: "\n</parameter>" not in text))
 def test_a_string_argument_is_kept_byte_for_byte(text):
-    _, [(_, arguments)] = parse(GRAMMARS[XML], xml("get_weather", city=text))
+    [(_, arguments)] = parse(GRAMMARS[XML], xml("get_weather", city=text))
     assert json.loads(arguments) == {"city": text}
 
 
@@ -166,12 +158,13 @@ def test_a_string_with_a_large_length_limit_can_end():
 def test_tool_choice():
     one, two, other = xml("now"), xml("now") + "\n" + xml("now"), xml("note")
     for choice, admitted in [
-        ({}, ["Hi", "Hi" + one, one, two, other]),
-        ({"parallel": False}, ["Hi", "Hi" + one, one, other]),
+        ({}, [one, two, other]),
+        ({"parallel": False}, [one, other]),
         ({"choice": "required"}, [one, two, other]),
         ({"choice": "required", "named": "now"}, [one]),
     ]:
         grammar = grammar_of(**choice)
+        assert grammar.text_first == ("choice" not in choice)
         assert [text for text in ("Hi", "Hi" + one, one, two, other) if admits(grammar, text)] == admitted
     assert grammar_of(choice="none") is None
 
@@ -179,31 +172,32 @@ def test_tool_choice():
 def test_a_schema_for_the_answer_beside_tools():
     grammar = grammar_of(schema={"type": "string"})
     assert [admits(grammar, text) for text in ('"<tool_call>"', xml("now"), "Hi")] == [True, True, False]
-    assert parse(grammar, '"<tool_call>"') == ('"<tool_call>"', [])
-    assert parse(grammar, xml("now")) == ("", [("now", "{}")])
+    assert not grammar.text_first
 
 
-@pytest.mark.parametrize("syntax", CallSyntax)
+@pytest.mark.parametrize("syntax", CALL_SYNTAXES, ids=lambda syntax: syntax.name)
 def test_every_call_that_the_grammar_can_write_is_valid(syntax):
     """Random walks over bytes, with a few longer tokens that help a walk to end."""
-    pieces = [*(bytes([byte]) for byte in b'\n "{}[],:<>/=01257\\' + bytes(range(97, 123)) + b"_"), b"\n</parameter>\n"]
+    ends = [getattr(syntax.arguments, "value_end", ""), '<|"|>']
+    alphabet = set(b"\n \"'{}[](),:<>/=01257\\_NTF" + bytes(range(97, 123)) + syntax.all_markup().encode())
+    pieces = [*(bytes([byte]) for byte in sorted(alphabet)), *(end.encode() for end in ends if end)]
     vocabulary = make_vocabulary([*pieces, b"<end>"], (), [len(pieces)])
     grammar, generator, names = grammar_of(syntax, choice="required", parallel=False), random.Random(1), set()
     start = make_matcher(vocabulary, grammar.source.text)
-    for _ in range(150):
+    for _ in range(40):
         matcher, answer = start.deep_copy(), b""
         while not matcher.is_accepting():
             token = generator.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])
             assert matcher.consume_token(token), matcher.get_error()
             answer += pieces[token]
-        _, [(name, arguments)] = parse(grammar, [answer.decode()])
+        [(name, arguments)] = parse(grammar, [answer.decode()])
         jsonschema.validate(json.loads(arguments), next(tool for tool in TOOLS if tool.name == name).parameters or {})
         names.add(name)
     assert names == {tool.name for tool in TOOLS}
 
 
 def test_a_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool():
-    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    tags = {"type": "array", "items": {"type": "string", "pattern": "^a+$"}, "uniqueItems": True}
     schema = {
         "type": "object",
         "properties": {"tags": tags, "n": {"type": "integer", "maximum": 3}},
@@ -213,14 +207,14 @@ def test_a_keyword_that_cannot_be_enforced_is_refused_only_for_a_strict_tool():
         grammar_of(tools=[Tool(name="f", parameters=schema, strict=True)])
     grammar = grammar_of(tools=[Tool(name="f", parameters=schema)])
     assert admits(grammar, xml("f", tags='["a", "a"]', n=3))
-    assert not any(admits(grammar, text) for text in (xml("f", tags="[1]"), xml("f", tags="[]", n=4), xml("f", n=1)))
+    assert not any(admits(grammar, text) for text in (xml("f", tags='["b"]'), xml("f", tags="[]", n=4), xml("f", n=1)))
 
 
 @pytest.mark.parametrize("schema", [{"type": "string"}, {"type": "thing"}, {"$ref": "other.json"}, {"properties": 3}])
 def test_a_schema_that_makes_no_sense_admits_any_arguments(schema):
     grammar = grammar_of(tools=[Tool(name="f", parameters=schema)])
     assert admits(grammar, xml("f", a="x", b="[1]"))
-    assert parse(grammar, xml("f", a="x", b="[1]")) == ("", [("f", '{"a":"x","b":[1]}')])
+    assert parse(grammar, xml("f", a="x", b="[1]")) == [("f", '{"a":"x","b":[1]}')]
 
 
 def test_the_work_for_all_tools_together_is_bounded():

@@ -11,7 +11,7 @@ from bonsaiq.api.dialects.responses import ResponsesRequest
 from bonsaiq.grammar.schema.compile import regex_source, schema_source
 from bonsaiq.protocol.constraint import GbnfSource, Trigger
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Reasoning
 from bonsaiq.protocol.sampling import Sampling
 from tests.api.harness import ANSWER
 from tests.api.served import END_THINK, served, user
@@ -182,7 +182,7 @@ def test_lazy_grammars():
 
 def test_a_constraint_binds_the_answer_of_a_thinking_model(queued):
     [generation] = queued(CHAT, messages=user("Hi"), grammar=GRAMMAR)
-    assert (generation.constraint.text, generation.reasoning) == (GRAMMAR, Reasoning(end_token=END_THINK))
+    assert (generation.constraint.text, generation.reasoning) == (GRAMMAR, Reasoning(end=[END_THINK], closing=[198]))
     assert queued(CHAT, messages=user("Hi"), grammar=GRAMMAR, enable_thinking=False)[0].reasoning is None
 
 

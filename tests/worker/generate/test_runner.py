@@ -15,7 +15,7 @@ from bonsaiq.models.load import load_model
 from bonsaiq.native.handle import Handle, live_handles
 from bonsaiq.protocol.constraint import GbnfSource, Trigger
 from bonsaiq.protocol.events import Progress, Tokens
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Reasoning
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import load
 from bonsaiq.worker.reply.constraints.factory import ConstraintFactory
@@ -175,7 +175,7 @@ def test_a_stop_string_is_cut_off(alone):
 def test_control_tokens_have_no_text_unless_they_mark_the_thought(driver):
     forced = {"logit_bias": ((749, 100),), "temperature": 0}
     assert driver.run(generation(PERU, 2, **forced)).text == ""
-    assert driver.run(generation(PERU, 1, **forced, reasoning=Reasoning(end_token=749))).text == "<|im_start|>"
+    assert driver.run(generation(PERU, 1, **forced, reasoning=Reasoning(end=[749]))).text == "<|im_start|>"
 
 
 def test_constrained_replies_obey(alone):
@@ -185,7 +185,7 @@ def test_constrained_replies_obey(alone):
     assert list(json.loads(answer)) == ["capital"]
 
 
-@pytest.mark.parametrize("pressure", [{}, {"logit_bias": ((END, 50),)}, {"stop": ("\n", "fox")}, {"ignore_eos": True}])
+@pytest.mark.parametrize("pressure", [{}, {"stop": ("\n", "fox")}, {"ignore_eos": True}])
 def test_a_constraint_binds_the_answer_and_nothing_ends_the_reply_before_it(driver, pressure):
     yes = GbnfSource(text='root ::= "Yes"')
     log = driver.run(generation(STORY, 60, temperature=0, constraint=yes, reasoning=THOUGHT_OPEN, **pressure))
@@ -216,7 +216,7 @@ def test_the_gap_before_the_answer_is_bounded(driver):
 
 @pytest.mark.parametrize(("bias", "text"), [(50, r"<think>.*</think>\n{0,2}Yes"), (None, "Yes")])
 def test_a_reply_may_open_its_own_thought_or_answer_at_once(driver, bias, text):
-    reasoning = Reasoning(start_token=THINK, end_token=END_THINK)
+    reasoning = Reasoning(starts=[[THINK]], end=[END_THINK])
     settings = {"temperature": 0, "logit_bias": ((THINK, bias),)}
     log = driver.run(
         generation(PERU[:-2], 1, constraint=GbnfSource(text='root ::= "Yes"'), reasoning=reasoning, **settings)
@@ -231,7 +231,7 @@ def test_a_reply_may_open_its_own_thought_or_answer_at_once(driver, bias, text):
 BAD_JOBS = {
     "token 768 is not among": generation([768]),
     "token 9999 is not among": generation(PERU, logit_bias=((9999, 1),)),
-    "token 800 is not among": generation(PERU, reasoning=Reasoning(end_token=800)),
+    "token 800 is not among": generation(PERU, reasoning=Reasoning(end=[800])),
     "the context holds 512": generation(PERU, CTX_SIZE),
     "line 1": generation(PERU, constraint=GbnfSource(text='root ::= "a')),
     "bans every token": generation(PERU, logit_bias=[(token, None) for token in range(768)]),

@@ -6,14 +6,14 @@ import pytest
 
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.events import Progress
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.protocol.markup import Answer, Reasoning
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import load
 from tests.api.served import END_THINK, REFERENCE, THINK
 from tests.support.paths import SAPLING
 from tests.support.runner import Driver, generation
 
-NEWLINE, CALL_START, CALL_END = 198, 751, 752
+NEWLINE, CALL_START = 198, 751
 STORY, TWO_CALLS = REFERENCE[2], REFERENCE[7]
 
 
@@ -29,7 +29,7 @@ def driver(request):
 
 @pytest.mark.parametrize("budget", [0, 3])
 def test_a_budget_closes_the_thought_also_after_a_resume_and_despite_a_ban(driver, budget):
-    reasoning = Reasoning(end_token=END_THINK, budget=budget, closing=(NEWLINE,))
+    reasoning = Reasoning(end=[END_THINK], budget=budget, closing=(NEWLINE,))
     settings = {"temperature": 0, "top_logprobs": 1, "post_sampling_probs": True, "logit_bias": [(END_THINK, None)]}
     request = generation(STORY["prompt_ids"], 10, reasoning=reasoning, **settings)
     log = driver.run(request)
@@ -41,7 +41,7 @@ def test_a_budget_closes_the_thought_also_after_a_resume_and_despite_a_ban(drive
 
 
 def test_a_budget_counts_only_a_thought_that_was_opened(driver):
-    reasoning = Reasoning(end_token=END_THINK, start_token=THINK, budget=1)
+    reasoning = Reasoning(end=[END_THINK], starts=[[THINK]], budget=1)
     opened = driver.run(generation(STORY["prompt_ids"][:-2], 3, reasoning=reasoning, logit_bias=[(THINK, 100)]))
     assert opened.tokens == [THINK, THINK, END_THINK]
     answer = driver.run(generation(REFERENCE[1]["prompt_ids"], 6, reasoning=reasoning, temperature=0))
@@ -56,8 +56,8 @@ def test_dry_does_not_act_inside_a_call(driver):
     plain = calls()
     assert plain.tokens[0] == CALL_START
     assert calls(dry_multiplier=100).tokens != plain.tokens
-    assert calls(dry_multiplier=100, verbatim=(CALL_START, CALL_END)).tokens == plain.tokens
-    assert calls(dry_multiplier=100, verbatim=(CALL_START, plain.tokens[2])).tokens != plain.tokens
+    assert calls(dry_multiplier=100, answer=Answer(call_starts=[[CALL_START]])).tokens == plain.tokens
+    assert calls(dry_multiplier=100, answer=Answer(call_starts=[[THINK]])).tokens != plain.tokens
 
 
 def test_a_prompts_logprobs_are_those_of_the_same_tokens_as_a_reply(driver):

@@ -11,6 +11,10 @@ from bonsaiq.protocol.errors import BonsaiqError
 Mask = NDArray[np.uint32]
 
 
+def allows(mask: Mask | None, token: int) -> bool:
+    return mask is None or bool(mask[token // 32] >> token % 32 & 1)
+
+
 class ConstraintError(BonsaiqError):
     """The constraint cannot be compiled or cannot go on. This fails its job and no other."""
 

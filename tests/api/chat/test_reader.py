@@ -2,12 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bonsaiq.api.chat.reasoning import ReasoningSplitter
-from bonsaiq.protocol.generation import Reasoning
+from bonsaiq.api.chat.reader import ReplyReader
+from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.markup import Reasoning
 from tests.api.served import END_THINK, IM_START, REFERENCE, THINK, served
 
-OPENED = Reasoning(end_token=END_THINK)
-SHUT = Reasoning(end_token=END_THINK, start_token=THINK)
+OPENED = Reasoning(end=[END_THINK])
+SHUT = Reasoning(end=[END_THINK], starts=[[THINK]])
 
 
 def encode(*parts):
@@ -22,10 +23,14 @@ def text_of(tokens):
     return tokenizer.decode(token for token in tokens if token not in tokenizer.control_tokens)
 
 
+def reader_of(reasoning):
+    return ReplyReader(served(), Generation(prompt=[0], max_tokens=99, reasoning=reasoning), None)
+
+
 def split(reasoning, calls):
-    splitter = ReasoningSplitter(reasoning, served().tokenizer)
-    thoughts, answers = zip(*(splitter.feed(tokens, text) for tokens, text in calls), strict=True)
-    return "".join(thoughts), "".join(answers)
+    reader = reader_of(reasoning)
+    parts = [*(reader.feed(tokens, text) for tokens, text in calls), reader.flush()]
+    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
 
 
 LEAD_BYTE = served().tokenizer.pieces.index(b"\xe3")
@@ -68,6 +73,6 @@ def test_a_recorded_reply():
 
 
 def test_text_is_not_held_back():
-    splitter = ReasoningSplitter(OPENED, served().tokenizer)
-    assert splitter.feed(encode("a <"), "a <") == ("a <", "")
-    assert splitter.feed(encode("</think>\n\nb"), "</think>\n\nb") == ("", "b")
+    reader = reader_of(OPENED)
+    assert reader.feed(encode("a <"), "a <").reasoning == "a <"
+    assert reader.feed(encode("</think>\n\nb"), "</think>\n\nb").content == "b"

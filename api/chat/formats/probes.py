@@ -1,0 +1,164 @@
+"""Learns a template's markup and habits by rendering small chats through it. Its source is never searched."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bonsaiq.api.chat.formats.known import CALL_SYNTAXES, FALLBACK_CALLS, THOUGHT_SYNTAXES
+from bonsaiq.api.chat.formats.thought import ThoughtSyntax
+from bonsaiq.api.chat.history import past_call
+from bonsaiq.api.chat.template import ChatTemplate
+from bonsaiq.api.chat.tools.grammar import call_grammar
+from bonsaiq.api.chat.tools.offer import Tool, ToolOffer, read_arguments
+from bonsaiq.api.chat.tools.parser import CallParser
+from bonsaiq.api.chat.tools.patterns import Spelling
+from bonsaiq.api.chat.tools.syntax import CallSyntax
+from bonsaiq.api.http.body import JsonObject
+from bonsaiq.protocol.errors import InvalidRequest
+
+_QUESTION, _TEXT, _THOUGHT, _RESULT, _PURPOSE = (f"probe{word}" for word in ("ask", "text", "muse", "found", "purpose"))
+_ARGUMENTS = {"city": 'pro"be', "days": 3}
+_PROPERTIES = {"city": {"type": "string", "description": "?"}, "days": {"type": "integer", "description": "?"}}
+_TOOL = Tool(name="probe_tool", description=_PURPOSE, parameters={"type": "object", "properties": _PROPERTIES})
+_USER = {"role": "user", "content": _QUESTION}
+_SHORT_ID, _LONG_ID = "probe1234", "call_probe_0123456789"
+
+
+@dataclass(frozen=True)
+class CallHabits:
+    syntax: CallSyntax = FALLBACK_CALLS
+    # Whether the syntax is the model's own.
+    is_native: bool = False
+    # The variable through which it shows the tools, if it does.
+    tools_variable: str | None = None
+    writes_calls: bool = False
+    writes_results: bool = False
+    wants_arguments_as_text: bool = False
+    wants_short_ids: bool = False
+    wants_no_content: bool = False
+    writes_parallel_calls: bool = True
+    writes_text_before_calls: bool = True
+
+    def variables(self, tools: list[JsonObject]) -> JsonObject:
+        if not (tools and self.tools_variable):
+            return {}
+        return {self.tools_variable: tools if self.tools_variable == "tools" else json.dumps(tools, indent=4)}
+
+    @property
+    def summary(self) -> str:
+        if self.is_native:
+            return f"tool calls are in the model's own syntax ({self.syntax.name})"
+        return "its template has no known syntax for tool calls, so the fallback is used: JSON in <tool_call> tags"
+
+
+@dataclass(frozen=True)
+class ThoughtHabits:
+    syntax: ThoughtSyntax
+    # The field of a message that it reads a past thought from.
+    field: str | None = None
+    # Whether it puts the tags into past turns.
+    writes_tags: bool = False
+    # White space that it writes between the turn's header and the start.
+    lead: str = ""
+    # The end of a prompt in which it has opened the thought.
+    opened: str | None = None
+
+
+def _render(template: ChatTemplate, messages: list[JsonObject], **variables: Any) -> str:
+    try:
+        return template.render({"messages": [_USER, *messages], "add_generation_prompt": False, **variables})
+    except InvalidRequest:
+        return ""
+
+
+def _calling(habits: CallHabits, content: str | None = "", *, count: int = 1, call_id: str = _SHORT_ID) -> JsonObject:
+    calls = [past_call(f"{call_id[:-1]}{number}", _TOOL.name, _ARGUMENTS) for number in range(count)]
+    for call in calls if habits.wants_arguments_as_text else ():
+        call["function"]["arguments"] = json.dumps(_ARGUMENTS)
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def _calls_in(text: str, syntax: CallSyntax) -> tuple[int, int]:
+    """Where the probe's calls begin in this syntax, and how many there are."""
+    for head in syntax.head_regex([_TOOL.name]).finditer(text):
+        start = syntax.start_before(text, head.start() + head[0].index(_TOOL.name))
+        if start is not None and (grammar := call_grammar(ToolOffer([_TOOL]), syntax, Spelling({}))):
+            calls = CallParser(grammar).feed(text[start:])
+            if calls and read_arguments(calls[0].arguments) == _ARGUMENTS:
+                return start, sum(read_arguments(call.arguments) == _ARGUMENTS for call in calls)
+    return -1, 0
+
+
+def probe_calls(template: ChatTemplate) -> CallHabits:
+    def render(habits: CallHabits, *messages: JsonObject) -> str:
+        return _render(template, [*messages], **habits.variables([_TOOL.for_template()]))
+
+    showing = (CallHabits(tools_variable=name) for name in ("tools", "functions"))
+    habits = next((habits for habits in showing if _PURPOSE in render(habits)), CallHabits())
+    writers = (
+        replace(habits, syntax=syntax, writes_calls=True, wants_arguments_as_text=as_text)
+        for as_text in (False, True)
+        for text in [render(habits, _calling(CallHabits(wants_arguments_as_text=as_text)))]
+        for syntax in CALL_SYNTAXES
+        if _calls_in(text, syntax)[1]
+    )
+    prompt = render(habits) if habits.tools_variable else ""
+    teachers = (replace(habits, syntax=one) for one in CALL_SYNTAXES if any(sign in prompt for sign in one.taught_by))
+    if (found := next(writers, None) or next(teachers, None)) is None:
+        # It is not shown the tools, since it might teach a syntax that the grammar would then forbid.
+        return CallHabits()
+
+    said = _calling(found) if found.writes_calls else {"role": "assistant", "content": _TEXT}
+    result = {"role": "tool", "content": _RESULT, "name": _TOOL.name, "tool_call_id": f"{_SHORT_ID[:-1]}0"}
+    found = replace(found, is_native=True, writes_results=_RESULT in render(found, said, result))
+    if not found.writes_calls:
+        return found
+    with_text, with_none = render(found, _calling(found, _TEXT)), render(found, _calling(found, None))
+    return replace(
+        found,
+        wants_short_ids=not render(found, _calling(found, call_id=_LONG_ID)),
+        wants_no_content=0 < len(with_none) < len(render(found, said)) and bool(_calls_in(with_none, found.syntax)[1]),
+        writes_parallel_calls=_calls_in(render(found, _calling(found, count=2)), found.syntax)[1] == 2,
+        # Text that comes out as a thought does not count.
+        writes_text_before_calls=0 <= with_text.find(_TEXT) < _calls_in(with_text, found.syntax)[0]
+        and not any(thought.start + _TEXT in with_text for thought in THOUGHT_SYNTAXES),
+    )
+
+
+def probe_thoughts(template: ChatTemplate, calls: CallHabits) -> ThoughtHabits | None:
+    """None if the template shows no sign of a thought. The model may still have the tokens for one."""
+    answer = {"role": "assistant", "content": _TEXT}
+    turns = [answer, _calling(calls)] if calls.writes_calls else [answer]
+    fields = {
+        field: [_render(template, [turn | {field: _THOUGHT}]) for turn in turns]
+        for field in ("reasoning_content", "thinking", "reasoning")
+    }
+    field = next((name for name, texts in fields.items() if any(_THOUGHT in text for text in texts)), None)
+    pasts = fields[field or "reasoning_content"]
+    prompt, *others = (
+        _render(template, [], add_generation_prompt=True, **switch)
+        for switch in ({}, {"enable_thinking": False}, {"thinking": True})
+    )
+    shown = "".join([prompt, *others, *pasts])
+
+    def is_known(syntax: ThoughtSyntax) -> bool:
+        if syntax.asked_by:
+            return syntax.asked_by in shown
+        stripped = _render(template, [answer | {"content": syntax.start + _THOUGHT + syntax.end + _TEXT}, _USER])
+        return syntax.start in shown or syntax.end in shown or (_TEXT in stripped and _THOUGHT not in stripped)
+
+    if (syntax := next(filter(is_known, THOUGHT_SYNTAXES), None)) is None:
+        return None
+    _, start, rest = prompt.rpartition(_QUESTION)[2].rpartition(syntax.start)
+    lead = next((past[len(prompt) :].partition(syntax.start)[0] for past in pasts if past.startswith(prompt)), "")
+    return ThoughtHabits(
+        syntax,
+        field,
+        writes_tags=any(syntax.start in past.rpartition(_QUESTION)[2] for past in pasts),
+        lead=lead if lead.isspace() else "",
+        opened=start + rest if start and syntax.end not in rest else None,
+    )
+
+
+def ends_turn_with(template: ChatTemplate, text: str) -> bool:
+    return _TEXT + text in _render(template, [{"role": "assistant", "content": _TEXT}])
