@@ -15,7 +15,8 @@ import tempfile
 from typing import NamedTuple
 
 from bench import model_files
-from bench.servers import BUILD, Server
+from bench.peers import BUILD
+from bench.servers import Server
 from bench.speed.contenders import complete, our_server, steady_rate, token_times
 from bench.speed.overhead import added_to_first_token_ms, engine_s
 from tests.support.redis_server import RedisServer
@@ -52,6 +53,7 @@ def main() -> None:
     options = parser.parse_args()
 
     model = model_files.smollm(options.size)
+    BUILD.mkdir(exist_ok=True)
     with contextlib.ExitStack() as stack:
         pairs = []
         for durable in (False, True):

@@ -16,15 +16,12 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.peers import Peers
-from tests.support.paths import ROOT
+from bench.peers import BUILD, Peers
 from tests.support.redis_server import free_port, wait_until
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 600
 _EXIT_S = 30
-# For Redis's files. The temporary folder may lie in memory, where syncing costs nothing.
-BUILD = ROOT / "build"
 
 Json = dict[str, Any]
 Word = str | int | Path
@@ -80,6 +77,7 @@ def bonsaiq_server(
     port, metrics_port = free_port(), free_port()
     command = [*launcher, sys.executable, "-m", "bonsaiq.cli", "serve", "--model", model, *flags]
     command += ["--host", HOST, "--port", port, "--metrics-port", metrics_port]
+    # Not the temporary folder, which may lie in memory, where syncing costs nothing.
     BUILD.mkdir(exist_ok=True)
     with (
         tempfile.TemporaryDirectory(dir=BUILD) as data,

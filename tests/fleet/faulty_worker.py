@@ -21,10 +21,13 @@ POISON_SEED = 666
 def under_serve(folder):
     """The variables that give the workers of a `serve` these faults, by a module that Python imports as it starts."""
     (folder / "sitecustomize.py").write_text(
-        "import sys\n"
+        "import os, sys\n"
         "if 'worker' in sys.orig_argv:\n"
         "    from tests.fleet.faulty_worker import install_faults\n"
         "    install_faults()\n"
+        "if 'serve' in sys.orig_argv and 'REWRITE_EVERY_S' in os.environ:\n"
+        "    from bonsaiq.queue import embedded\n"
+        "    embedded.REWRITE_EVERY_S = float(os.environ['REWRITE_EVERY_S'])\n"
     )
     return {"PYTHONPATH": os.pathsep.join([str(folder), str(ROOT)]), "BONSAIQ_DRAFT": "0"}
 

@@ -72,13 +72,14 @@ def test_jobs_replies_and_debts_outlive_a_kill_and_prompts_do_not_outlive_their_
     [folder] = machine.data.glob("*/*")
     (folder / "temp-rewriteaof-1.aof").write_text(PRIVATE)  # as a kill in mid-rewrite leaves it
 
+    machine.environment["REWRITE_EVERY_S"] = "1"
     machine.start("--config", config)
     machine.child("valkey-server").kill()
     assert [reply_of(machine.events(job_id)) for job_id in (ended, begun, queued)] == [expected] * 3
     assert f"Job {begun} resumes at token" in machine.serve.log
     assert machine.post(spending, "spender").status_code == 429
+    wait_until(lambda: not files_holding(machine.data, PRIVATE), "the prompts to leave the files", every_s=0.1)
     machine.stop(signal.SIGTERM)
-    assert not files_holding(machine.data, PRIVATE)
     assert [path for path in (machine.data, *machine.data.rglob("*")) if path.stat().st_mode & 0o077] == []
 
 
@@ -108,7 +109,7 @@ def test_a_frozen_api_and_a_frozen_redis_are_replaced_and_the_worker_is_not(mach
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
 def test_jobs_that_a_stop_cuts_off_wait_for_their_own_model(machine, signum):
     machine.start("--drain-timeout", 0.1, "--slots", 1, "--name", "m")
-    body = request(4, max_tokens=200)
+    body = request(4, max_tokens=200, stop=[PRIVATE])
     expected = machine.run(body)
     begun, queued = machine.submit(body), machine.submit(body)
     take_tokens(machine.events(begun), 3)
@@ -122,6 +123,9 @@ def test_jobs_that_a_stop_cuts_off_wait_for_their_own_model(machine, signum):
 
     machine.start("--name", "m")
     assert [reply_of(machine.events(job_id)) for job_id in (begun, queued)] == [expected] * 2
+    assert files_holding(machine.data, PRIVATE)
+    machine.stop(signum)
+    assert not files_holding(machine.data, PRIVATE)
 
 
 @pytest.mark.slow

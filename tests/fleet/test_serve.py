@@ -96,14 +96,19 @@ def test_the_printed_commands_work_and_dead_children_come_back(tmp_path):
         assert_nothing_is_left(serve, signal.SIGINT, 0)
 
 
-def test_sigterm_lets_an_open_reply_finish():
+def test_sigterm_lets_an_open_reply_and_a_jobs_stream_finish():
     with Serve() as serve:
-        body = REQUEST | {"max_tokens": 1000, "ignore_eos": True, "stream": True}
-        with serve.http.stream("POST", "/completion", json=body) as stream:
+        body = REQUEST | {"max_tokens": 1000, "ignore_eos": True}
+        job_id = serve.http.post("/v1/jobs", json=body).json()["id"]
+        with (
+            serve.http.stream("GET", f"/v1/jobs/{job_id}/events") as events,
+            serve.http.stream("POST", "/completion", json=body | {"stream": True}) as stream,
+        ):
             lines = stream.iter_lines()
             next(lines)
             assert_nothing_is_left(serve, signal.SIGTERM, 0)
             assert '"tokens_predicted":1000' in [line for line in lines if line][-1]
+            assert b"event: done" in events.read()
 
 
 def test_sigterm_gives_a_request_that_is_still_queued_an_error():

@@ -26,7 +26,9 @@ def wait_until(condition, what="the condition", timeout_s=60, every_s=0.01):
 
 
 def files_holding(folder, text):
-    return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
+    while True:
+        with contextlib.suppress(FileNotFoundError):  # a rewrite has replaced one meanwhile
+            return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
 _ports_given = set()
