@@ -34,7 +34,7 @@ def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
 
     # A template may drop the thoughts inside earlier answers, so those are counted only once it has run.
     model.refuse_vast_prompt("".join(message["content"] for message in history if message["role"] != "assistant"))
-    messages = fit_to_template(chat_format.template, chat_format.fit(history, tools, is_open=is_open))
+    messages = fit_to_template(chat_format, chat_format.fit(history, tools, is_open=is_open), has_tools=bool(tools))
     variables = _map_effort(chat_format.template, conversation.variables)
     variables["add_generation_prompt"] = conversation.add_generation_prompt
     text, reasoning, answer = chat_format.render(messages, tools, variables, is_open=is_open)

@@ -84,7 +84,6 @@ class ChatTemplate:
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
         self._source = source
         self._constants = constants
-        self._probed: dict[tuple[str, ...], bool] = {}
 
     @cached_property
     def _compiled(self) -> jinja2.Template:
@@ -112,17 +111,6 @@ class ChatTemplate:
         except Exception as error:  # A template is a program: it can raise anything.
             raise InvalidRequest(f"the model's chat template refused the request: {error}") from None
         return "".join(parts)
-
-    def takes(self, *roles: str) -> bool:
-        """Whether it renders messages of these roles, in this order, and drops none of them."""
-        if roles not in self._probed:
-            messages = [{"role": role, "content": f"probe{index}"} for index, role in enumerate(roles)]
-            try:
-                prompt = self.render({"messages": messages, "add_generation_prompt": True})
-            except InvalidRequest:
-                prompt = ""
-            self._probed[roles] = all(message["content"] in prompt for message in messages)
-        return self._probed[roles]
 
     @cached_property
     def _efforts(self) -> list[str]:
