@@ -7,14 +7,13 @@ arithmetic, and is given in billions of multiply-adds a second. Types take turns
 import argparse
 import math
 import statistics
-from types import SimpleNamespace
 
 import numpy as np
 
 from bonsaiq.models.description import TensorType
-from bonsaiq.models.roles import tensor_shapes
+from bonsaiq.models.roles import split_name, tensor_shapes
 from bonsaiq.native.engine import Capacity, Engine, Span, TensorLayout, instruction_sets
-from bonsaiq.worker.model.geometry import engine_geometry
+from bonsaiq.worker.model.geometry import geometry_of
 from tests.support.random_models import llama
 
 SHAPE = llama(4, width=2048, ffn_width=8192, heads=32, kv_heads=8, head_size=64)
@@ -30,15 +29,14 @@ def random_engine(kind: TensorType, instruction_set: str, threads: int) -> Engin
     }
     weight_bytes = sum(layout.loaded_bytes for layout in layouts.values())
     capacity = Capacity("q8", threads, MANY_ROWS, MANY_ROWS, pages=3, weight_bytes=weight_bytes)
-    engine = Engine(engine_geometry(SimpleNamespace(architecture=SHAPE, hadamard=None)), capacity, instruction_set)
+    engine = Engine(geometry_of(SHAPE), capacity, instruction_set)
     # Any two bytes make a small f16, so scales are finite wherever the type keeps them.
     largest = kind.size_bytes(max(map(math.prod, MATRICES.values())))
     noise = (np.random.default_rng(0).integers(0, 1 << 16, largest // 2, np.uint16) & 0x8FFF).view(np.uint8)
     for name, layout in layouts.items():
         ones = np.ones(layout.columns, np.float32).view(np.uint8)
         data = noise[: kind.size_bytes(layout.rows * layout.columns)] if name in MATRICES else ones
-        layer, role = name.split(".", 2)[1:] if name.startswith("blk.") else (None, name)
-        engine.load(int(layer) if layer else None, role, layout, data)
+        engine.load(*split_name(name), layout, data)
     engine.seal()
     return engine
 

@@ -1,4 +1,4 @@
-"""The forward pass. KV pages and recurrent states are opaque here: Python knows only their numbers."""
+"""The forward pass. KV pages and recurrent states are opaque here: Python knows their numbers, or their bytes."""
 
 import functools
 import itertools
@@ -16,11 +16,13 @@ from bonsaiq.native.handle import Handle, check
 PAGE_TOKENS: int = lib.BQ_PAGE_TOKENS
 NUMERICS_VERSION: int = lib.BQ_NUMERICS_VERSION
 STAGES = ("inputs", "products", "attention", "delta_net")
+MIXERS: dict[str, int] = {"attention": lib.BQ_ATTENTION, "delta_net": lib.BQ_DELTA_NET}
+ACTIVATIONS: dict[str, int] = {"silu": lib.BQ_SILU}
 
 KvType = Literal["q8", "f16"]
 Device = Literal["cpu", "cuda"]
 # The fields of the header's bq_architecture.
-Geometry = Mapping[str, int | float | bool | Sequence[bool]]
+Geometry = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Span(NamedTuple):
     logit_rows: int
     # The last tokens that may be taken back. The position of the sequence's next span says how many were kept.
     draft_rows: int = 0
+    # A row for each token, in place of its embedding. Past layer 0, rows enter only so.
+    vectors: NDArray[np.float32] | None = None
 
 
 class Cells(NamedTuple):
@@ -93,7 +97,7 @@ def measure(geometry: Geometry, capacity: Capacity) -> Sizes:
     sizes = ffi.new("bq_sizes *")
     architecture = _architecture_fields(geometry)
     check(lib.bq_measure([architecture], [_capacity_fields(capacity)], sizes))
-    return Sizes(sizes.page_bytes, sizes.state_bytes, sizes.scratch_bytes, sizes.draft_log_bytes)
+    return _sizes(sizes)
 
 
 class Engine(Handle):
@@ -103,6 +107,10 @@ class Engine(Handle):
             fields["instruction_set"] = ffi.new("char[]", instruction_set.encode())
         super().__init__(lib.bq_engine_new([architecture], [fields]), lib.bq_engine_free)
         self.vocab_size: int = architecture["vocab_size"]
+        self.width: int = architecture["width"]
+        self.trunk = range(architecture["layer_count"])
+        # With the MTP head, which has a part of each page and state.
+        self.all_layers = range(len(geometry["layers"]))
         self._logits = ffi.new("bq_logits *")
         # Decode steps leave their logits in one place, and a new view is slow once weights have filled the caches.
         self._view_logits = functools.lru_cache(1)(functools.partial(_view_logits, self.vocab_size))
@@ -115,23 +123,53 @@ class Engine(Handle):
     def seal(self) -> None:
         check(lib.bq_engine_seal(self.pointer))
 
-    def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+    def step(self, spans: Sequence[Span], first_layer: int = 0) -> NDArray[np.float32]:
         """The wanted rows of logits, in the spans' order. They may be changed, and last until the next step."""
-        return self._run(lib.bq_engine_step, spans)
+        return self._give_logits(lib.bq_engine_step, spans, (first_layer, self.trunk.stop))
+
+    def step_to_vectors(self, spans: Sequence[Span], layers: range) -> NDArray[np.float32]:
+        """As `step`, but over any of the trunk's layers, and the wanted rows are of the residual stream."""
+        vectors = np.empty((sum(max(0, min(s.logit_rows, len(s.tokens))) for s in spans), self.width), np.float32)
+        self._run(lib.bq_engine_step_to_vectors, spans, _bounds(layers), ffi.from_buffer("float[]", vectors))
+        return vectors
 
     def draft(self, spans: Sequence[Span], *, chained: bool) -> NDArray[np.float32]:
         """The MTP head's logits after one token per span. It follows the trunk's or, if `chained`, the last call's."""
-        return self._run(lib.bq_engine_draft, spans, chained)
+        return self._give_logits(lib.bq_engine_draft, spans, chained)
 
-    def _run(self, function: Any, spans: Sequence[Span], *options: bool) -> NDArray[np.float32]:
-        arrays = [(ffi.new("int32_t[]", span.tokens), ffi.new("int32_t[]", span.pages)) for span in spans]
-        fields = [
-            (tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows, span.draft_rows)
-            for span, (tokens, pages) in zip(spans, arrays, strict=True)
-        ]
+    def _give_logits(self, function: Any, spans: Sequence[Span], option: object) -> NDArray[np.float32]:
         logits = self._logits
-        check(function(self.pointer, fields, len(fields), *options, logits))
+        self._run(function, spans, option, logits)
         return self._view_logits(logits.values, logits.rows, logits.pitch)
+
+    def _run(self, function: Any, spans: Sequence[Span], *arguments: object) -> None:
+        fields = [_span_fields(span, self.width) for span in spans]
+        check(function(self.pointer, fields, len(fields), *arguments))
+
+    def part_sizes(self, layers: range) -> Sizes:
+        """The bytes that these layers have of a page, and of a state."""
+        sizes = ffi.new("bq_sizes *")
+        check(lib.bq_engine_part_sizes(self.pointer, _bounds(layers), sizes))
+        return _sizes(sizes)
+
+    def export_page(self, page: int, layers: range, tokens: int = PAGE_TOKENS) -> bytes:
+        """The same bytes from every engine of this model and KV type. Nothing past the first `tokens` leaves."""
+        return self._export(lib.bq_engine_export_page, page, tokens, layers, self.part_sizes(layers).page_bytes)
+
+    def export_state(self, state: int, layers: range, position: int) -> bytes:
+        """Likewise, for a state as it stands after `position` tokens. Its drafts past there are dropped."""
+        return self._export(lib.bq_engine_export_state, state, position, layers, self.part_sizes(layers).state_bytes)
+
+    def _export(self, function: Any, number: int, tokens: int, layers: range, size: int) -> bytes:
+        out = ffi.new("char[]", size)
+        check(function(self.pointer, number, tokens, _bounds(layers), out, size))
+        return bytes(ffi.buffer(out))
+
+    def import_page(self, page: int, layers: range, data: bytes) -> None:
+        check(lib.bq_engine_import_page(self.pointer, page, _bounds(layers), data, len(data)))
+
+    def import_state(self, state: int, layers: range, position: int, data: bytes) -> None:
+        check(lib.bq_engine_import_state(self.pointer, state, position, _bounds(layers), data, len(data)))
 
     def copy_page(self, to: int, source: int) -> None:
         check(lib.bq_engine_copy_page(self.pointer, to, source))
@@ -166,11 +204,30 @@ def _view_logits(vocab_size: int, values: Any, rows: int, pitch: int) -> NDArray
     return np.frombuffer(ffi.buffer(values, 4 * rows * pitch), np.float32).reshape(rows, pitch)[:, :vocab_size]
 
 
-# cffi builds each struct from these for the length of one call. The dictionaries keep the arrays inside them alive.
+def _sizes(sizes: Any) -> Sizes:
+    return Sizes(*(getattr(sizes, name) for name in Sizes._fields))
+
+
+def _bounds(layers: range) -> tuple[int, int]:
+    if layers.step != 1:
+        raise ValueError(f"{layers} is not a run of layers")
+    return layers.start, layers.stop
+
+
+# cffi builds each struct from these for the length of one call. They keep the arrays inside them alive.
 
 
 def _architecture_fields(geometry: Geometry) -> dict[str, Any]:
-    return {**geometry, "recurrent": ffi.new("bool[]", geometry["recurrent"])}
+    return {**geometry, "layers": ffi.new("bq_layer_spec[]", geometry["layers"])}
+
+
+def _span_fields(span: Span, width: int) -> tuple[Any, ...]:
+    tokens, pages, vectors = ffi.new("int32_t[]", span.tokens), ffi.new("int32_t[]", span.pages), ffi.NULL
+    if span.vectors is not None:
+        if span.vectors.shape != (len(tokens), width):
+            raise ValueError(f"{len(tokens)} tokens need as many vectors of {width}, not {span.vectors.shape}")
+        vectors = ffi.from_buffer("float[]", np.ascontiguousarray(span.vectors, np.float32))
+    return tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows, span.draft_rows, vectors
 
 
 def _capacity_fields(capacity: Capacity) -> dict[str, Any]:

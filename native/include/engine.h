@@ -4,7 +4,8 @@
 
 enum {
     BQ_PAGE_TOKENS = 64,
-    // Rises whenever a change moves any bit of any logit, so that workers that disagree never share a queue.
+    // Rises whenever a change moves any bit of a logit, or of an exported page or state, so that workers that disagree
+    // never share a queue.
     BQ_NUMERICS_VERSION = 1,
 };
 
@@ -33,32 +34,67 @@ typedef enum {
 
 typedef enum { BQ_KV_Q8, BQ_KV_F16 } bq_kv_type;
 
+// ---- A model is a list of layers. The fields are those of bonsaiq/models/architecture.py, which explains them. ----
+
 typedef struct {
-    int32_t layers, width, ffn_width, vocab_size;
-    const bool *recurrent; // [layers]: DeltaNet or attention
-    float norm_epsilon;
-    float norm_offset; // added to the weights of every norm but DeltaNet's
-    bool draft_head;   // an MTP head follows the trunk, as layer number `layers`
+    float epsilon, offset;
+} bq_norm_spec;
 
+typedef struct {
+    int32_t dimensions;
+    double base;
+    bool adjacent;
+    double factor; // 0 if the frequencies are not scaled
+    double low_freq_factor, high_freq_factor;
+    int32_t original_context;
+    int32_t ramp_start, ramp_end;
+    double magnitude; // 0 unless the scaling is YaRN
+} bq_rope_spec;
+
+typedef struct {
     int32_t heads, kv_heads, head_size;
-    int32_t rope_dimensions;
-    double rope_base;
-    // Frequencies are divided by `rope_factor`, unless that is 0. With an original context, as in Llama 3, only those
-    // that turn fewer than `rope_low_turns` times in it are; from `rope_high_turns` on none is, and between they blend.
-    double rope_factor, rope_low_turns, rope_high_turns;
-    int32_t rope_original_context;
-    // YaRN blends by the pair's number instead: none is divided before the ramp, and all are after it. It also
-    // multiplies the turned values by `rope_magnitude`, which is 0 for any other model.
-    int32_t rope_ramp_start, rope_ramp_end;
-    double rope_magnitude;
-    bool rope_adjacent, gated_attention, qk_norm, attention_bias;
+    bq_rope_spec rope;
+    bool gated, qk_norm, bias;
+    float score_scale; // 0 for 1 / sqrt(head_size)
+} bq_attention_spec;
 
-    int32_t delta_key_heads, delta_value_heads, delta_head_size, conv_taps; // read only if a layer is recurrent
-    bool grouped_heads;  // the value heads of one key head are neighbours everywhere; otherwise they alternate
-    bool grouped_values; // a rotated ssm_out wants its value heads grouped by key head
+typedef struct {
+    int32_t key_heads, value_heads, head_size, conv_kernel;
+    bool grouped_heads;
+} bq_delta_net_spec;
+
+typedef enum { BQ_ATTENTION, BQ_DELTA_NET, BQ_MIXERS } bq_mixer;
+typedef enum { BQ_SILU, BQ_ACTIVATIONS } bq_activation;
+
+typedef struct {
+    int32_t width;
+    bq_activation activation;
+} bq_ffn_spec;
+
+typedef struct {
+    bq_mixer mixer; // which of the next two is read
+    bq_attention_spec attention;
+    bq_delta_net_spec delta_net;
+    bq_ffn_spec ffn;
+    bq_norm_spec norm;
+    float residual_scale;
+} bq_layer_spec;
+
+typedef struct {
+    int32_t width, vocab_size, layer_count;
+    bool draft_head;             // an MTP head follows the trunk, as layer number `layer_count`
+    const bq_layer_spec *layers; // the trunk's, then the head's
+    bq_norm_spec output_norm;
+    float embedding_scale, logit_scale;
 
     int32_t hadamard_block; // read only if a tensor is rotated
+    bool grouped_values;    // a rotated ssm_out wants its value heads grouped by key head
 } bq_architecture;
+
+// Layers `first` to `end` - 1.
+typedef struct {
+    int32_t first, end;
+} bq_layers;
 
 // The table that the CUDA library exports as `bq_cuda_driver`.
 typedef struct bq_gpu_driver bq_gpu_driver;
@@ -98,8 +134,9 @@ typedef struct {
     const int32_t *pages; // position p lies in pages[p / BQ_PAGE_TOKENS]
     int32_t page_count;
     int32_t state;
-    int32_t logit_rows; // logits are wanted for this many of the last tokens
-    int32_t draft_rows; // this many of the last tokens, never all, may yet be taken back
+    int32_t logit_rows;   // logits, or vectors, are wanted for this many of the last tokens
+    int32_t draft_rows;   // this many of the last tokens, never all, may yet be taken back
+    const float *vectors; // [token_count][width] that enter in place of the tokens' embeddings, or NULL
 } bq_span;
 
 // A place in a sequence's KV.
@@ -133,7 +170,12 @@ bool bq_engine_load(bq_engine *engine, int32_t layer, const char *name, const bq
 bool bq_engine_seal(bq_engine *engine);
 void bq_engine_free(bq_engine *engine);
 
-bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_logits *logits);
+// Takes the spans through some of the trunk's layers. Past layer 0, rows enter as vectors. Each layer of a state keeps
+// its own position, but only a step over all layers takes or settles drafts. The first call must reach the last layer.
+// The second writes the wanted rows of the residual stream, as [rows][width].
+bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers, bq_logits *logits);
+bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
+                               float *vectors);
 
 // Runs the MTP head on one token per span, and gives its guess at the logits of the token after. The token follows
 // what the trunk has computed or, if `chained`, the token of the last call. No result of a step depends on this call.
@@ -143,6 +185,17 @@ bool bq_engine_copy_page(bq_engine *engine, int32_t to, int32_t from);
 
 // Copies a state as it stands after `position` tokens. That settles its drafts, as a span at this position would.
 bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t position);
+
+// Some layers' part of a page or a state, in a form that every engine of the model and KV type shares. The MTP head
+// counts as a layer here, and only drafts suffer if its part is left out. A page's cells past `tokens` leave as zeros.
+// Exporting a state settles its drafts, and importing one drops them.
+bool bq_engine_part_sizes(const bq_engine *engine, bq_layers layers, bq_sizes *sizes);
+bool bq_engine_export_page(bq_engine *engine, int32_t page, int32_t tokens, bq_layers layers, void *out, size_t bytes);
+bool bq_engine_import_page(bq_engine *engine, int32_t page, bq_layers layers, const void *data, size_t bytes);
+bool bq_engine_export_state(bq_engine *engine, int32_t state, int32_t position, bq_layers layers, void *out,
+                            size_t bytes);
+bool bq_engine_import_state(bq_engine *engine, int32_t state, int32_t position, bq_layers layers, const void *data,
+                            size_t bytes);
 
 // Suffix reuse, which is approximate. The first call copies `count` positions of KV into other pages and turns the keys
 // to their new positions. The second lets a state go on at `position`, whatever it has seen.

@@ -7,7 +7,7 @@ import pytest
 
 from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.native.engine import Cells, Span
-from tests.support.engines import all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
+from tests.support.engines import all_logits, motley_model, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES
 from tests.support.random_models import llama, qwen35, write_random_gguf
 
@@ -16,7 +16,7 @@ TINY = qwen35(recurrent_layers=(True, False), ffn_width=128, draft_head=True)
 
 
 class Twins:
-    """Passes each call to an engine on either device, and compares any logits."""
+    """Passes each call to an engine on either device, and compares what comes back."""
 
     def __init__(self, gpu, cpu):
         assert gpu.instruction_set == "cuda" != cpu.instruction_set
@@ -25,7 +25,7 @@ class Twins:
     def __getattr__(self, name):
         def call(*arguments, **options):
             found, expected = (getattr(engine, name)(*arguments, **options) for engine in self._engines)
-            assert expected is None or same_bits(found, expected), (name, arguments)
+            assert same_bits(found, expected) if isinstance(found, np.ndarray) else found == expected, (name, arguments)
             return found
 
         return call
@@ -51,7 +51,7 @@ def tiny(tmp_path_factory):
 @pytest.mark.parametrize("kv_type", ["q8", "f16"])
 def test_sapling_in_any_chunks(kv_type):
     with twins(SAPLING, kv_type=kv_type, max_draft_rows=1) as engine:
-        run_chunks(engine, 1, 2, 8, 9, 41, 5, 1, 1)
+        run_chunks(engine, 1, 2, 8, 9, 17, 33, 1, 1)
 
 
 @pytest.mark.parametrize("path", SAPLING_FILES, ids=lambda path: path.stem)
@@ -100,6 +100,20 @@ def test_each_geometry(tmp_path, name):
     with twins(write_random_gguf(tmp_path / "m.gguf", architecture, kind, hadamard_block=block)) as engine:
         engine.step([span_of(TOKENS, 0, 9)._replace(logit_rows=1)])
         engine.step([span_of(TOKENS, 9, 10)])
+
+
+@pytest.mark.parametrize("kv_type", ["q8", "f16"])
+def test_layers_that_differ_whole_and_in_ranges(tmp_path, kv_type):
+    with twins(motley_model(tmp_path), kv_type=kv_type) as engine:
+        run_chunks(engine, 9, 1, 1)
+        for start, end in (11, 14), (14, 15), (15, 16):  # the last replays two graphs
+            vectors = engine.step_to_vectors([span_of(TOKENS, start, end)], range(2))
+            engine.step([span_of(TOKENS, start, end)._replace(vectors=vectors)], 2)
+        engine.import_state(1, range(5), 16, engine.export_state(0, range(5), 16))
+        engine.import_page(pages_of(2)[0], range(5), engine.export_page(pages_of(0)[0], range(5), 16))
+        engine.move_cells(Cells(pages_of(1), 0), Cells(pages_of(2), 3), 13)
+        engine.move_state(1, 13)
+        engine.step([span_of(TOKENS, 13, 15, 1)])
 
 
 def test_a_checkpoint_folder():

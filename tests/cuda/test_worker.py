@@ -22,13 +22,6 @@ SIZES = {"slots": 1, "parking_places": 0, "ctx_size": 64, "threads": 1, "kv_type
 CHAT = {"messages": [{"role": "user", "content": "Count to 5."}], "max_tokens": 12, "seed": 3, "logprobs": True}
 
 
-@pytest.fixture
-def fault(monkeypatch):
-    if open_gpu().name != "the CPU shim":
-        pytest.skip("only the shim can be told to misbehave")
-    return lambda name: monkeypatch.setenv("BONSAIQ_SHIM_FAULT", name)
-
-
 def refusal(*words, **environment):
     result = subprocess.run([*BONSAIQ, *map(str, words)], env=os.environ | environment, capture_output=True, text=True)
     assert result.returncode == 1 and len(result.stderr.splitlines()) == 1, result.stderr
@@ -84,10 +77,10 @@ def test_a_geometry_without_a_kernel_is_refused_by_name(tmp_path):
         plan_memory(load_model(str(write_random_gguf(tmp_path / "m.gguf", qwen35(1, delta_net=delta_net)))), **SIZES)
 
 
-@pytest.mark.parametrize(("name", "kernel"), [("dp4a", "Q8_0 dp4a product"), ("mma", "Q8_0 tensor-core product")])
+@pytest.mark.parametrize(("name", "kernel"), [("dp4a", "q8 attention"), ("mma", "the Q8_0 product")])
 def test_the_self_check_names_a_kernel_that_differs(fault, name, kernel):
     fault(name)
-    with pytest.raises(NativeError, match=f"refusing to serve on the CPU shim: the {kernel} differs"):
+    with pytest.raises(NativeError, match=f"refusing to serve on the CPU shim: {kernel} differs"):
         check_kernels()
 
 

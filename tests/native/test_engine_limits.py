@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ import pytest
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Capacity, Cells, Engine, Span, measure
 from bonsaiq.native.handle import NativeError, live_handles
-from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout
+from bonsaiq.worker.model.geometry import engine_geometry, geometry_of, tensor_layout
 from tests.support.engines import MAX_ROWS, all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import SAPLING
+from tests.support.random_models import llama
 
 TOKENS = random_tokens(140)
 GEOMETRY = engine_geometry(load_model(str(SAPLING)))
@@ -79,11 +81,26 @@ def test_copies_and_moves_stay_inside_their_pools():
 
 @pytest.mark.parametrize(
     ("change", "cause"),
-    [({"width": 100}, "width is 100"), ({"head_size": 512}, "head size is 512"), ({"heads": 3}, "heads is 3")],
+    [
+        ({"width": 100}, "width is 100"),
+        ({"head_size": 512}, "head size is 512"),
+        ({"heads": 3}, "heads is 3"),
+        ({"residual_scale": 0.0}, "residual scale is 0"),
+        ({"score_scale": float("nan")}, "attention scale is nan"),
+        ({"logit_scale": float("inf")}, "logit scale is inf"),
+        ({"draft_head": True}, "of a hybrid model"),
+    ],
 )
 def test_a_geometry_that_the_kernels_cannot_run_is_refused_by_name(change, cause):
     with pytest.raises(NativeError, match=cause):
-        measure({**GEOMETRY, **change}, Capacity("q8", 1, 1, 1))
+        measure(geometry_of(llama(**change)), Capacity("q8", 1, 1, 1))
+
+
+def test_too_many_kinds_of_attention_are_refused():
+    kinds = [llama(1, rope_base=10.0**power).layers[0] for power in range(1, 6)]
+    assert measure(geometry_of(replace(llama(), layers=(*kinds[:4], *kinds[:4]))), Capacity("q8", 1, 1, 1)).page_bytes
+    with pytest.raises(NativeError, match="more than 4 kinds"):
+        measure(geometry_of(replace(llama(), layers=tuple(kinds))), Capacity("q8", 1, 1, 1))
 
 
 def test_a_wrong_or_missing_tensor_is_named_and_nothing_leaks():

@@ -6,11 +6,12 @@ import json
 import numpy as np
 import pytest
 
+from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import NUMERICS_VERSION
 from tests.support import gguf_writer
 from tests.support.bonsai_shape import write_bonsai_shape
-from tests.support.engines import all_logits, open_engine, random_tokens, same_bits
+from tests.support.engines import all_logits, motley_model, open_engine, random_tokens, same_bits
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES
 from tests.support.random_models import gguf_parts, llama, qwen35, write_random_folder, write_random_gguf
 from tests.support.reference_model import ReferenceModel, log_softmax
@@ -24,9 +25,10 @@ def errors(logprobs, recorded):
 
 
 def distance_from_float_model(path, tokens, kv_type="f16"):
-    with open_engine(path, kv_type=kv_type) as engine:
+    model = path if isinstance(path, Model) else load_model(str(path))
+    with open_engine(model, kv_type=kv_type) as engine:
         ours = all_logits(engine, tokens)
-    exact = ReferenceModel(load_model(str(path))).logits(tokens)
+    exact = ReferenceModel(model).logits(tokens)
     return np.sqrt(np.mean((ours - exact) ** 2)) / exact.std()
 
 
@@ -97,6 +99,10 @@ def test_float_weights_match_the_float_model(tmp_path, name, kind):
 def test_int8_activations_and_q8_kv_stay_near_the_float_model(tmp_path, architecture, kind, options):
     path = write_random_gguf(tmp_path / "model.gguf", architecture, kind, **options)
     assert distance_from_float_model(path, random_tokens(300), "q8") < 0.08
+
+
+def test_each_layer_follows_its_own_spec(tmp_path):
+    assert distance_from_float_model(motley_model(tmp_path), random_tokens(300)) < 2e-3
 
 
 def test_a_rotated_tied_head_matches_the_float_model(tmp_path):

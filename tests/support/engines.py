@@ -5,10 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 
+from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, DenseFfn, LayerSpec, Norm, Rope, Yarn
+from bonsaiq.models.description import Model, Tensor, TensorType
+from bonsaiq.models.files import ModelFile
 from bonsaiq.models.load import load_model
+from bonsaiq.models.roles import tensor_shapes
 from bonsaiq.native.engine import PAGE_TOKENS, Span
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
+from tests.support.paths import SAPLING
+from tests.support.random_models import random_values
 
 CONTEXT = 1024
 PAGES = CONTEXT // PAGE_TOKENS
@@ -19,12 +25,30 @@ DEVICE = os.environ.get("BONSAIQ_TEST_DEVICE", "cpu")
 
 
 def open_engine(path, *, kv_type="q8", threads=1, instruction_set=None, max_draft_rows=0, device=DEVICE, **capacity):
-    """Room for SEQUENCES of CONTEXT tokens, with logits for every row."""
-    model = load_model(str(path))
+    """Room for SEQUENCES of CONTEXT tokens, with logits for every row. `path` may be a Model."""
+    model = path if isinstance(path, Model) else load_model(str(path))
     options = {"threads": threads, "kv_type": kv_type, "max_draft_rows": max_draft_rows, "checkpoints": 0}
     plan = plan_memory(model, slots=SEQUENCES, parking_places=0, ctx_size=CONTEXT, device=device, **options)
     changes = {"max_rows": MAX_ROWS, "max_logit_rows": MAX_ROWS, **capacity}
     return build_engine(model, replace(plan.capacity, **changes), instruction_set)
+
+
+def motley_model(folder):
+    """Random F32 weights in layers of which no two are alike. No family has such a model, so no file can hold it."""
+    yarn = Rope(32, 5e5, scaling=Yarn(4.0, 2, 9, 1.1))
+    layers = (
+        LayerSpec(Attention(4, 2, 32, Rope(32, 1e4, adjacent=True), bias=True), DenseFfn(160), Norm(1e-5), 0.5),
+        LayerSpec(DeltaNet(2, 4, 32, 4), DenseFfn(64), Norm(0.1, offset=0.5)),
+        LayerSpec(Attention(3, 1, 64, yarn, gated=True, qk_norm=True, score_scale=0.3), DenseFfn(96), Norm(1e-6)),
+        LayerSpec(DeltaNet(1, 2, 64, 2, grouped_heads=True), DenseFfn(224), Norm(1e-5), 1.5),
+        LayerSpec(Attention(4, 2, 32, Rope(32, 100.0)), DenseFfn(32), Norm(1e-5), 0.25),
+    )
+    architecture, tensors = Architecture("motley", 96, 768, layers, Norm(0.2), 6.0, 0.4), {}
+    for name, shape in tensor_shapes(architecture).items():
+        if name != "rope_freqs.weight":
+            random_values(name, shape[::-1]).astype("<f4").tofile(folder / name)
+            tensors[name] = Tensor(TensorType.F32, (*shape, 1)[1], shape[0], ModelFile(folder / name), 0)
+    return replace(load_model(str(SAPLING)), architecture=architecture, tensors=tensors, hadamard=None)
 
 
 def pages_of(sequence):

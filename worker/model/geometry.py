@@ -1,59 +1,40 @@
 """A model's description, in the engine's terms."""
 
 from dataclasses import replace
+from typing import Any
 
-from bonsaiq.models.architecture import Attention, DeltaNet, Rope, RopeScaling, Yarn
+from bonsaiq.models.architecture import Architecture, Attention, LayerSpec
 from bonsaiq.models.description import Model
-from bonsaiq.native.engine import Geometry, TensorLayout
+from bonsaiq.native.engine import ACTIVATIONS, MIXERS, Geometry, TensorLayout
 
 
 def engine_geometry(model: Model) -> Geometry:
-    a = model.architecture
-    first, attention = a.layers[0], (*a.attentions, Attention(1, 1, 32, Rope(32, 1e4)))[0]
-    geometry: dict[str, int | float | bool | tuple[bool, ...]] = {
-        "layers": len(a.layers),
-        "width": a.width,
-        "ffn_width": first.ffn.width,
-        "vocab_size": a.vocab_size,
-        "recurrent": tuple(isinstance(layer.mixer, DeltaNet) for layer in a.layers),
-        "norm_epsilon": first.norm.epsilon,
-        "heads": attention.heads,
-        "kv_heads": attention.kv_heads,
-        "head_size": attention.head_size,
-        "rope_dimensions": attention.rope.dimensions,
-        "rope_base": attention.rope.base,
-        "rope_adjacent": attention.rope.adjacent,
-        "gated_attention": attention.gated,
-        "qk_norm": attention.qk_norm,
-        "attention_bias": attention.bias,
-        "norm_offset": first.norm.offset,
+    if not model.hadamard:
+        return geometry_of(model.architecture)
+    return geometry_of(model.architecture, model.hadamard.block_size, model.hadamard.grouped_values)
+
+
+def geometry_of(a: Architecture, hadamard_block: int = 0, grouped_values: bool = False) -> Geometry:
+    """The header's structs have the fields of the records, so one that it lacks is an error and never ignored."""
+    fields = {name: value for name, value in vars(a).items() if name != "family"}
+    return fields | {
+        "layers": [_layer_fields(layer) for layer in a.all_layers],
+        "layer_count": len(a.layers),
         "draft_head": bool(a.draft_head),
+        "output_norm": vars(a.output_norm),
+        "hadamard_block": hadamard_block,
+        "grouped_values": grouped_values,
     }
-    if isinstance(scaling := attention.rope.scaling, RopeScaling):
-        geometry |= {
-            "rope_factor": scaling.factor,
-            "rope_low_turns": scaling.low_freq_factor,
-            "rope_high_turns": scaling.high_freq_factor,
-            "rope_original_context": scaling.original_context,
-        }
-    elif isinstance(scaling, Yarn):
-        geometry |= {
-            "rope_factor": scaling.factor,
-            "rope_ramp_start": scaling.ramp_start,
-            "rope_ramp_end": scaling.ramp_end,
-            "rope_magnitude": scaling.magnitude,
-        }
-    if delta_net := next((layer.mixer for layer in a.layers if isinstance(layer.mixer, DeltaNet)), None):
-        geometry |= {
-            "delta_key_heads": delta_net.key_heads,
-            "delta_value_heads": delta_net.value_heads,
-            "delta_head_size": delta_net.head_size,
-            "conv_taps": delta_net.conv_kernel,
-            "grouped_heads": delta_net.grouped_heads,
-        }
-    if model.hadamard:
-        geometry |= {"hadamard_block": model.hadamard.block_size, "grouped_values": model.hadamard.grouped_values}
-    return geometry
+
+
+def _layer_fields(layer: LayerSpec) -> dict[str, Any]:
+    kind, mixer = "delta_net", vars(layer.mixer)
+    if isinstance(layer.mixer, Attention):
+        rope = dict(vars(layer.mixer.rope))
+        rope |= vars(scaling) if (scaling := rope.pop("scaling")) else {}
+        kind, mixer = "attention", mixer | {"rope": rope, "score_scale": layer.mixer.score_scale or 0.0}
+    ffn = vars(layer.ffn) | {"activation": ACTIVATIONS[layer.ffn.activation]}
+    return vars(layer) | {"mixer": MIXERS[kind], kind: mixer, "ffn": ffn, "norm": vars(layer.norm)}
 
 
 def tensor_layout(model: Model, name: str) -> TensorLayout:

@@ -4,22 +4,26 @@ Each trial adds one kernel, or one path through a kernel, to those before it. So
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, DenseFfn, LayerSpec, Norm, Rope
 from bonsaiq.models.description import TensorType
+from bonsaiq.models.roles import OPTIONAL, split_name, tensor_shapes
 from bonsaiq.native.engine import Capacity, Cells, Device, Engine, KvType, Span, TensorLayout
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import NativeError
+from bonsaiq.worker.model.geometry import geometry_of
 
 log = logging.getLogger(__name__)
 
 Logits = Iterator[NDArray[np.float32]]
 
-_WIDTH, _VOCABULARY, _HEAD = 128, 40, 32
+_VOCABULARY = 40
+_ATTENTION = Attention(4, 2, 32, Rope(16, 1e4), gated=True, qk_norm=True, score_scale=0.2)
 _PAGES, _OTHER_PAGES = [4, 2, 0, 1, 3], [5]
 _TOKENS = [7 * i % _VOCABULARY for i in range(300)]
 
@@ -30,12 +34,12 @@ def _step(engine: Engine, start: int, end: int, drafts: int = 0) -> NDArray[np.f
 
 def _few_rows(engine: Engine) -> Logits:
     """The third step replays the graph of the second."""
-    for start, end in (0, 3), (3, 4), (4, 5):
+    for start, end in (0, 11), (11, 12), (12, 13):
         yield _step(engine, start, end)
 
 
 def _many_rows(engine: Engine) -> Logits:
-    yield _step(engine, 0, 11)
+    yield _step(engine, 0, 97)
 
 
 def _two_segments(engine: Engine) -> Logits:
@@ -66,31 +70,38 @@ class _Trial:
     run: Callable[[Engine], Logits] = _few_rows
     weights: str = "F32"
     kv_type: KvType = "f16"
-    geometry: Mapping[str, int] = field(default_factory=dict)
+    mixer: Attention | DeltaNet = _ATTENTION
+    width: int = 128
+    vocab_size: int = _VOCABULARY
+    hadamard_block: int = 0
+
+    @property
+    def architecture(self) -> Architecture:
+        layer = LayerSpec(self.mixer, DenseFfn(self.width), Norm(1e-6), residual_scale=0.7)
+        head = replace(layer, mixer=_ATTENTION) if self.run is _draft_head else None
+        return Architecture("trial", self.width, self.vocab_size, (layer,), layer.norm, 1.5, 0.3, head)
 
 
+_INTEGER_TYPES = ("Q8_0", "Q2_0", "PQ2_0")
 _TRIALS = [
     _Trial("the embedding, norm, F32 product or f16 attention"),
-    *(_Trial(f"the {kind} product", weights=kind) for kind in ("F16", "BF16")),
-    *(_Trial(f"the {kind} dp4a product", weights=kind) for kind in ("Q8_0", "Q2_0", "PQ2_0")),
-    *(_Trial(f"the {kind} tensor-core product", _many_rows, kind) for kind in ("Q8_0", "Q2_0", "PQ2_0")),
-    _Trial("the Hadamard transform", weights="PQ2_0", geometry={"hadamard_block": 64}),
+    *(_Trial(f"the {kind} product", weights=kind) for kind in ("F16", "BF16", *_INTEGER_TYPES)),
+    # Only a matrix of this many rows gives every processor of a large card a block of whole panels.
+    *(_Trial(f"the {kind} product of a large batch", _many_rows, kind, vocab_size=17_000) for kind in _INTEGER_TYPES),
+    _Trial("the Hadamard transform", weights="PQ2_0", hadamard_block=64),
     _Trial("q8 attention", kv_type="q8"),
     _Trial("the merging of attention segments", _two_segments, "PQ2_0", "q8"),
     _Trial("the move of f16 keys", _moved_cells),
     _Trial("the move of q8 keys", _moved_cells, kv_type="q8"),
-    *(_Trial(f"DeltaNet with heads of {size}", geometry={"delta_head_size": size}) for size in (32, 64, 128)),
-    _Trial("DeltaNet's replay", _accepted_drafts, geometry={"delta_head_size": 32}),
-    _Trial("the MTP head", _draft_head, geometry={"delta_head_size": 32, "draft_head": True}),
+    *(_Trial(f"DeltaNet with heads of {size}", mixer=DeltaNet(2, 4, size, 4)) for size in (32, 64, 128)),
+    _Trial("DeltaNet's replay", _accepted_drafts, mixer=DeltaNet(2, 4, 32, 4)),
+    _Trial("the MTP head", _draft_head, mixer=DeltaNet(2, 4, 32, 4)),
     # The sizes above fit one warp and one group of weights, so they cannot show a race between warps.
     _Trial(
-        "a kernel of several warps",
-        _moved_cells,
-        "PQ2_0",
-        "q8",
-        {"width": 1024, "head_size": 256, "hadamard_block": 1024},
+        "a kernel of several warps", _moved_cells, "PQ2_0", "q8", replace(_ATTENTION, head_size=256), 1024,
+        hadamard_block=1024,
     ),
-]
+]  # fmt: skip
 
 
 def check_kernels() -> None:
@@ -101,59 +112,20 @@ def check_kernels() -> None:
 
 
 def _results(trial: _Trial, device: Device) -> list[bytes]:
-    width = trial.geometry.get("width", _WIDTH)
-    geometry = {
-        "layers": 1,
-        "width": _WIDTH,
-        "ffn_width": width,
-        "vocab_size": _VOCABULARY,
-        "norm_epsilon": 1e-6,
-        "heads": 4,
-        "kv_heads": 2,
-        "head_size": _HEAD,
-        "rope_dimensions": 16,
-        "rope_base": 1e4,
-        "gated_attention": True,
-        "qk_norm": True,
-        "delta_key_heads": 2,
-        "delta_value_heads": 4,
-        "conv_taps": 4,
-        **trial.geometry,
-    }
     sizes = {"pages": 6, "states": 1, "weight_bytes": 2**22, "drafting_states": 1, "max_draft_rows": 2}
-    capacity = Capacity(trial.kv_type, 1, len(_TOKENS), 16, device=device, **sizes)
+    capacity = Capacity(trial.kv_type, 1, len(_TOKENS), 97, device=device, **sizes)
     random = np.random.default_rng(0)
-    signs = random.choice(np.array([-1, 1], np.int8), width) if "hadamard_block" in geometry else None
-    with Engine({**geometry, "recurrent": ["delta_head_size" in geometry]}, capacity) as engine:
-        for layer, shapes in _shapes(trial.geometry).items():
-            for name, (rows, columns) in shapes.items():
-                is_matrix = rows > 1 and columns >= _WIDTH
-                layout = TensorLayout(
-                    trial.weights if is_matrix else "F32", rows, columns, signs=signs if is_matrix else None
-                )
-                engine.load(layer, name, layout, _random_data(layout, random))
+    signs = random.choice(np.array([-1, 1], np.int8), trial.width) if trial.hadamard_block else None
+    with Engine(geometry_of(trial.architecture, trial.hadamard_block), capacity) as engine:
+        for name, shape in tensor_shapes(trial.architecture).items():
+            (layer, role), (columns, rows) = split_name(name), (*shape, 1)[:2]
+            layout = TensorLayout("F32", rows, columns)
+            if rows > 1 and columns >= trial.width:
+                layout = replace(layout, type=trial.weights, signs=signs)
+            if role not in OPTIONAL:  # ssm_a must be negative, which its logarithm's form sees to
+                engine.load(layer, "ssm_a_log" if role == "ssm_a" else role, layout, _random_data(layout, random))
         engine.seal()
         return [logits.tobytes() for logits in trial.run(engine)]
-
-
-def _shapes(geometry: Mapping[str, int]) -> dict[int | None, dict[str, tuple[int, int]]]:
-    width, head = geometry.get("width", _WIDTH), geometry.get("head_size", _HEAD)
-    size, row, square = geometry.get("delta_head_size", 0), (1, width), (width, width)
-    common = {"attn_norm": row, "ffn_norm": row, "ffn_gate": square, "ffn_up": square, "ffn_down": square}
-    attention = {"attn_q": (8 * head, width), "attn_k": (2 * head, width), "attn_v": (2 * head, width)}
-    attention |= {"attn_output": square, "attn_q_norm": (1, head), "attn_k_norm": (1, head)}
-    delta_net = {"attn_qkv": (8 * size, width), "attn_gate": (4 * size, width), "ssm_out": (width, 4 * size)}
-    delta_net |= {"ssm_alpha": (4, width), "ssm_beta": (4, width), "ssm_conv1d": (8 * size, 4), "ssm_norm": (1, size)}
-    layers = {
-        None: {"token_embd": (_VOCABULARY, width), "output_norm": row},
-        0: common | (delta_net if size else attention),
-    }
-    if geometry.get("draft_head"):
-        layers[1] = common | attention | {"nextn.eh_proj": (width, 2 * width), "nextn.enorm": row, "nextn.hnorm": row}
-    named = {layer: {f"{name}.weight": shape for name, shape in shapes.items()} for layer, shapes in layers.items()}
-    if size:
-        named[0] |= {"ssm_a_log": (1, 4), "ssm_dt.bias": (1, 4)}
-    return named
 
 
 def _random_data(layout: TensorLayout, random: np.random.Generator) -> NDArray[np.uint8]:

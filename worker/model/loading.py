@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 
 from bonsaiq.models.description import Model
+from bonsaiq.models.roles import split_name
 from bonsaiq.native.engine import Capacity, Device, Engine, KvType
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
@@ -65,11 +66,7 @@ def build_engine(model: Model, capacity: Capacity, instruction_set: str | None =
     try:
         # One tensor is read at a time, so the file never adds more than that to resident memory.
         for name, tensor in model.tensors.items():
-            match name.split(".", 2):
-                case ["blk", layer, role]:
-                    engine.load(int(layer), role, tensor_layout(model, name), tensor.read())
-                case _:
-                    engine.load(None, name, tensor_layout(model, name), tensor.read())
+            engine.load(*split_name(name), tensor_layout(model, name), tensor.read())
         engine.seal()
     except BaseException:
         engine.close()

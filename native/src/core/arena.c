@@ -39,13 +39,6 @@ void *bq_arena_take(bq_arena *arena, size_t bytes) {
     return arena->base + start;
 }
 
-bool bq_arena_release(bq_arena *arena, const void *buffer) {
-    size_t offset = (uintptr_t)buffer - (uintptr_t)arena->base; // an address below the base wraps to a huge offset
-    if (offset >= arena->used) return bq_fail("the buffer does not belong to this arena");
-    arena->used = offset;
-    return true;
-}
-
 bool bq_arena_make_read_only(bq_arena *arena) {
     return !mprotect(arena->mapping, arena->mapping_bytes, PROT_READ) ||
            bq_fail("cannot protect the weights: %s", strerror(errno));

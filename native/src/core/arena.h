@@ -1,4 +1,4 @@
-// One mapping, handed out like a stack. Its pages become resident only when touched.
+// One mapping, handed out in order. Its pages become resident only when touched.
 #pragma once
 
 #include <stdbool.h>
@@ -19,8 +19,5 @@ void bq_arena_close(bq_arena *arena);
 
 // Aligned to a cache line. NULL, with the error set, if it does not fit.
 void *bq_arena_take(bq_arena *arena, size_t bytes);
-
-// Gives back `buffer` and all taken after it. Refuses any address that is not inside what is now taken.
-bool bq_arena_release(bq_arena *arena, const void *buffer);
 
 bool bq_arena_make_read_only(bq_arena *arena);

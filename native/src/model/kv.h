@@ -7,19 +7,22 @@
 // Hadamard-transformed first, which spreads their outliers; queries get the same transform, and outputs its inverse.
 #pragma once
 
-#include "model/model.h"
+#include "model/engine.h"
 
 size_t bq_kv_key_bytes(bq_kv_type type, int head_size);
 size_t bq_kv_tile_bytes(bq_kv_type type, int head_size);
+
+// Zeroes a tile's cells past the first `tokens`, in the host's memory. Returns where the tile ends.
+uint8_t *bq_kv_cut_tile(uint8_t *tile, bq_kv_type type, int head_size, int tokens);
+
+bool bq_page_exists(const bq_engine *engine, int page);
 
 // Whether the page table is sound for `count` positions from the given one.
 bool bq_kv_check(const bq_engine *engine, const bq_cells *cells, int count);
 
 // The tile that holds `position`.
-uint8_t *bq_kv_tile(const bq_engine *engine, const bq_layer *layer, const int32_t *pages, int position, int head);
-
-// Takes a head into the basis that the pool uses, or back again.
-void bq_kv_change_basis(const bq_engine *engine, float *head);
-
-// Overwrites `key` and `value`.
-void bq_kv_store(const bq_engine *engine, uint8_t *tile, int position, float *key, float *value);
+static inline uint8_t *bq_kv_tile(const bq_engine *engine, const bq_layer *layer, const int32_t *pages, int position,
+                                  int head) {
+    return engine->buffers[BQ_PAGES].base + pages[position / BQ_PAGE_TOKENS] * engine->sizes.page_bytes +
+           layer->page_at + head * layer->tile_bytes;
+}

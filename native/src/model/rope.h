@@ -1,15 +1,12 @@
-// Rotary position embedding.
+// The angles of the rotary position embedding.
 #pragma once
 
-#include "model/model.h"
+#include "model/engine.h"
 
-void bq_rope_set_frequencies(bq_engine *engine);
+bq_attention_kind bq_attention_kind_of(const bq_attention_spec *spec);
 
 // Writes each pair's cosine, then each pair's sine. `position` may be negative.
-void bq_rope_angles(const bq_engine *engine, int position, float *angles);
+void bq_rope_angles(const bq_attention_kind *kind, int position, float *angles);
 
 // The same for a token's own position, with YaRN's magnitude.
-void bq_rope_token_angles(const bq_engine *engine, int position, float *angles);
-
-// Pairs come out as (i, i + dimensions / 2) however they went in. Queries and keys move alike, so their products stand.
-void bq_rope_turn(float *head, const float *angles, int dimensions, bool adjacent);
+void bq_rope_token_angles(const bq_attention_kind *kind, int position, float *angles);

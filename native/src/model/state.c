@@ -1,20 +1,7 @@
 #include "model/state.h"
 
-#include <string.h>
-
-#include "backends/cpu/delta_net.h"
-#include "backends/cuda/gpu.h"
 #include "core/handle.h"
-
-static size_t hidden_bytes(const bq_architecture *a) { return a->draft_head * a->width * sizeof(float); }
-
-size_t bq_state_bytes(const bq_architecture *a, size_t recurrent_layers) {
-    return recurrent_layers * bq_delta_state_bytes(a) + hidden_bytes(a);
-}
-
-size_t bq_draft_log_bytes(const bq_architecture *a, size_t recurrent_layers, int drafts) {
-    return recurrent_layers * bq_delta_log_bytes(a, drafts) + (drafts + 1) * hidden_bytes(a);
-}
+#include "core/numbers.h"
 
 float *bq_state_chained_hidden(const bq_engine *engine, int state) {
     return (float *)bq_draft_log(engine, state + 1) - engine->architecture.width;
@@ -35,62 +22,45 @@ bool bq_state_can_draft(const bq_engine *engine, int state) {
     return state < engine->capacity.drafting_states || bq_fail("state %d has no log for drafts", state);
 }
 
-bool bq_state_reaches(const bq_engine *engine, int state, int position) {
-    const bq_state_mark mark = engine->marks[state];
-    return position == 0 || (position >= mark.position && position - mark.position <= mark.logged_drafts) ||
-           bq_fail("state %d holds %d tokens and %d drafts, so it cannot go on at position %d", state, mark.position,
-                   mark.logged_drafts, position);
+static int *positions_of(const bq_engine *engine, int state) {
+    return engine->state_positions + state * engine->architecture.layer_count;
 }
 
-bool bq_states_reach(const bq_engine *engine, const bq_span *spans, int span_count) {
-    for (int s = 0; engine->sizes.state_bytes && s < span_count; s++)
-        if (!bq_state_reaches(engine, spans[s].state, spans[s].position)) return false;
+// The MTP head has no position of its own.
+static int trunk_end(const bq_engine *engine, bq_layers layers) {
+    return bq_min(layers.end, engine->architecture.layer_count);
+}
+
+void bq_state_mark(bq_engine *engine, int state, bq_layers layers, int position, int drafts) {
+    for (int l = layers.first; l < trunk_end(engine, layers); l++) positions_of(engine, state)[l] = position;
+    engine->logged_drafts[state] = drafts;
+}
+
+bool bq_state_reaches(const bq_engine *engine, int state, int position, bq_layers layers) {
+    if (!engine->sizes.state_bytes || !position) return true;
+    const int drafts = bq_is_trunk(engine, layers) ? engine->logged_drafts[state] : 0;
+    for (int l = layers.first; l < trunk_end(engine, layers); l++) {
+        const int held = positions_of(engine, state)[l];
+        if (position < held || position - held > drafts)
+            return bq_fail("state %d holds %d tokens and %d drafts in layer %d, so it cannot go on at position %d",
+                           state, held, drafts, l, position);
+    }
     return true;
 }
 
-static void clear(bq_engine *engine, int state) {
-    if (engine->gpu)
-        bq_gpu_clear(engine->gpu, bq_state(engine, state), engine->sizes.state_bytes);
-    else
-        memset(bq_state(engine, state), 0, engine->sizes.state_bytes);
+int bq_state_replays(const bq_engine *engine, const bq_span *span, bq_layers layers) {
+    return span->position && bq_is_trunk(engine, layers) ? span->position - *positions_of(engine, span->state) : 0;
 }
 
-int bq_state_enter(bq_engine *engine, const bq_span *span) {
-    if (!engine->sizes.state_bytes) return 0;
-    const int replays = span->position ? span->position - engine->marks[span->state].position : 0;
-    if (!span->position) clear(engine, span->state);
-    if (replays && engine->architecture.draft_head)
-        bq_copy(engine, bq_state_hidden(engine, span->state, 0), bq_state_hidden(engine, span->state, replays),
-                hidden_bytes(&engine->architecture));
-    engine->marks[span->state] =
-        (bq_state_mark){span->position + span->token_count - span->draft_rows, span->draft_rows};
-    return replays;
-}
-
-static bool settle(bq_engine *engine, int state, int position) {
-    if (engine->gpu) return bq_gpu_settle(engine, state, position);
-    const bq_span empty = {.position = position, .state = state};
-    const int first_row = 0, replays = bq_state_enter(engine, &empty);
-    const bq_batch batch = {.spans = &empty, .span_count = 1, .first_rows = &first_row, .replays = &replays};
-    for (int l = 0; replays && l < engine->architecture.layers; l++)
-        if (engine->layers[l].recurrent) bq_delta_net(engine, &engine->layers[l], &batch, (bq_rows){0}, (bq_rows){0});
-    return true;
-}
-
-bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t position) {
-    if (!engine->sizes.state_bytes) return true;
-    if (!bq_state_exists(engine, to) || !bq_state_exists(engine, from) || !bq_state_reaches(engine, from, position))
-        return false;
-    if (!settle(engine, from, position)) return false;
-    bq_copy(engine, bq_state(engine, to), bq_state(engine, from), engine->sizes.state_bytes);
-    engine->marks[to] = engine->marks[from];
-    return true;
-}
-
-bool bq_engine_move_state(bq_engine *engine, int32_t state, int32_t position) {
-    if (!engine->sizes.state_bytes) return true;
-    if (!bq_state_exists(engine, state)) return false;
-    if (position < 0) return bq_fail("position %d is out of range", position);
-    engine->marks[state] = (bq_state_mark){.position = position};
-    return true;
+void bq_state_enter(bq_engine *engine, const bq_span *span, bq_layers layers) {
+    const bq_architecture *a = &engine->architecture;
+    if (!engine->sizes.state_bytes) return;
+    const size_t first = engine->layers[layers.first].state_at;
+    const size_t end = layers.end == a->layer_count ? engine->sizes.state_bytes : engine->layers[layers.end].state_at;
+    const int replays = bq_state_replays(engine, span, layers);
+    if (!span->position) engine->backend->clear(engine, bq_state(engine, span->state) + first, end - first);
+    if (replays && a->draft_head)
+        engine->backend->copy(engine, bq_state_hidden(engine, span->state, 0),
+                              bq_state_hidden(engine, span->state, replays), a->width * sizeof(float));
+    bq_state_mark(engine, span->state, layers, span->position + span->token_count - span->draft_rows, span->draft_rows);
 }

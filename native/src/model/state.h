@@ -4,17 +4,14 @@
 //     its log:  each DeltaNet layer's part | one such row per draft | the head's own last hidden row
 #pragma once
 
-#include "model/model.h"
-
-size_t bq_state_bytes(const bq_architecture *architecture, size_t recurrent_layers);
-size_t bq_draft_log_bytes(const bq_architecture *architecture, size_t recurrent_layers, int drafts);
+#include "model/engine.h"
 
 static inline uint8_t *bq_state(const bq_engine *engine, int state) {
-    return engine->states.base + state * engine->sizes.state_bytes;
+    return engine->buffers[BQ_STATES].base + state * engine->sizes.state_bytes;
 }
 
 static inline uint8_t *bq_draft_log(const bq_engine *engine, int state) {
-    return engine->draft_logs.base + state * engine->sizes.draft_log_bytes;
+    return engine->buffers[BQ_DRAFT_LOGS].base + state * engine->sizes.draft_log_bytes;
 }
 
 // The hidden row after `drafts` of the logged drafts, and the one after the head's last call.
@@ -24,9 +21,13 @@ float *bq_state_chained_hidden(const bq_engine *engine, int state);
 bool bq_state_exists(const bq_engine *engine, int state);
 bool bq_state_can_draft(const bq_engine *engine, int state);
 
-// Whether the state holds `position` tokens, or would with some of its logged drafts.
-bool bq_state_reaches(const bq_engine *engine, int state, int position);
-bool bq_states_reach(const bq_engine *engine, const bq_span *spans, int span_count);
+// Whether these layers of the state hold `position` tokens or, if they are the trunk, would with some logged drafts.
+bool bq_state_reaches(const bq_engine *engine, int state, int position, bq_layers layers);
 
-// Readies the span's state and marks where it will end. Returns how many drafts each DeltaNet layer must replay.
-int bq_state_enter(bq_engine *engine, const bq_span *span);
+// How many of the logged drafts the span accepts, which each DeltaNet layer must replay.
+int bq_state_replays(const bq_engine *engine, const bq_span *span, bq_layers layers);
+
+void bq_state_mark(bq_engine *engine, int state, bq_layers layers, int position, int drafts);
+
+// Readies the span's state and marks where it will end.
+void bq_state_enter(bq_engine *engine, const bq_span *span, bq_layers layers);

@@ -19,7 +19,7 @@ struct dim3 {
     constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
-extern dim3 threadIdx, blockIdx, blockDim;
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 void __syncwarp();
@@ -34,9 +34,13 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 float from_f16(uint16_t half);
 uint16_t to_f16(float value);
+inline void prefetch(const void *line) { (void)*(const volatile uint8_t *)line; }
+int claim(unsigned *claimed, int items);
+inline void count_done(unsigned *done) { ++*done; }
+void wait_for_count(const unsigned *done, int items);
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice, cudaErrorInvalidConfiguration };
-enum { cudaStreamNonBlocking, cudaMemcpyDefault, cudaStreamCaptureModeThreadLocal };
+enum { cudaStreamNonBlocking, cudaMemcpyDefault, cudaStreamCaptureModeThreadLocal, cudaDevAttrMultiProcessorCount };
 using cudaStream_t = struct Stream *;
 using cudaGraph_t = struct Graph *;
 using cudaGraphExec_t = struct Graph *;
@@ -50,6 +54,7 @@ const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
+cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int device);
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **memory, size_t bytes);
 cudaError_t cudaFree(void *memory);

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -29,6 +30,7 @@ constexpr size_t LARGEST_FILLED_BYTES = 64 << 20;
 
 std::map<void *, size_t> blocks;
 size_t used_bytes;
+std::deque<unsigned> launched_blocks;
 
 size_t card_bytes() { return shim::has_fault("small card") ? 64 << 20 : size_t(16) << 30; }
 
@@ -45,7 +47,16 @@ cudaError_t shim::enqueue_grid(cudaStream_t stream, dim3 grid, dim3 threads, std
     if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 || !threads.x || threads.x > 1024 ||
         has_fault("launch"))
         return cudaErrorInvalidConfiguration;
+    if (has_fault("dry run")) return stream->add([=] { launched_blocks.push_back(grid.x * grid.y * grid.z); });
     return stream->add([=] { run_grid(grid, threads.x, kernel); });
+}
+
+// In a dry run the shim has an H100's processors, and only notes each grid. This gives the next one's blocks, or 0.
+extern "C" [[gnu::visibility("default")]] unsigned shim_next_launch() {
+    if (launched_blocks.empty()) return 0;
+    const unsigned blocks = launched_blocks.front();
+    launched_blocks.pop_front();
+    return blocks;
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
@@ -64,6 +75,11 @@ cudaError_t cudaGetDeviceCount(int *count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
     *properties = {"the CPU shim", shim::has_fault("old card") ? 7 : 8, 0};
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetAttribute(int *processors, int, int) {
+    *processors = shim::has_fault("dry run") ? 132 : 4;
     return cudaSuccess;
 }
 

@@ -12,7 +12,7 @@
 #include "core/numbers.h"
 #include "cuda_runtime.h"
 
-dim3 threadIdx, blockIdx, blockDim;
+dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
@@ -141,7 +141,7 @@ void shim::run_grid(dim3 blocks, unsigned count, const std::function<void()> &ke
     // Not a plain alternation, which would give each kernel of a repeating step the same order every time.
     static unsigned grids;
     backwards = ++grids * 0x9E3779B1u >> 31;
-    running = &kernel, blockDim = count;
+    running = &kernel, blockDim = count, gridDim = blocks;
     swaps_mma_rows = has_fault("mma"), drops_dp4a_byte = has_fault("dp4a");
     for (unsigned z = 0; z < blocks.z; z++)
         for (unsigned y = 0; y < blocks.y; y++)
@@ -174,6 +174,15 @@ void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2])
 int __dp4a(int a, int b, int sum) {
     const auto term = [&](int shift) { return (int8_t)(a >> shift) * (int8_t)(b >> shift); };
     return sum + (drops_dp4a_byte ? 0 : term(0)) + term(8) + term(16) + term(24);
+}
+
+// The first block finds every item of a phase unclaimed. It takes them in the grid's direction.
+int claim(unsigned *claimed, int items) {
+    return (*claimed)++ < (unsigned)items ? (int)in_turn(*claimed - 1, items) : -1;
+}
+
+void wait_for_count(const unsigned *done, int items) {
+    require(*done == (unsigned)items, "a phase's items are not done once each");
 }
 
 float from_f16(uint16_t half) { return bq_from_f16(half); }

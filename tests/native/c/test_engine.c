@@ -5,34 +5,10 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "core/numbers.h"
-#include "model/model.h"
+#include "hybrid.h"
+#include "model/engine.h"
 
 enum { WIDTH = 128, FFN = 256, VOCAB = 100, HEAD = 32, TOKENS = 290, PAGES = 5, DRAFTS = 3 };
-
-static const bool RECURRENT[] = {true, false};
-static const bq_architecture ARCHITECTURE = {
-    .layers = 2,
-    .width = WIDTH,
-    .ffn_width = FFN,
-    .vocab_size = VOCAB,
-    .recurrent = RECURRENT,
-    .norm_epsilon = 1e-6f,
-    .draft_head = true,
-    .heads = 4,
-    .kv_heads = 2,
-    .head_size = HEAD,
-    .rope_dimensions = 16,
-    .rope_base = 1e4,
-    .gated_attention = true,
-    .qk_norm = true,
-    .delta_key_heads = 2,
-    .delta_value_heads = 4,
-    .delta_head_size = HEAD,
-    .conv_taps = 4,
-    .grouped_values = true,
-    .hadamard_block = 64,
-};
 
 static uint32_t seed;
 static uint32_t next_random(void) { return (seed = seed * 1664525 + 1013904223) >> 8; }
@@ -88,7 +64,12 @@ static bq_engine *new_engine(bq_kv_type kv_type, int threads) {
                                   .drafting_states = 2,
                                   .max_draft_rows = DRAFTS,
                                   .weight_bytes = 1 << 20};
-    bq_engine *engine = bq_engine_new(&ARCHITECTURE, &capacity);
+    const bq_rope_spec rope = {.dimensions = 16, .base = 1e4};
+    const bq_layer_spec attention = hybrid_layer(BQ_ATTENTION, HEAD, FFN, rope);
+    const bq_layer_spec layers[] = {hybrid_layer(BQ_DELTA_NET, HEAD, FFN, rope), attention, attention};
+    bq_architecture architecture = two_layers(layers, WIDTH, VOCAB, 64);
+    architecture.draft_head = architecture.grouped_values = true;
+    bq_engine *engine = bq_engine_new(&architecture, &capacity);
     CHECK(engine);
     seed = 1;
     load(engine, -1, "token_embd.weight", BQ_PQ2_0, VOCAB, WIDTH);
@@ -112,6 +93,21 @@ static void weights_are_read_only(const bq_engine *engine) {
     CHECK(waitpid(child, &status, 0) == child && status != 0);
 }
 
+// Through buffers of the exact size.
+static void hand_over(bq_engine *to, bq_engine *from, const int32_t *pages, int position, bq_layers layers) {
+    bq_sizes sizes;
+    CHECK(bq_engine_part_sizes(from, layers, &sizes));
+    void *page = malloc(sizes.page_bytes), *state = malloc(sizes.state_bytes);
+    for (int left = position; left > 0; left -= BQ_PAGE_TOKENS, pages++) {
+        CHECK(bq_engine_export_page(from, *pages, left < BQ_PAGE_TOKENS ? left : BQ_PAGE_TOKENS, layers, page,
+                                    sizes.page_bytes));
+        CHECK(bq_engine_import_page(to, *pages, layers, page, sizes.page_bytes));
+    }
+    CHECK(bq_engine_export_state(from, 0, position, layers, state, sizes.state_bytes));
+    CHECK(bq_engine_import_state(to, 0, position, layers, state, sizes.state_bytes));
+    free(page), free(state);
+}
+
 static void run(bq_kv_type kv_type) {
     static const int32_t pages[2][PAGES] = {{9, 7, 5, 3, 1}, {0, 2, 4, 6, 8}};
     int32_t tokens[TOKENS];
@@ -121,28 +117,41 @@ static void run(bq_kv_type kv_type) {
 
     bq_engine *engine = new_engine(kv_type, 1);
     weights_are_read_only(engine);
-    const size_t scratch_at_rest = bq_round_up(engine->scratch.used, BQ_CACHE_LINE);
-    CHECK(bq_engine_step(engine, &(bq_span){tokens, TOKENS, 0, pages[0], PAGES, 0, 1, 0}, 1, &logits));
+    CHECK(bq_engine_step(engine, &(bq_span){tokens, TOKENS, 0, pages[0], PAGES, 0, 1, 0, NULL}, 1, TRUNK, &logits));
     memcpy(expected, logits.values, sizeof expected);
-    CHECK(isfinite(expected[0]) && expected[0] != expected[1] && engine->scratch.used == scratch_at_rest);
+    CHECK(isfinite(expected[0]) && expected[0] != expected[1]);
     bq_engine_free(engine);
 
     // The same tokens again: threaded, in pieces, with drafts of which two stand, and twice over from a copy.
     engine = new_engine(kv_type, 3);
-    CHECK(bq_engine_step(engine, &(bq_span){tokens, 270, 0, pages[0], PAGES, 0, 0, DRAFTS}, 1, &logits));
-    CHECK(bq_engine_draft(engine, &(bq_span){tokens + 269, 1, 269, pages[0], PAGES, 0, 1, 0}, 1, false, &logits));
-    CHECK(bq_engine_draft(engine, &(bq_span){tokens, 1, 270, pages[0], PAGES, 0, 1, 0}, 1, true, &logits));
-    CHECK(bq_engine_step(engine, &(bq_span){tokens + 269, 8, 269, pages[0], PAGES, 0, 8, DRAFTS}, 1, &logits));
+    CHECK(bq_engine_step(engine, &(bq_span){tokens, 270, 0, pages[0], PAGES, 0, 0, DRAFTS, NULL}, 1, TRUNK, &logits));
+    CHECK(bq_engine_draft(engine, &(bq_span){tokens + 269, 1, 269, pages[0], PAGES, 0, 1, 0, NULL}, 1, false, &logits));
+    CHECK(bq_engine_draft(engine, &(bq_span){tokens, 1, 270, pages[0], PAGES, 0, 1, 0, NULL}, 1, true, &logits));
+    CHECK(bq_engine_step(engine, &(bq_span){tokens + 269, 8, 269, pages[0], PAGES, 0, 8, DRAFTS, NULL}, 1, TRUNK,
+                         &logits));
     CHECK(bq_engine_copy_state(engine, 1, 0, 275));
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 30}, &(bq_cells){pages[0], PAGES, 0}, 275));
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 0}, &(bq_cells){pages[0], PAGES, 0}, 275));
     CHECK(bq_engine_copy_page(engine, pages[1][0], pages[0][0]));
-    const bq_span rest[] = {{tokens + 275, 15, 275, pages[0], PAGES, 0, 1, 0},
-                            {tokens + 275, 15, 275, pages[1], PAGES, 1, 1, 0}};
-    CHECK(bq_engine_step(engine, rest, 2, &logits) && logits.rows == 2);
+    bq_engine *other = new_engine(kv_type, 2);
+    hand_over(other, engine, pages[0], 275, (bq_layers){0, 1});
+    hand_over(other, engine, pages[0], 275, (bq_layers){1, 3});
+    const bq_span rest[] = {{tokens + 275, 15, 275, pages[0], PAGES, 0, 1, 0, NULL},
+                            {tokens + 275, 15, 275, pages[1], PAGES, 1, 1, 0, NULL}};
+    CHECK(bq_engine_step(engine, rest, 2, TRUNK, &logits) && logits.rows == 2);
     CHECK(!memcmp(logits.values, expected, sizeof expected));
     CHECK(!memcmp(logits.values + logits.pitch, expected, sizeof expected));
     bq_engine_free(engine);
+
+    // And once more in another engine, a layer at a time.
+    float vectors[15 * WIDTH];
+    bq_span span = rest[0];
+    span.logit_rows = 15;
+    CHECK(bq_engine_step_to_vectors(other, &span, 1, (bq_layers){0, 1}, vectors));
+    span.logit_rows = 1, span.vectors = vectors;
+    CHECK(bq_engine_step(other, &span, 1, (bq_layers){1, 2}, &logits));
+    CHECK(!memcmp(logits.values, expected, sizeof expected));
+    bq_engine_free(other);
 }
 
 int main(void) {

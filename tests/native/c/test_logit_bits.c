@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "core/numbers.h"
+#include "hybrid.h"
 #include "kernel_checks.h"
 #include "model/panels/file_types.h"
 
@@ -71,24 +72,10 @@ static size_t data_bytes(const tensor *t) {
 }
 
 static bq_engine *make_engine(const char *set, bq_kv_type kv_type, void *const *data) {
-    const bq_architecture architecture = {.layers = 2,
-                                          .width = WIDTH,
-                                          .ffn_width = WIDTH,
-                                          .vocab_size = VOCABULARY,
-                                          .recurrent = (const bool[]){false, true},
-                                          .norm_epsilon = 1e-6f,
-                                          .heads = 4,
-                                          .kv_heads = 2,
-                                          .head_size = HEAD,
-                                          .rope_dimensions = 32,
-                                          .rope_base = 1e7,
-                                          .gated_attention = true,
-                                          .qk_norm = true,
-                                          .delta_key_heads = 2,
-                                          .delta_value_heads = VALUE_HEADS,
-                                          .delta_head_size = HEAD,
-                                          .conv_taps = TAPS,
-                                          .hadamard_block = 128};
+    const bq_rope_spec rope = {.dimensions = 32, .base = 1e7};
+    const bq_layer_spec layers[] = {hybrid_layer(BQ_ATTENTION, HEAD, WIDTH, rope),
+                                    hybrid_layer(BQ_DELTA_NET, HEAD, WIDTH, rope)};
+    const bq_architecture architecture = two_layers(layers, WIDTH, VOCABULARY, 128);
     const bq_capacity capacity = {.kv_type = kv_type,
                                   .threads = 2,
                                   .pages = 2,
@@ -124,7 +111,7 @@ static uint64_t hash_logits(bq_engine *engine) {
                               .page_count = 2,
                               .logit_rows = bq_min(counts[step], 3)};
         bq_logits logits;
-        CHECK(bq_engine_step(engine, &span, 1, &logits));
+        CHECK(bq_engine_step(engine, &span, 1, TRUNK, &logits));
         for (int row = 0; row < logits.rows; row++)
             for (int i = 0; i < VOCABULARY; i++) {
                 const float logit = logits.values[row * logits.pitch + i];

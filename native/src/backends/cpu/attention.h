@@ -1,18 +1,13 @@
 // The attention mixer.
 #pragma once
 
-#include "model/model.h"
+#include "backends/cpu/cpu.h"
 
-typedef struct bq_attention_plan bq_attention_plan;
+// Divides the batch's work among threads, once for all the layers of a kind.
+void bq_plan_attention(bq_attention_plan *plan, const bq_attention_spec *spec, const bq_batch *batch);
 
-// What all attention layers of a step share: rotary angles and the division of work. It lives in the scratch.
-bq_attention_plan *bq_attention_prepare(bq_engine *engine, const bq_batch *batch);
+void bq_attend(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
+void bq_store_keys(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
 
-// `projected` holds each row's queries (with their gates), keys and values, and is overwritten.
-void bq_attend(bq_engine *engine, const bq_layer *layer, const bq_attention_plan *plan, bq_rows projected, bq_rows out);
-
-// Only fills the KV pool. The queries in `projected` are not read.
-void bq_store_keys(bq_engine *engine, const bq_layer *layer, const bq_attention_plan *plan, bq_rows projected);
-
-size_t bq_attention_scratch_bytes(const bq_architecture *architecture, int rows);
-size_t bq_attention_workspace_bytes(void);
+size_t bq_attention_plan_bytes(const bq_attention_spec *spec, int rows);
+int bq_attention_workspace_bytes(void);

@@ -3,10 +3,8 @@
 #include "backends/cpu/delta_net.h"
 
 #include <math.h>
-#include <string.h>
 
 #include "core/portable_math.h"
-#include "model/state.h"
 
 static const float L2_EPSILON = 1e-6f;
 enum { SPARE_STRIP_FLOATS = BQ_MAX_HEAD_SIZE * BQ_DELTA_STRIP };
@@ -14,74 +12,52 @@ enum { SPARE_STRIP_FLOATS = BQ_MAX_HEAD_SIZE * BQ_DELTA_STRIP };
 typedef struct {
     bq_engine *engine;
     const bq_layer *layer;
+    const bq_delta_net_spec *spec;
     const bq_batch *batch;
-    bq_rows projected, out;
 } delta_net;
 
-static size_t matrix_floats(const bq_architecture *a) { return (size_t)a->delta_head_size * a->delta_head_size; }
+int bq_delta_workspace_bytes(int rows) { return sizeof(float) * (SPARE_STRIP_FLOATS + 3 * rows); }
 
-size_t bq_delta_state_bytes(const bq_architecture *a) {
-    return (a->delta_value_heads * matrix_floats(a) + (size_t)(a->conv_taps - 1) * bq_conv_channels(a)) * sizeof(float);
+// A value head's part of the state or the log; past the last head, the convolution's.
+static float *state_of(const delta_net *job, const bq_batch_span *span, int head) {
+    return (float *)(span->state + job->layer->state_at) + (size_t)head * job->spec->head_size * job->spec->head_size;
 }
 
-// A layer's draft log is each value head's changes, then the drafts' inputs to the convolution.
-static size_t head_log_floats(const bq_architecture *a, int drafts) {
-    return drafts * bq_delta_change_floats(a->delta_head_size);
+static float *log_of(const delta_net *job, const bq_batch_span *span, int head) {
+    const size_t floats = job->engine->capacity.max_draft_rows * bq_delta_change_floats(job->spec->head_size);
+    return span->log ? (float *)(span->log + job->layer->log_at) + head * floats : NULL;
 }
 
-size_t bq_delta_log_bytes(const bq_architecture *a, int drafts) {
-    return (a->delta_value_heads * head_log_floats(a, drafts) + (size_t)drafts * bq_conv_channels(a)) * sizeof(float);
-}
-
-size_t bq_delta_workspace_bytes(int rows) { return sizeof(float) * (SPARE_STRIP_FLOATS + 3 * rows); }
-
-static float *state_of(const delta_net *job, const bq_span *span) {
-    const bq_engine *engine = job->engine;
-    return (float *)(bq_state(engine, span->state) +
-                     job->layer->index_of_kind * bq_delta_state_bytes(&engine->architecture));
-}
-
-// The part of the log for a value head; past the last head, the convolution's. NULL if the span has no use for it.
-static float *log_of(const delta_net *job, int s, int head) {
-    const bq_architecture *a = &job->engine->architecture;
-    const bq_span *span = &job->batch->spans[s];
-    const int drafts = job->engine->capacity.max_draft_rows;
-    if (!span->draft_rows && !job->batch->replays[s]) return NULL;
-    uint8_t *log = bq_draft_log(job->engine, span->state) + job->layer->index_of_kind * bq_delta_log_bytes(a, drafts);
-    return (float *)log + head * head_log_floats(a, drafts);
-}
-
-static void convolve_head(const delta_net *job, int s, int head) {
-    const bq_architecture *a = &job->engine->architecture;
-    const bq_kernel_table *kernels = job->engine->kernels;
-    const bq_span *span = &job->batch->spans[s];
-    const int size = a->delta_head_size, channels = bq_conv_channels(a), certain = span->token_count - span->draft_rows;
+static void convolve_head(const delta_net *job, const bq_batch_span *span, int head) {
+    const bq_delta_net_spec *d = job->spec;
+    const bq_kernel_table *kernels = bq_kernels_of(job->engine);
+    const int size = d->head_size, channels = bq_conv_channels(d), certain = span->tokens - span->drafts;
     const size_t bytes = size * sizeof(float);
     const float *weights = job->layer->conv + head * size;
-    float *history = state_of(job, span) + a->delta_value_heads * matrix_floats(a) + head * size;
-    float *log = log_of(job, s, a->delta_value_heads), kept[BQ_MAX_CONV_TAPS][BQ_MAX_HEAD_SIZE];
+    float *history = state_of(job, span, d->value_heads) + head * size;
+    float *log = log_of(job, span, d->value_heads), kept[BQ_MAX_CONV_TAPS][BQ_MAX_HEAD_SIZE];
 
-    for (int r = 0; r < job->batch->replays[s]; r++) // only to move the history on
-        kernels->convolve(log + r * channels + head * size, history, weights, channels, a->conv_taps, size);
-    for (int t = 0; t < span->token_count; t++) {
-        float *x = bq_row(job->projected, job->batch->first_rows[s] + t) + head * size;
-        for (int tap = 0; t == certain && tap < a->conv_taps - 1; tap++)
+    for (int r = 0; r < span->replays; r++) // only to move the history on
+        kernels->convolve(log + r * channels + head * size, history, weights, channels, d->conv_kernel, size);
+    for (int t = 0; t < span->tokens; t++) {
+        float *x = bq_row(job->engine->projected, span->first_row + t) + head * size;
+        for (int tap = 0; t == certain && tap < d->conv_kernel - 1; tap++)
             memcpy(kept[tap], history + tap * channels, bytes);
         if (t >= certain) memcpy(log + (t - certain) * channels + head * size, x, bytes);
-        kernels->convolve(x, history, weights, channels, a->conv_taps, size);
-        if (head >= 2 * a->delta_key_heads) continue;
+        kernels->convolve(x, history, weights, channels, d->conv_kernel, size);
+        if (head >= 2 * d->key_heads) continue;
         float length = sqrtf(kernels->dot(x, x, size) + L2_EPSILON);
-        kernels->scale(x, x, 1 / (head < a->delta_key_heads ? length * sqrtf((float)size) : length), size);
+        kernels->scale(x, x, 1 / (head < d->key_heads ? length * sqrtf((float)size) : length), size);
     }
-    for (int tap = 0; span->draft_rows && tap < a->conv_taps - 1; tap++)
+    for (int tap = 0; span->drafts && tap < d->conv_kernel - 1; tap++)
         memcpy(history + tap * channels, kept[tap], bytes);
 }
 
 static void convolve_heads(void *context, int begin, int end, int thread) {
     (void)thread;
     const delta_net *job = context;
-    const int heads = bq_conv_channels(&job->engine->architecture) / job->engine->architecture.delta_head_size;
-    for (int item = begin; item < end; item++) convolve_head(job, item / heads, item % heads);
+    const int heads = bq_conv_channels(job->spec) / job->spec->head_size;
+    for (int item = begin; item < end; item++) convolve_head(job, &job->batch->spans[item / heads], item % heads);
 }
 
 static double softplus(double x) { return x > 20 ? x : bq_log(1 + bq_exp(x)); }
@@ -90,70 +66,68 @@ static double softplus(double x) { return x > 20 ? x : bq_log(1 + bq_exp(x)); }
 static float decay_of(double exponent) { return exponent < -40 ? 0 : (float)bq_exp(exponent); }
 
 // Reads the head's inputs from the span's rows, and works out each token's decay, beta and overlap.
-static void aim_at_tokens(const delta_net *job, int s, int head, bq_delta_head *rule, float *gains) {
-    const bq_architecture *a = &job->engine->architecture;
+static void aim_at_tokens(const delta_net *job, const bq_batch_span *span, int head, bq_delta_head *rule,
+                          float *gains) {
+    const bq_delta_net_spec *d = job->spec;
     const bq_layer *layer = job->layer;
-    const int size = a->delta_head_size, key_heads = a->delta_key_heads, ratio = a->delta_value_heads / key_heads;
-    const int key_head = a->grouped_heads ? head / ratio : head % key_heads;
-    const bool regroups = !a->grouped_heads && a->grouped_values && layer->mixer_out.signs;
-    const float *row = bq_row(job->projected, job->batch->first_rows[s]);
+    const int size = d->head_size, key_heads = d->key_heads, ratio = d->value_heads / key_heads;
+    const int key_head = d->grouped_heads ? head / ratio : head % key_heads;
+    const float *row = bq_row(job->engine->projected, span->first_row);
     rule->queries = row + key_head * size;
     rule->keys = row + (key_heads + key_head) * size;
     rule->values = row + (2 * key_heads + head) * size;
-    rule->out =
-        bq_row(job->out, job->batch->first_rows[s]) + (regroups ? key_head * ratio + head / key_heads : head) * size;
+    rule->out = bq_row(job->engine->mixed, span->first_row) +
+                (layer->regroups ? key_head * ratio + head / key_heads : head) * size;
 
-    const float *alphas = row + bq_conv_channels(a) + bq_delta_width(a) + head;
-    const float *raw_betas = alphas + bq_padded_rows(a->delta_value_heads);
+    const float *alphas = row + bq_conv_channels(d) + bq_delta_width(d) + head;
+    const float *raw_betas = alphas + bq_padded_rows(d->value_heads);
     float *decays = gains, *betas = decays + rule->tokens, *overlaps = betas + rule->tokens;
     for (int t = 0; t < rule->tokens; t++) {
         const size_t at = t * rule->pitch;
         decays[t] = decay_of(layer->decay_rate[head] * softplus(alphas[at] + layer->decay_bias[head]));
         betas[t] = (float)(1 / (1 + bq_exp(-raw_betas[at])));
-        overlaps[t] = job->engine->kernels->dot(rule->queries + at, rule->keys + at, size);
+        overlaps[t] = bq_kernels_of(job->engine)->dot(rule->queries + at, rule->keys + at, size);
     }
     rule->decays = decays, rule->betas = betas, rule->overlaps = overlaps;
 }
 
 static void run_heads(void *context, int begin, int end, int thread) {
     const delta_net *job = context;
-    const bq_architecture *a = &job->engine->architecture;
-    const bq_kernel_table *kernels = job->engine->kernels;
-    const int size = a->delta_head_size;
+    const bq_delta_net_spec *d = job->spec;
+    const bq_kernel_table *kernels = bq_kernels_of(job->engine);
+    const int size = d->head_size;
     for (int item = begin; item < end; item++) {
-        const int s = item / a->delta_value_heads, head = item % a->delta_value_heads;
-        const bq_span *span = &job->batch->spans[s];
-        bq_delta_head rule = {.state = state_of(job, span) + head * matrix_floats(a),
+        const bq_batch_span *span = &job->batch->spans[item / d->value_heads];
+        const int head = item % d->value_heads;
+        bq_delta_head rule = {.state = state_of(job, span, head),
                               .size = size,
-                              .tokens = span->token_count,
-                              .pitch = job->projected.pitch,
-                              .out_pitch = job->out.pitch,
-                              .replays = job->batch->replays[s],
-                              .drafts = span->draft_rows,
-                              .log = log_of(job, s, head),
+                              .tokens = span->tokens,
+                              .pitch = job->engine->projected.pitch,
+                              .out_pitch = job->engine->mixed.pitch,
+                              .replays = span->replays,
+                              .drafts = span->drafts,
+                              .log = log_of(job, span, head),
                               .spare = bq_workspace(job->engine, thread)};
-        if (rule.tokens) aim_at_tokens(job, s, head, &rule, rule.spare + SPARE_STRIP_FLOATS);
+        if (rule.tokens) aim_at_tokens(job, span, head, &rule, rule.spare + SPARE_STRIP_FLOATS);
         kernels->delta_rule(&rule);
 
-        for (int d = 0, t = rule.tokens - rule.drafts; d < rule.drafts; d++, t++) {
-            bq_delta_change change = bq_delta_change_at(rule.log, size, d);
+        for (int draft = 0, t = rule.tokens - rule.drafts; draft < rule.drafts; draft++, t++) {
+            bq_delta_change change = bq_delta_change_at(rule.log, size, draft);
             memcpy(change.key, rule.keys + t * rule.pitch, size * sizeof(float));
             *change.decay = rule.decays[t];
         }
         for (int t = 0; t < rule.tokens; t++) {
-            const float *gate =
-                bq_row(job->projected, job->batch->first_rows[s] + t) + bq_conv_channels(a) + head * size;
+            const float *gate = bq_row(job->engine->projected, span->first_row + t) + bq_conv_channels(d) + head * size;
             float *out = rule.out + t * rule.out_pitch;
-            kernels->rms_norm(out, out, job->layer->delta_norm, a->norm_epsilon, size);
+            bq_normalise(job->engine, out, out, job->layer->delta_norm, size);
             kernels->silu_gate(out, out, gate, size);
         }
     }
 }
 
-void bq_delta_net(bq_engine *engine, const bq_layer *layer, const bq_batch *batch, bq_rows projected, bq_rows out) {
-    const bq_architecture *a = &engine->architecture;
-    delta_net job = {engine, layer, batch, projected, out};
-    bq_run(engine, BQ_STAGE_DELTA_NET, convolve_heads, &job,
-           batch->span_count * bq_conv_channels(a) / a->delta_head_size);
-    bq_run(engine, BQ_STAGE_DELTA_NET, run_heads, &job, batch->span_count * a->delta_value_heads);
+void bq_delta_net(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
+    const bq_delta_net_spec *d = &layer->spec.delta_net;
+    delta_net job = {engine, layer, d, batch};
+    bq_run(engine, BQ_STAGE_DELTA_NET, convolve_heads, &job, batch->span_count * (bq_conv_channels(d) / d->head_size));
+    bq_run(engine, BQ_STAGE_DELTA_NET, run_heads, &job, batch->span_count * d->value_heads);
 }

@@ -1,13 +1,8 @@
-// The gated DeltaNet mixer.
+// The gated DeltaNet mixer. A row of `projected` holds its q, k and v, its gates, alphas and betas.
 #pragma once
 
-#include "model/model.h"
+#include "backends/cpu/cpu.h"
 
-// `projected` holds each row's q, k and v, its gates, alphas and betas, and is overwritten. Each span's state moves on.
-// A span with no tokens only replays its accepted drafts.
-void bq_delta_net(bq_engine *engine, const bq_layer *layer, const bq_batch *batch, bq_rows projected, bq_rows out);
+void bq_delta_net(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
 
-// One layer's part of a recurrent state: every value head's matrix, then the convolution's last inputs.
-size_t bq_delta_state_bytes(const bq_architecture *architecture);
-size_t bq_delta_log_bytes(const bq_architecture *architecture, int drafts);
-size_t bq_delta_workspace_bytes(int rows);
+int bq_delta_workspace_bytes(int rows);

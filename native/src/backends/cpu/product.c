@@ -1,8 +1,8 @@
-// A product has two stages. First each token's row is normalised or gated, rotated and quantised, once for all the
+// A product has two stages. First each token's row is rotated and quantised, once for all the
 // matrices that want it in the same form. Then threads share out the weight panels, and never a sum.
 #include "backends/cpu/product.h"
 
-#include "core/numbers.h"
+#include "backends/cpu/rows.h"
 
 enum {
     // Four tokens fill a cache line of an activation tile, so threads that take whole fours never share one.
@@ -28,16 +28,11 @@ typedef struct {
     uint8_t *forms[BQ_MAX_SHARED_INPUTS]; // each matrix's prepared input
     bool owns_form[BQ_MAX_SHARED_INPUTS];
     int item_panels; // the most that a thread takes at a time
-    bq_rows out;
+    bq_output output;
     int out_columns[BQ_MAX_SHARED_INPUTS];
-    bool add;
 } product;
 
-size_t bq_product_scratch_bytes(int rows, int columns, int matrices) {
-    return (size_t)matrices * rows * columns * sizeof(float);
-}
-
-size_t bq_product_workspace_bytes(int rows, int columns) {
+int bq_product_workspace_bytes(int rows, int columns) {
     return bq_max(2 * columns, UNPACKED_BYTES / 4 + SET_PANELS * rows * BQ_PANEL_ROWS) * sizeof(float);
 }
 
@@ -51,14 +46,11 @@ static bool same_form(const bq_matrix *a, const bq_matrix *b) {
 }
 
 static void prepare_row(const product *job, int token, float *workspace) {
-    const bq_kernel_table *kernels = job->engine->kernels;
+    const bq_kernel_table *kernels = bq_kernels_of(job->engine);
     const bq_architecture *architecture = &job->engine->architecture;
     const bq_input *input = &job->input;
     const int columns = job->matrices->columns;
-    const float *plain = bq_row(input->rows, token);
-    if (input->norm) kernels->rms_norm(workspace, plain, input->norm, architecture->norm_epsilon, columns);
-    if (input->gates) kernels->silu_gate(workspace, plain, input->gates + token * input->rows.pitch, columns);
-    if (input->norm || input->gates) plain = workspace;
+    const float *plain = bq_input_row(job->engine, input, token, columns, workspace);
 
     for (int m = 0; m < job->count; m++) {
         if (!job->owns_form[m]) continue;
@@ -195,24 +187,28 @@ static void multiply_many(const panel_set *set) {
 }
 
 static void write_sums(const product *job, const panel_set *set, int out_column) {
+    const float scale = job->output.scale;
     for (int token = 0; token < set->tokens; token++)
         for (int panel = 0; panel < set->panels; panel++) {
             const float *restrict sums = panel_sums(set, panel) + token * BQ_PANEL_ROWS;
-            float *restrict out = bq_row(job->out, token) + out_column + panel * set->spacing * BQ_PANEL_ROWS;
-            if (job->add)
-                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i];
+            float *restrict out = bq_row(job->output.rows, token) + out_column + panel * set->spacing * BQ_PANEL_ROWS;
+            if (job->output.adds)
+                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i] * scale;
+            else if (scale != 1)
+                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] = sums[i] * scale;
             else
                 memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
         }
 }
 
-static int panels_of(const bq_matrix *matrix) { return bq_ceil_div(matrix->rows, BQ_PANEL_ROWS); }
-static int items_of(const product *job, int m) { return bq_ceil_div(panels_of(&job->matrices[m]), job->item_panels); }
+static int items_of(const product *job, int m) {
+    return bq_ceil_div(bq_panel_count(job->matrices[m].rows), job->item_panels);
+}
 
 static void multiply_set(const product *job, int m, int first, int panels, int spacing, int thread) {
     const bq_matrix *matrix = &job->matrices[m];
     uint8_t *workspace = bq_workspace(job->engine, thread);
-    const panel_set set = {.kernels = job->engine->kernels,
+    const panel_set set = {.kernels = bq_kernels_of(job->engine),
                            .matrix = matrix,
                            .weights = matrix->panels + first * matrix->panel_bytes,
                            .form = job->forms[m],
@@ -234,7 +230,7 @@ static void multiply_set(const product *job, int m, int first, int panels, int s
 // In a large batch an item is neighbouring panels. In a small one it is a panel from each of several stretches of the
 // matrix, so that a run of items reads several long streams: one alone does not keep the memory busy.
 static void multiply_matrix_items(const product *job, int m, int begin, int end, int thread) {
-    const int panels = panels_of(&job->matrices[m]), items = items_of(job, m);
+    const int panels = bq_panel_count(job->matrices[m].rows), items = items_of(job, m);
     if (job->input.count <= BQ_TILE_TOKENS) {
         for (int item = begin; item < end; item++)
             multiply_set(job, m, item, bq_ceil_div(panels - item, items), items, thread);
@@ -252,18 +248,16 @@ static void multiply_items(void *context, int begin, int end, int thread) {
         multiply_matrix_items(job, m, bq_max(begin, 0), bq_min(end, items_of(job, m)), thread);
 }
 
-bool bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_rows out, bool add) {
-    product job = {.engine = engine, .input = input, .matrices = matrices, .count = count, .out = out, .add = add};
+void bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_output output) {
+    product job = {.engine = engine, .input = input, .matrices = matrices, .count = count, .output = output};
     int panels = 0;
     for (int m = 0; m < count; m++) {
         int twin = 0;
         while (!same_form(&matrices[twin], &matrices[m])) twin++;
         job.owns_form[m] = twin == m;
-        job.forms[m] =
-            twin < m ? job.forms[twin] : bq_arena_take(&engine->scratch, input.count * form_row_bytes(&matrices[m]));
-        if (!job.forms[m]) return false;
+        job.forms[m] = engine->buffers[BQ_FORMS + twin].base;
         job.out_columns[m] = panels * BQ_PANEL_ROWS;
-        panels += panels_of(&matrices[m]);
+        panels += bq_panel_count(matrices[m].rows);
     }
     const int most = input.count <= BQ_TILE_TOKENS ? bq_best_reading().streams : SLICE_PANELS;
     job.item_panels = bq_max(1, bq_min(most, panels / (ITEMS_PER_THREAD * engine->capacity.threads)));
@@ -271,5 +265,4 @@ bool bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, in
     for (int m = 0; m < count; m++) items += items_of(&job, m);
     bq_run(engine, BQ_STAGE_INPUTS, prepare_rows, &job, bq_ceil_div(input.count, TOKENS_PER_ITEM));
     bq_run(engine, BQ_STAGE_PRODUCTS, multiply_items, &job, items);
-    return bq_arena_release(&engine->scratch, job.forms[0]);
 }

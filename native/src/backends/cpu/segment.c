@@ -2,7 +2,6 @@
 
 #include <math.h>
 
-#include "core/numbers.h"
 #include "model/kv.h"
 
 // With more queries than one register tile holds, widening a KV tile once beats widening it in every register tile.
@@ -19,13 +18,13 @@ typedef struct {
 static size_t query_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_tile_group_bytes(BQ_Q8_GROUP, 1); }
 
 void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,
-                          const float *query) {
-    const int size = engine->architecture.head_size, first = index - index % BQ_TILE_TOKENS;
+                          const float *query, int size) {
+    const int first = index - index % BQ_TILE_TOKENS;
     if (engine->capacity.kv_type == BQ_KV_F16)
         memcpy(buffers->queries + index * size, query, size * sizeof *query);
     else
-        engine->kernels->quantize((uint8_t *)buffers->queries + first * query_bytes(size), index - first,
-                                  bq_min(BQ_TILE_TOKENS, count - first), query, size, BQ_Q8_GROUP, BQ_Q8_OFFSET);
+        bq_kernels_of(engine)->quantize((uint8_t *)buffers->queries + first * query_bytes(size), index - first,
+                                        bq_min(BQ_TILE_TOKENS, count - first), query, size, BQ_Q8_GROUP, BQ_Q8_OFFSET);
 }
 
 static void multiply_by_tile(const segment *s, bq_float_tile product) {
@@ -79,13 +78,13 @@ static void weigh(const segment *s, int query, int visible, int length, bq_weigh
 
 void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
                        bq_segment_buffers *buffers, bq_weighted_sum out) {
-    const bq_architecture *a = &engine->architecture;
-    const segment s = {.kernels = engine->kernels,
+    const bq_attention_spec *a = &layer->spec.attention;
+    const segment s = {.kernels = bq_kernels_of(engine),
                        .buffers = buffers,
                        .q8 = engine->capacity.kv_type == BQ_KV_Q8,
                        .head_size = a->head_size,
                        .queries = block->count,
-                       .key_bytes = bq_kv_key_bytes(engine->capacity.kv_type, a->head_size)};
+                       .key_bytes = layer->key_bytes};
     const int end = bq_visible(a, block, block->count - 1), length = bq_min(end - start, BQ_SEGMENT_TOKENS);
 
     for (int query = 0; query < s.queries; query++)
@@ -116,8 +115,7 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
     }
 }
 
-void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighted_sum later, int count) {
-    const int size = engine->architecture.head_size;
+void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighted_sum later, int count, int size) {
     float factors[BQ_BLOCK_QUERIES][2] = {0};
     for (int query = 0; query < count; query++) {
         float largest = later.largest[query] > total.largest[query] ? later.largest[query] : total.largest[query];
@@ -126,10 +124,10 @@ void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighte
         total.largest[query] = largest;
     }
     // A segment that the query does not see gets the factors 1 and 0 exactly, and so changes nothing.
-    engine->kernels->exp_sum((float *)factors, (float *)factors, 2 * count, 0);
+    bq_kernels_of(engine)->exp_sum((float *)factors, (float *)factors, 2 * count, 0);
     for (int query = 0; query < count; query++) {
         total.weight[query] = total.weight[query] * factors[query][0] + later.weight[query] * factors[query][1];
-        engine->kernels->blend(total.values + query * size, factors[query][0], later.values + query * size,
-                               factors[query][1], size);
+        bq_kernels_of(engine)->blend(total.values + query * size, factors[query][0], later.values + query * size,
+                                     factors[query][1], size);
     }
 }

@@ -4,14 +4,13 @@
 // same whether one thread walks them all or many take one each, and whatever other queries share its block.
 #pragma once
 
-#include "model/model.h"
+#include "backends/cpu/cpu.h"
 
-enum { BQ_SEGMENT_TOKENS = 4 * BQ_PAGE_TOKENS, BQ_BLOCK_QUERIES = 4 * BQ_TILE_TOKENS };
+enum { BQ_BLOCK_QUERIES = 4 * BQ_TILE_TOKENS };
 
 // Queries of one span that read the same KV head. They are numbered token by token, and within that head by head.
 typedef struct {
-    const bq_span *span;
-    int first_row; // of the span, in the batch
+    const bq_batch_span *span;
     int kv_head;
     int first, count;
 } bq_query_block;
@@ -32,16 +31,16 @@ typedef struct {
 } bq_segment_buffers;
 
 // How many positions query `index` of the block sees.
-static inline int bq_visible(const bq_architecture *a, const bq_query_block *block, int index) {
+static inline int bq_visible(const bq_attention_spec *a, const bq_query_block *block, int index) {
     return block->span->position + (block->first + index) / (a->heads / a->kv_heads) + 1;
 }
 
 void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,
-                          const float *query);
+                          const float *query, int size);
 
 // Covers the positions from `start` on. A query that sees none of them gets a weight of zero.
 void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
                        bq_segment_buffers *buffers, bq_weighted_sum out);
 
 // Adds a later segment's result to `total`.
-void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighted_sum later, int count);
+void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighted_sum later, int count, int size);

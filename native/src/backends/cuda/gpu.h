@@ -1,28 +1,56 @@
-// What the engine's public calls hand over when it runs on a GPU. They keep their own checks and state marks.
+// The host's side of the CUDA back end: what its files share.
 #pragma once
 
-#include "model/model.h"
+#include "backends/cpu/pool.h"
+#include "backends/cuda/driver.h"
+#include "model/engine.h"
 
-bool bq_gpu_supports(const bq_architecture *architecture);
-size_t bq_gpu_scratch_bytes(const bq_architecture *architecture, const bq_capacity *capacity);
+extern const bq_backend bq_cuda_backend;
 
-// Allocates all of the engine's device memory, and points its pools at that.
-bool bq_gpu_open(bq_engine *engine);
-void bq_gpu_close(bq_gpu *gpu);
+enum { BQ_GPU_GRAPHS = 128 };
 
-// Matrices go to the device one by one. Arrays of floats gather in the engine's own arena, and go when it is sealed.
+typedef struct {
+    void *handle;
+    struct {
+        bq_layers layers;
+        int spans, rows, gives_logits;
+    } shape;
+    uint64_t last_used;
+} bq_gpu_graph;
+
+typedef struct {
+    const bq_gpu_driver *driver;
+    bq_gpu_stream *stream;
+    bq_pool *pool; // packs the weights
+    bq_arena weights;
+
+    // The backend's scratch is the twin of the engine's `batch_room`, and then attention's partial sums.
+    float *partials;
+    const bq_gpu_tasks *tasks[BQ_MAX_ATTENTION_KINDS];
+    bq_gpu_phase *next_phase;
+
+    bq_gpu_graph graphs[BQ_GPU_GRAPHS];
+    _Atomic uint64_t progress;
+} bq_gpu;
+
+static inline bq_gpu *bq_gpu_of(const bq_engine *engine) { return engine->device; }
+
+// These fill the table of model/backend.h. In upload.c:
 bool bq_gpu_load_matrix(bq_engine *engine, bq_matrix *matrix, const bq_tensor *tensor, const void *data);
-bool bq_gpu_seal(bq_engine *engine);
+const float *bq_gpu_load_floats(bq_engine *engine, const float *values, size_t count);
 
-bool bq_gpu_step(bq_engine *engine, const bq_span *spans, int span_count, bq_logits *logits);
-bool bq_gpu_draft(bq_engine *engine, const bq_span *spans, int span_count, bool chained, bq_logits *logits);
+// In batch.c, with the sizes that a batch needs:
+bool bq_gpu_begin(bq_engine *engine, bq_batch *batch);
+void bq_gpu_run(bq_engine *engine, const bq_batch *batch, bq_walk *walk);
+size_t bq_gpu_batch_bytes(const bq_engine *engine);
+size_t bq_gpu_partials_bytes(const bq_engine *engine);
 
-// Takes a state to `position` by replaying its accepted drafts.
-bool bq_gpu_settle(bq_engine *engine, int state, int position);
-bool bq_gpu_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int count);
-
-// An error in these two fails the next call that waits for the device.
-void bq_gpu_copy(bq_gpu *gpu, void *to, const void *from, size_t bytes);
-void bq_gpu_clear(bq_gpu *gpu, void *memory, size_t bytes);
-
-uint64_t bq_gpu_progress(const bq_gpu *gpu);
+// In launch.c:
+void bq_gpu_embed(bq_engine *engine, const bq_batch *batch, bq_embedding embedding);
+void bq_gpu_multiply(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_output output);
+void bq_gpu_attend(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
+void bq_gpu_delta_net(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
+void bq_gpu_store_keys(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
+void bq_gpu_keep_hidden(bq_engine *engine, const bq_batch *batch, bq_norm norm);
+void bq_gpu_gather(bq_engine *engine, const bq_batch *batch, bq_rows rows);
+void bq_gpu_move_cells(bq_engine *engine, const bq_batch *batch, const bq_layer *layer, int count);

@@ -1,7 +1,7 @@
 // Weights are packed as for the CPU, widened if the GPU has no kernel for their codes, and copied to the device.
-#include "backends/cuda/device.h"
+#include "backends/cpu/pack.h"
+#include "backends/cuda/gpu.h"
 #include "core/handle.h"
-#include "core/numbers.h"
 #include "model/panels/file_types.h"
 
 typedef struct {
@@ -25,7 +25,7 @@ uint64_t bq_gpu_tensor_bytes(const bq_tensor *tensor) {
     const bq_format format = bq_file_type_of(tensor->type)->format;
     if (!format.packing) return on_host;
     if (!fits_a_layout(format)) return 0;
-    return panel_bytes(widened(format), tensor->columns) * bq_ceil_div(tensor->rows, BQ_PANEL_ROWS);
+    return panel_bytes(widened(format), tensor->columns) * bq_panel_count(tensor->rows);
 }
 
 static void widen_panels(void *context, int begin, int end, int thread) {
@@ -44,7 +44,7 @@ static void widen_panels(void *context, int begin, int end, int thread) {
 
 static bool widen(bq_matrix *matrix, bq_arena *staging, bq_pool *pool) {
     const bq_matrix narrow = *matrix;
-    const int panels = bq_ceil_div(matrix->rows, BQ_PANEL_ROWS);
+    const int panels = bq_panel_count(matrix->rows);
     matrix->format = widened(narrow.format);
     if (matrix->format.packing == narrow.format.packing) return true;
     matrix->panel_bytes = panel_bytes(matrix->format, matrix->columns);
@@ -53,43 +53,26 @@ static bool widen(bq_matrix *matrix, bq_arena *staging, bq_pool *pool) {
     return true;
 }
 
-static const uint8_t *upload(bq_gpu *gpu, const uint8_t *data, size_t bytes) {
-    uint8_t *copy = bq_arena_take(&gpu->weights, bytes);
+static const void *upload(bq_engine *engine, const void *data, size_t bytes) {
+    uint8_t *copy = bq_arena_take(&bq_gpu_of(engine)->weights, bytes);
     if (!copy) return NULL;
-    bq_gpu_copy(gpu, copy, data, bytes);
-    return bq_gpu_finish(gpu) ? copy : NULL;
+    engine->backend->copy(engine, copy, data, bytes);
+    return engine->backend->finish(engine) ? copy : NULL;
 }
 
 bool bq_gpu_load_matrix(bq_engine *engine, bq_matrix *matrix, const bq_tensor *tensor, const void *data) {
+    bq_pool *pool = bq_gpu_of(engine)->pool;
     bq_arena staging;
+    if (!bq_gpu_tensor_bytes(tensor)) return bq_fail("no GPU kernel reads tensor type %d", (int)tensor->type);
     if (!bq_arena_open(&staging, 2 * (bq_matrix_bytes(tensor) + bq_gpu_tensor_bytes(tensor)))) return false;
     bq_matrix packed;
-    const bool done =
-        bq_matrix_pack(&packed, tensor, data, &staging, engine->pool) && widen(&packed, &staging, engine->pool) &&
-        (packed.panels =
-             upload(engine->gpu, packed.panels, packed.panel_bytes * bq_ceil_div(packed.rows, BQ_PANEL_ROWS)));
+    const bool done = bq_matrix_pack(&packed, tensor, data, &staging, pool) && widen(&packed, &staging, pool) &&
+                      (packed.panels = upload(engine, packed.panels, packed.panel_bytes * bq_panel_count(packed.rows)));
     bq_arena_close(&staging);
     if (done) *matrix = packed;
     return done;
 }
 
-bool bq_gpu_seal(bq_engine *engine) {
-    return (engine->gpu->floats = upload(engine->gpu, engine->weights.base, engine->weights.used));
-}
-
-static bq_gpu_layout layout_of(const bq_matrix *matrix) {
-    if (matrix->format.packing == BQ_BYTES) return BQ_GPU_BYTES;
-    if (matrix->format.packing) return matrix->format.group == 128 ? BQ_GPU_2_BITS_128 : BQ_GPU_2_BITS_64;
-    return matrix->element == BQ_ELEMENT_F32   ? BQ_GPU_F32
-           : matrix->element == BQ_ELEMENT_F16 ? BQ_GPU_F16
-                                               : BQ_GPU_BF16;
-}
-
-bq_gpu_matrix bq_gpu_matrix_of(const bq_engine *engine, const bq_matrix *matrix) {
-    return (bq_gpu_matrix){.panels = matrix->panels,
-                           .panel_bytes = matrix->panel_bytes,
-                           .panel_count = bq_ceil_div(matrix->rows, BQ_PANEL_ROWS),
-                           .columns = matrix->columns,
-                           .layout = layout_of(matrix),
-                           .signs = bq_gpu_floats(engine, matrix->signs)};
+const float *bq_gpu_load_floats(bq_engine *engine, const float *values, size_t count) {
+    return upload(engine, values, count * sizeof *values);
 }

@@ -7,7 +7,7 @@
 typedef struct {
     int weights, bytes; // of one block in a file
     bq_format format;
-    void (*read)(bq_block_row *out, const uint8_t *block); // NULL for floats and for what matrix.c moves directly
+    void (*read)(bq_block_row *out, const uint8_t *block); // NULL for floats and for what pack.c moves directly
 } bq_file_type;
 
 // NULL if the type is unknown.

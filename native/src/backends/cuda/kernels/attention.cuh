@@ -1,12 +1,13 @@
-// Paged attention, in the segments of engine/segment.h. A task is up to eight queries of one span and KV head, which
+// Paged attention, in the segments of cpu/segment.h. A task is up to eight queries of one span and KV head, which
 // share every read of the pool, over one segment or over all. Segments merge in ascending order either way.
 #pragma once
 
 #include "kv.cuh"
+#include "phases.cuh"
 
 namespace {
 
-constexpr int SEGMENT = BQ_GPU_SEGMENT_TOKENS, QUERIES = BQ_GPU_BLOCK_QUERIES, VALUE_TILE_BYTES = PAGE * LARGEST_HEAD;
+constexpr int SEGMENT = BQ_SEGMENT_TOKENS, QUERIES = BQ_GPU_BLOCK_QUERIES, VALUE_TILE_BYTES = PAGE * LARGEST_HEAD;
 static_assert(SEGMENT == LARGEST_HEAD && SEGMENT == QUERIES * WARP, "threads stand for positions, values and queries");
 
 // One column of softmax-weighted values, not yet divided by the weight.
@@ -20,8 +21,8 @@ struct WeightedSum {
     }
 };
 
-__device__ float *partial_at(const bq_gpu_attention &job, int task, int kv_head, int query) {
-    const bq_architecture &a = job.architecture;
+__device__ float *partial_at(const bq_gpu_mixer &job, int task, int kv_head, int query) {
+    const bq_attention_spec &a = job.layer.spec.attention;
     return job.partials + (((size_t)task * a.kv_heads + kv_head) * QUERIES + query) * (a.head_size + 2);
 }
 
@@ -98,31 +99,32 @@ struct Scores {
     }
 };
 
-// A block per task and KV head. A thread scores one position, and then sums one column of the values.
-template <bool Q8> __global__ void __launch_bounds__(SEGMENT, 2) attend_segments(JOB(bq_gpu_attention)) {
+// One task of one KV head, by a block. A thread scores one position, and then sums one column of the values.
+template <bool Q8> __device__ void attend_segments(const bq_gpu_mixer &job, int number, int kv_head) {
     using Piece = Pack<uint32_t, 4>;
     constexpr int TILE = Q8 ? PAGE : PAGE / 2;
     __shared__ Queries<Q8> queries;
     __shared__ Scores scores;
     __shared__ Piece tile[VALUE_TILE_BYTES / sizeof(Piece)];
-    if (job.batch.task_spans[blockIdx.x] < 0) return;
-    const bq_gpu_span span = job.batch.spans[job.batch.task_spans[blockIdx.x]];
-    const int *pages = job.batch.pages + span.first_page;
-    const int size = job.architecture.head_size, group = job.architecture.heads / job.architecture.kv_heads;
-    const int task = blockIdx.x - span.first_task, kv_head = blockIdx.y, own = thread_id();
-    const int first = task / span.splits * QUERIES, count = least(QUERIES, span.tokens * group - first);
+    const bq_attention_spec &a = job.layer.spec.attention;
+    int s = 0;
+    while (job.tasks[s + 1].first <= number) s++;
+    const bq_batch_span span = job.batch.spans[s];
+    const int size = a.head_size, group = a.heads / a.kv_heads, own = thread_id();
+    const int task = number - job.tasks[s].first, splits = job.tasks[s].splits;
+    const int first = task / splits * QUERIES, count = least(QUERIES, span.tokens * group - first);
     const auto visible = [&](int query) { return span.position + (first + query) / group + 1; };
-    const int end = visible(count - 1), begin = task % span.splits * SEGMENT;
+    const int end = visible(count - 1), begin = task % splits * SEGMENT;
 
     if (const int query = first + warp_id(); warp_id() < count)
         queries.set(warp_id(), query_at(job, span.first_row + query / group, kv_head * group + query % group), size);
 
     WeightedSum totals[QUERIES] = {};
-    for (int start = begin; start < (span.splits > 1 ? begin + 1 : end); start += SEGMENT) {
+    for (int start = begin; start < (splits > 1 ? begin + 1 : end); start += SEGMENT) {
         const int length = least(SEGMENT, end - start);
         __syncthreads();
         if (own < length) {
-            const Cell cell(job.kv, pages, start + own, kv_head, size);
+            const Cell cell(job, span.pages, start + own, kv_head);
             Pack<float, QUERIES> found = {};
             queries.score(cell, count, found.at);
             scores.of[own] = found;
@@ -135,7 +137,7 @@ template <bool Q8> __global__ void __launch_bounds__(SEGMENT, 2) attend_segments
 
         float sums[QUERIES] = {};
         for (int at = 0; at < length; at += TILE) {
-            const Cell cell(job.kv, pages, start + at, kv_head, size);
+            const Cell cell(job, span.pages, start + at, kv_head);
             const Piece *values = Q8 ? (const Piece *)cell.value_codes() : (const Piece *)cell.half_values();
             const int positions = least(TILE, length - at), pieces = positions * size / (Q8 ? 16 : 8);
             for (int i = own; i < pieces; i += SEGMENT) tile[i] = values[i];
@@ -159,40 +161,43 @@ template <bool Q8> __global__ void __launch_bounds__(SEGMENT, 2) attend_segments
     }
     UNROLL for (int q = 0; q < QUERIES; q++) {
         if (q >= count || own >= size) break;
-        float *partial = partial_at(job, blockIdx.x, kv_head, q);
+        float *partial = partial_at(job, number, kv_head, q);
         partial[own] = totals[q].value;
         if (!own) partial[size] = totals[q].largest, partial[size + 1] = totals[q].weight;
     }
 }
 
-// A block per head and row: merges its tasks, divides by the weight, leaves the pool's basis and applies the gate.
-__global__ void __launch_bounds__(LARGEST_HEAD) finish_heads(JOB(bq_gpu_attention)) {
-    __shared__ Head head;
-    const bq_architecture &a = job.architecture;
-    const int size = a.head_size, group = a.heads / a.kv_heads, index = blockIdx.x, row = blockIdx.y, i = thread_id();
-    const bq_gpu_span span = job.batch.spans[job.batch.rows[row].span];
-    const int query = (row - span.first_row) * group + index % group;
+// By a block: merges a head's tasks, divides by the weight, leaves the pool's basis and applies the gate.
+__device__ void finish_head(const bq_gpu_mixer &job, int row, int index, Head &head) {
+    const bq_attention_spec &a = job.layer.spec.attention;
+    const int size = a.head_size, group = a.heads / a.kv_heads, i = thread_id(), s = job.batch.rows[row].span;
+    const int query = (row - job.batch.spans[s].first_row) * group + index % group;
+    const bq_gpu_tasks tasks = job.tasks[s];
     const auto part = [&](int split) {
-        const int task = span.first_task + query / QUERIES * span.splits + split;
+        const int task = tasks.first + query / QUERIES * tasks.splits + split;
         const float *partial = partial_at(job, task, index / group, query % QUERIES);
-        return WeightedSum{partial[i], partial[size], partial[size + 1]};
+        return WeightedSum{partial[least(i, size - 1)], partial[size], partial[size + 1]};
     };
     WeightedSum total = part(0);
 #pragma unroll 4
-    for (int split = 1; split < span.splits; split++) total.merge(part(split));
-    const float x = change_basis(job.kv, head, total.value * (1 / total.weight));
-    row_of(job.out, row)[index * size + i] =
-        a.gated_attention ? times_sigmoid(x, query_at(job, row, index)[size + i]) : x;
+    for (int split = 1; split < tasks.splits; split++) total.merge(part(split));
+    const float x = change_basis(job, head, total.value * (1 / total.weight));
+    if (i < size)
+        row_of(job.out, row)[index * size + i] = a.gated ? times_sigmoid(x, query_at(job, row, index)[size + i]) : x;
 }
 
-void attend(bq_gpu_stream *stream, const bq_gpu_attention *job) {
-    const bq_architecture &a = job->architecture;
-    const int rows = job->batch.row_count;
-    launch(stream, place_heads, dim3(2 * a.kv_heads + (job->attends ? a.heads : 0), rows), a.head_size, job);
-    if (!job->attends) return;
-    launch(stream, job->kv.q8 ? attend_segments<true> : attend_segments<false>, dim3(job->batch.task_slots, a.kv_heads),
-           SEGMENT, job);
-    launch(stream, finish_heads, dim3(a.heads, rows), a.head_size, job);
+// The number of tasks is read from the batch, so one recorded launch serves any length of context.
+template <bool Q8> __global__ void __launch_bounds__(SEGMENT, 2) run_attention(JOB(bq_gpu_mixer)) {
+    __shared__ Head head;
+    const bq_attention_spec &a = job.layer.spec.attention;
+    const int rows = job.batch.row_count, tasks = job.tasks[job.batch.span_count].first;
+    share_out(job.phases, rows * (2 * a.kv_heads + a.heads), [&](int i) { place_head(job, i % rows, i / rows, head); });
+    share_out(job.phases + 1, tasks * a.kv_heads, [&](int i) { attend_segments<Q8>(job, i % tasks, i / tasks); });
+    share_out(job.phases + 2, rows * a.heads, [&](int i) { finish_head(job, i % rows, i / rows, head); });
+}
+
+void attend(bq_gpu_stream *stream, const bq_gpu_mixer *job) {
+    launch(stream, job->q8 ? run_attention<true> : run_attention<false>, 2 * stream->processors, SEGMENT, job);
 }
 
 } // namespace

@@ -7,7 +7,6 @@
 
 #include "backends/cuda/driver.h"
 #include "instructions.cuh"
-#include "model/panels/layout.h"
 
 #define UNROLL _Pragma("unroll")
 // A kernel's one argument. It stays in constant memory even where its arrays are indexed by a variable.
@@ -15,6 +14,7 @@
 
 struct bq_gpu_stream {
     cudaStream_t stream;
+    int processors;
     cudaError_t first_error;
 
     void note(cudaError_t error) {
@@ -24,7 +24,7 @@ struct bq_gpu_stream {
 
 namespace {
 
-constexpr int WARP = 32, LANES = BQ_LANES, PANEL_ROWS = BQ_PANEL_ROWS, LARGEST_HEAD = 256;
+constexpr int WARP = 32, LANES = BQ_LANES, PANEL_ROWS = BQ_PANEL_ROWS, LARGEST_HEAD = BQ_MAX_HEAD_SIZE;
 constexpr unsigned WHOLE_WARP = 0xFFFFFFFF;
 
 template <class Job> void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, const Job *job) {
@@ -49,7 +49,7 @@ __device__ int thread_id() { return threadIdx.x; }
 __device__ int thread_count() { return blockDim.x; }
 __device__ int lane_id() { return threadIdx.x % WARP; }
 __device__ int warp_id() { return threadIdx.x / WARP; }
-__device__ float *row_of(bq_gpu_rows rows, int index) { return rows.values + index * rows.pitch; }
+__device__ float *row_of(bq_rows rows, int index) { return rows.values + index * rows.pitch; }
 
 // Each half of a warp plays one of the CPU's 16-lane vectors. The whole warp must call these.
 __device__ float sum_of_lanes(float x) {

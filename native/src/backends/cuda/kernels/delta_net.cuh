@@ -1,57 +1,55 @@
 // Gated DeltaNet, with the state and log of model/delta_state.h. Value heads share their keys' convolution history, so
-// the convolution is a kernel of its own. All the rest is one, which reads and writes the state once per span.
+// the convolution is a phase of its own. The rest reads and writes the state once per span.
 #pragma once
 
-#include "common.cuh"
 #include "core/portable_math.c"
+#include "phases.cuh"
 
 namespace {
 
-constexpr int CONV_THREADS = 128, TAPS = BQ_GPU_CONV_TAPS, DELTA_TOKENS = 8;
+constexpr int TAPS = BQ_MAX_CONV_TAPS, DELTA_TOKENS = 8;
 
-__host__ __device__ int conv_channels(const bq_architecture &a) {
-    return (2 * a.delta_key_heads + a.delta_value_heads) * a.delta_head_size;
+__host__ __device__ int conv_channels(const bq_delta_net_spec &d) {
+    return (2 * d.key_heads + d.value_heads) * d.head_size;
 }
 
 // A row's alphas and betas, which become its decays and betas.
-__device__ float *decay_at(const bq_gpu_delta_net &job, int row, int head) {
-    const bq_architecture &a = job.architecture;
-    return row_of(job.projected, row) + conv_channels(a) + a.delta_value_heads * a.delta_head_size + head;
+__device__ float *decay_at(const bq_gpu_mixer &job, int row, int head) {
+    const bq_delta_net_spec &d = job.layer.spec.delta_net;
+    return row_of(job.projected, row) + conv_channels(d) + d.value_heads * d.head_size + head;
 }
 
-__device__ float *beta_at(const bq_gpu_delta_net &job, int row, int head) {
-    return decay_at(job, row, head) + ceil_div(job.architecture.delta_value_heads, PANEL_ROWS) * PANEL_ROWS;
+__device__ float *beta_at(const bq_gpu_mixer &job, int row, int head) {
+    return decay_at(job, row, head) + ceil_div(job.layer.spec.delta_net.value_heads, PANEL_ROWS) * PANEL_ROWS;
 }
 
 // A value head's logged changes; past the last head, the convolution's inputs.
-__device__ float *log_at(const bq_gpu_delta_net &job, const bq_gpu_span &span, int head) {
-    return span.log ? span.log + job.log_at + (size_t)head * job.logged_drafts * job.change_floats : nullptr;
+__device__ float *log_at(const bq_gpu_mixer &job, const bq_batch_span &span, int head) {
+    return span.log ? (float *)(span.log + job.layer.log_at) + (size_t)head * job.logged_drafts * job.change_floats
+                    : nullptr;
 }
 
-__device__ void work_out_gains(const bq_gpu_delta_net &job, int row, int head) {
+__device__ void work_out_gains(const bq_gpu_mixer &job, int row, int head) {
     float *decay = decay_at(job, row, head), *beta = beta_at(job, row, head);
-    const double alpha = *decay + job.decay_bias[head];
-    const double exponent = job.decay_rate[head] * (alpha > 20 ? alpha : bq_log(1 + bq_exp(alpha)));
+    const double alpha = *decay + job.layer.decay_bias[head];
+    const double exponent = job.layer.decay_rate[head] * (alpha > 20 ? alpha : bq_log(1 + bq_exp(alpha)));
     *decay = exponent < -40 ? 0 : (float)bq_exp(exponent);
     *beta = (float)(1 / (1 + bq_exp(-*beta)));
 }
 
-// A thread per channel and span. The threads also share out the span's gains.
-__global__ void __launch_bounds__(CONV_THREADS) convolve(JOB(bq_gpu_delta_net)) {
-    const bq_architecture &a = job.architecture;
-    const bq_gpu_span span = job.batch.spans[blockIdx.y];
-    const int channels = conv_channels(a), channel = blockIdx.x * CONV_THREADS + thread_id();
-    const int heads = a.delta_value_heads, certain = span.tokens - span.drafts;
-    if (channel >= channels) return;
+// A thread per channel. The threads also share out the span's gains.
+__device__ void convolve(const bq_gpu_mixer &job, const bq_batch_span span, int channel) {
+    const bq_delta_net_spec &d = job.layer.spec.delta_net;
+    const int channels = conv_channels(d), heads = d.value_heads, certain = span.tokens - span.drafts;
     for (int i = channel; i < span.tokens * heads; i += channels)
         work_out_gains(job, span.first_row + i / heads, i % heads);
 
     // The taps fill the end of the window, so that every index is a constant and the arrays stay in registers.
-    const int unused = TAPS - a.conv_taps;
-    float *history = span.state + job.state_at + (size_t)heads * a.delta_head_size * a.delta_head_size + channel;
+    const int unused = TAPS - d.conv_kernel;
+    float *history = (float *)(span.state + job.layer.state_at) + (size_t)heads * d.head_size * d.head_size + channel;
     float *log = log_at(job, span, heads), window[TAPS], weights[TAPS];
     UNROLL for (int i = 0; i < TAPS; i++) {
-        weights[i] = i >= unused ? job.conv[(i - unused) * channels + channel] : 0;
+        weights[i] = i >= unused ? job.layer.conv[(i - unused) * channels + channel] : 0;
         window[i] = i > unused ? history[(i - unused - 1) * channels] : 0;
     }
     const auto push = [&](float x) {
@@ -98,17 +96,22 @@ template <int SIZE> __device__ void normalise(float *x, float divisor) {
     for (int i = thread_id() % LANES; i < SIZE; i += LANES) x[i] *= factor;
 }
 
-// A block per value head and span: replay, the L2 norms, the recurrence, the output's norm and its gate. Tokens go
-// through shared memory eight at a time, and half a warp does each one's norms.
-template <int SIZE> __global__ void __launch_bounds__(SIZE, 1) run_delta_heads(JOB(bq_gpu_delta_net)) {
+// After the convolution, a block per value head and span: replay, the L2 norms, the recurrence, the output's norm and
+// its gate. Tokens go through shared memory eight at a time, and half a warp does each one's norms.
+template <int SIZE> __global__ void __launch_bounds__(SIZE, 1) run_delta_heads(JOB(bq_gpu_mixer)) {
     __shared__ Pack<float, SIZE> queries[DELTA_TOKENS], keys[DELTA_TOKENS], values[DELTA_TOKENS];
     __shared__ float decays[DELTA_TOKENS], betas[DELTA_TOKENS], overlaps[DELTA_TOKENS];
-    const bq_architecture &a = job.architecture;
-    const bq_gpu_span &span = job.batch.spans[blockIdx.y];
-    const int head = blockIdx.x, own = thread_id(), key_heads = a.delta_key_heads;
-    const int ratio = a.delta_value_heads / key_heads, key_head = a.grouped_heads ? head / ratio : head % key_heads;
+    const bq_delta_net_spec &d = job.layer.spec.delta_net;
+    share_out(job.phases, gridDim.x * gridDim.y, [&](int item) {
+        convolve(job, job.batch.spans[item / gridDim.x], item % gridDim.x * SIZE + thread_id());
+    });
+    if ((int)blockIdx.x >= d.value_heads) return;
+    const bq_batch_span &span = job.batch.spans[blockIdx.y];
+    const int head = blockIdx.x, own = thread_id(), key_heads = d.key_heads;
+    const int ratio = d.value_heads / key_heads, key_head = d.grouped_heads ? head / ratio : head % key_heads;
     const int tokens = span.tokens, certain = tokens - span.drafts, half = own / LANES % 2;
-    float *stored = span.state + job.state_at + ((size_t)head * SIZE + warp_id() * WARP) * SIZE + lane_id();
+    float *stored =
+        (float *)(span.state + job.layer.state_at) + ((size_t)head * SIZE + warp_id() * WARP) * SIZE + lane_id();
     float *log = log_at(job, span, head);
 
     Column<SIZE> column;
@@ -154,24 +157,22 @@ template <int SIZE> __global__ void __launch_bounds__(SIZE, 1) run_delta_heads(J
         }
         __syncthreads();
         for (int t = own / LANES; t - half < count; t += SIZE / LANES) {
-            const float *x = values[t].at, factor = rms_factor(dot(x, x, SIZE), SIZE, a.norm_epsilon);
+            const float *x = values[t].at, factor = rms_factor(dot(x, x, SIZE), SIZE, job.layer.delta_norm.epsilon);
             if (t >= count) continue;
-            const float *gates = row_of(job.projected, first_row + t) + conv_channels(a) + head * SIZE;
-            float *out =
-                row_of(job.out, first_row + t) + (job.regroups ? key_head * ratio + head / key_heads : head) * SIZE;
+            const float *gates = row_of(job.projected, first_row + t) + conv_channels(d) + head * SIZE;
+            float *out = row_of(job.out, first_row + t) +
+                         (job.layer.regroups ? key_head * ratio + head / key_heads : head) * SIZE;
             for (int i = own % LANES; i < SIZE; i += LANES)
-                out[i] = times_sigmoid(x[i] * factor * job.norm[i] * gates[i], gates[i]);
+                out[i] = times_sigmoid(x[i] * factor * job.layer.delta_norm.weights[i] * gates[i], gates[i]);
         }
         __syncthreads();
     }
 }
 
-void delta_net(bq_gpu_stream *stream, const bq_gpu_delta_net *job) {
-    const bq_architecture &a = job->architecture;
-    const int size = a.delta_head_size, spans = job->batch.span_count;
+void delta_net(bq_gpu_stream *stream, const bq_gpu_mixer *job) {
+    const int size = job->layer.spec.delta_net.head_size, heads = conv_channels(job->layer.spec.delta_net) / size;
     const auto kernel = size == 32 ? run_delta_heads<32> : size == 64 ? run_delta_heads<64> : run_delta_heads<128>;
-    launch(stream, convolve, dim3(ceil_div(conv_channels(a), CONV_THREADS), spans), CONV_THREADS, job);
-    launch(stream, kernel, dim3(a.delta_value_heads, spans), size, job);
+    launch(stream, kernel, dim3(heads, job->batch.span_count), size, job);
 }
 
 } // namespace

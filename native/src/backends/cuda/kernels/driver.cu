@@ -42,8 +42,11 @@ void release(void *block, bool on_host) {
 
 const char *open_stream(bq_gpu_stream **out) {
     cudaStream_t stream;
+    int processors;
+    if (const char *fault = fault_of(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0)))
+        return fault;
     if (const char *fault = fault_of(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking))) return fault;
-    if ((*out = new (std::nothrow) bq_gpu_stream{stream, cudaSuccess})) return nullptr;
+    if ((*out = new (std::nothrow) bq_gpu_stream{stream, processors, cudaSuccess})) return nullptr;
     cudaStreamDestroy(stream);
     return "out of memory";
 }
@@ -99,9 +102,10 @@ __attribute__((visibility("default"))) bq_gpu_driver bq_cuda_driver = {
     .free_graph = free_graph,
     .embed = embed,
     .keep_hidden = keep_hidden,
-    .prepare = prepare,
+    .gather = gather,
     .multiply = multiply,
     .attend = attend,
+    .store_keys = store_keys,
     .move_cells = move_cells,
     .delta_net = delta_net,
 };

@@ -1,4 +1,4 @@
-// The instructions that CUDA C++ has no function for. The tests' shim brings its own.
+// What only a card can do. The tests' shim brings its own of each.
 #pragma once
 
 #include <stdint.h>
@@ -27,6 +27,27 @@ __device__ inline uint16_t to_f16(float value) {
     uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(fabsf(value) > 65504.0f ? copysignf(65504.0f, value) : value));
     return half;
+}
+
+__device__ inline void prefetch(const void *line) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(line)));
+}
+
+// One of `items` that nobody has claimed yet, or -1.
+__device__ inline int claim(unsigned *claimed, int items) {
+    const unsigned item = atomicAdd(claimed, 1);
+    return item < (unsigned)items ? (int)item : -1;
+}
+
+// What a block wrote before counting is seen by every block that has waited for the count.
+__device__ inline void count_done(unsigned *done) {
+    __threadfence();
+    atomicAdd(done, 1);
+}
+
+__device__ inline void wait_for_count(const volatile unsigned *done, int items) {
+    while (*done < (unsigned)items) __nanosleep(32);
+    __threadfence();
 }
 
 #endif

@@ -1,4 +1,4 @@
-// Writing the KV pool of model/kv.h. In these kernels a block holds one head, a thread to each of its values.
+// Writing the KV pool of model/kv.h. A block holds one head, a thread to each of its values. It may have more.
 #pragma once
 
 #include "weights.cuh"
@@ -12,9 +12,9 @@ struct Cell {
     uint8_t *keys, *values;
     int slot, size;
 
-    __device__ Cell(const bq_gpu_kv &kv, const int *pages, int position, int tile, int head_size) {
-        keys = kv.base + pages[position / PAGE] * kv.page_bytes + tile * kv.tile_bytes;
-        values = keys + kv.key_bytes, slot = position % PAGE, size = head_size;
+    __device__ Cell(const bq_gpu_mixer &job, const int *pages, int position, int head) {
+        keys = job.pool + pages[position / PAGE] * job.page_bytes + job.layer.page_at + head * job.layer.tile_bytes;
+        values = keys + job.layer.key_bytes, slot = position % PAGE, size = job.layer.spec.attention.head_size;
     }
 
     __device__ int key_row() const { return slot % PANEL_ROWS; }
@@ -30,10 +30,11 @@ struct Cell {
 using Head = float[LARGEST_HEAD];
 
 // Takes a head into the basis that a q8 pool uses, or back again.
-__device__ float change_basis(const bq_gpu_kv &kv, Head &head, float x) {
-    if (!kv.q8) return x;
+__device__ float change_basis(const bq_gpu_mixer &job, Head &head, float x) {
+    if (!job.q8) return x;
+    const int size = job.layer.spec.attention.head_size;
     head[thread_id()] = x;
-    hadamard(head, thread_count() & -thread_count(), thread_count());
+    hadamard(head, size & -size, size);
     return head[thread_id()];
 }
 
@@ -48,8 +49,8 @@ __device__ float turn(Head &head, float own, const float *angles, int dimensions
     return thread_id() < pairs ? x * angles[i] - y * angles[pairs + i] : x * angles[pairs + i] + y * angles[i];
 }
 
-__device__ void store_key(const bq_gpu_kv &kv, const Cell &cell, float x) {
-    if (!kv.q8) {
+__device__ void store_key(const bq_gpu_mixer &job, const Cell &cell, float x) {
+    if (!job.q8) {
         cell.half_key(thread_id()) = to_f16(x);
         return;
     }
@@ -61,8 +62,8 @@ __device__ void store_key(const bq_gpu_kv &kv, const Cell &cell, float x) {
 }
 
 // For q8, `head` holds the whole value, as change_basis() leaves it.
-__device__ void store_value(const bq_gpu_kv &kv, const Cell &cell, const Head &head, float x) {
-    if (!kv.q8) {
+__device__ void store_value(const bq_gpu_mixer &job, const Cell &cell, const Head &head, float x) {
+    if (!job.q8) {
         cell.half_values()[thread_id()] = to_f16(x);
         return;
     }
@@ -73,53 +74,61 @@ __device__ void store_value(const bq_gpu_kv &kv, const Cell &cell, const Head &h
     cell.value_codes()[thread_id()] = rounding.code(x);
 }
 
-__device__ float *query_at(const bq_gpu_attention &job, int row, int head) {
-    return row_of(job.projected, row) + head * (job.architecture.head_size << job.architecture.gated_attention);
+__device__ float *query_at(const bq_gpu_mixer &job, int row, int head) {
+    const bq_attention_spec &a = job.layer.spec.attention;
+    return row_of(job.projected, row) + head * (a.head_size << a.gated);
 }
 
-// Bias, norm and rotation, for a row's keys, then its values, then its queries. Queries go back where they came from.
-__global__ void __launch_bounds__(LARGEST_HEAD) place_heads(JOB(bq_gpu_attention)) {
-    __shared__ Head head;
-    const bq_architecture &a = job.architecture;
-    const int size = a.head_size, row = blockIdx.y, i = thread_id(), query = (int)blockIdx.x - 2 * a.kv_heads;
-    const bool is_query = query >= 0, is_key = (int)blockIdx.x < a.kv_heads;
-    const int index = is_query ? query << a.gated_attention : blockIdx.x % a.kv_heads;
-    float *values = is_query ? query_at(job, row, query) : query_at(job, row, a.heads) + blockIdx.x * size;
+// Bias, norm and rotation. A row's heads are its keys, its values, and then its queries, which go back where they were.
+__device__ void place_head(const bq_gpu_mixer &job, int row, int number, Head &head) {
+    const bq_attention_spec &a = job.layer.spec.attention;
+    const int size = a.head_size, i = thread_id(), query = number - 2 * a.kv_heads;
+    const bool is_query = query >= 0, is_key = number < a.kv_heads;
+    const int index = is_query ? query << a.gated : number % a.kv_heads;
+    float *values = is_query ? query_at(job, row, query) : query_at(job, row, a.heads) + number * size;
 
-    float x = values[i];
-    if (a.attention_bias) {
-        const float *bias = (is_query ? job.query_bias : is_key ? job.key_bias : job.value_bias) + index * size;
+    float x = i < size ? values[i] : 0;
+    if (a.bias && i < size) {
+        const float *bias = job.layer.biases[is_query ? BQ_QUERY : is_key ? BQ_KEY : BQ_VALUE] + index * size;
         x += bias[i];
-        if (is_query && a.gated_attention) values[size + i] += bias[size + i];
+        if (is_query && a.gated) values[size + i] += bias[size + i];
     }
     if (is_query || is_key) {
         if (a.qk_norm) {
-            const float factor = block_rms_factor(head, size, a.norm_epsilon, [&](int) { return x; });
-            x = x * factor * (is_query ? job.query_norm : job.key_norm)[i];
+            const bq_norm &norm = is_query ? job.layer.query_norm : job.layer.key_norm;
+            const float factor = block_rms_factor(head, size, norm.epsilon, [&](int) { return x; });
+            if (i < size) x = x * factor * norm.weights[i];
         }
-        x = turn(head, x, job.batch.angles + row * a.rope_dimensions, a.rope_dimensions, a.rope_adjacent);
+        x = turn(head, x, job.batch.angles[job.layer.attention_kind] + row * a.rope.dimensions, a.rope.dimensions,
+                 a.rope.adjacent);
     }
-    x = change_basis(job.kv, head, is_query ? x * (1 / sqrtf((float)size)) : x);
-    if (is_query) {
+    x = change_basis(job, head, is_query ? x * a.score_scale : x);
+    if (i >= size) return;
+    const bq_batch_row &place = job.batch.rows[row];
+    const Cell cell(job, job.batch.spans[place.span].pages, place.position, is_query ? 0 : index);
+    if (is_query)
         values[i] = x;
-        return;
-    }
-    const bq_gpu_row place = job.batch.rows[row];
-    const Cell cell(job.kv, job.batch.pages + job.batch.spans[place.span].first_page, place.position, index, size);
-    if (is_key)
-        store_key(job.kv, cell, x);
+    else if (is_key)
+        store_key(job, cell, x);
     else
-        store_value(job.kv, cell, head, x);
+        store_value(job, cell, head, x);
 }
 
-// A block per position and tile.
-__global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_move)) {
+// A block per key or value, and row.
+__global__ void __launch_bounds__(LARGEST_HEAD) place_keys(JOB(bq_gpu_mixer)) {
     __shared__ Head head;
+    place_head(job, blockIdx.y, blockIdx.x, head);
+}
+
+// A block per position and KV head.
+__global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_mixer)) {
+    __shared__ Head head;
+    const bq_batch_span *spans = job.batch.spans;
     const int i = thread_id();
-    const Cell to(job.kv, job.to_pages, job.to + blockIdx.x, blockIdx.y, job.head_size);
-    const Cell from(job.kv, job.from_pages, job.from + blockIdx.x, blockIdx.y, job.head_size);
+    const Cell to(job, spans[0].pages, spans[0].position + blockIdx.x, blockIdx.y);
+    const Cell from(job, spans[1].pages, spans[1].position + blockIdx.x, blockIdx.y);
     float key;
-    if (job.kv.q8) {
+    if (job.q8) {
         if (!i) to.value_scale() = from.value_scale();
         to.value_codes()[i] = from.value_codes()[i];
         key = Bytes::weight(from.key_block(0), from.key_row(), i);
@@ -127,15 +136,22 @@ __global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_move)) {
         to.half_values()[i] = from.half_values()[i];
         key = from_f16(from.half_key(i));
     }
-    if (job.angles) {
-        key = turn(head, change_basis(job.kv, head, key), job.angles, job.rope_dimensions, false);
-        key = change_basis(job.kv, head, key);
+    if (spans[0].position != spans[1].position) {
+        const float *angles = job.batch.angles[job.layer.attention_kind];
+        key = turn(head, change_basis(job, head, key), angles, job.layer.spec.attention.rope.dimensions, false);
+        key = change_basis(job, head, key);
     }
-    store_key(job.kv, to, key);
+    store_key(job, to, key);
 }
 
-void move_cells(bq_gpu_stream *stream, const bq_gpu_move *job) {
-    launch(stream, move_heads, dim3(job->count, job->tiles), job->head_size, job);
+void store_keys(bq_gpu_stream *stream, const bq_gpu_mixer *job) {
+    const bq_attention_spec &a = job->layer.spec.attention;
+    launch(stream, place_keys, dim3(2 * a.kv_heads, job->batch.row_count), a.head_size, job);
+}
+
+void move_cells(bq_gpu_stream *stream, const bq_gpu_mixer *job, int count) {
+    const bq_attention_spec &a = job->layer.spec.attention;
+    launch(stream, move_heads, dim3(count, a.kv_heads), a.head_size, job);
 }
 
 } // namespace

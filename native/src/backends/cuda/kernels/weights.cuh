@@ -29,8 +29,6 @@ template <int BITS_, int GROUP_> struct Codes {
     }
 };
 
-using Ternary128 = Codes<2, 128>;
-using Ternary64 = Codes<2, 64>;
 using Bytes = Codes<8, BQ_Q8_GROUP>;
 
 template <bq_gpu_layout LAYOUT> struct Floats {
@@ -42,6 +40,18 @@ template <bq_gpu_layout LAYOUT> struct Floats {
         return LAYOUT == BQ_GPU_F16 ? from_f16(half) : __uint_as_float((uint32_t)half << 16);
     }
 };
+
+// Calls `use` with a value of the type that reads the layout.
+template <class Use> __device__ auto with_layout(bq_gpu_layout layout, Use use) {
+    switch (layout) {
+    case BQ_GPU_F32: return use(Floats<BQ_GPU_F32>());
+    case BQ_GPU_F16: return use(Floats<BQ_GPU_F16>());
+    case BQ_GPU_BF16: return use(Floats<BQ_GPU_BF16>());
+    case BQ_GPU_2_BITS_128: return use(Codes<2, 128>());
+    case BQ_GPU_2_BITS_64: return use(Codes<2, 64>());
+    default: return use(Bytes());
+    }
+}
 
 // Follows a quantised input's codes. A dot product that begins at `start` ends as the bits of BQ_ROUNDER + n.
 struct alignas(8) GroupHeader {
