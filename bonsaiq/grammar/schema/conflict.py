@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from bonsaiq.grammar.schema.algebra import Shapes
 from bonsaiq.grammar.schema.assertions import Keywords
 from bonsaiq.grammar.schema.document import Fault, Place, Refusal
+from bonsaiq.grammar.schema.form import Members, Rule
 from bonsaiq.grammar.schema.reader import Reader
 
 # Their neighbours are read against these, and would forbid more without them.
 _CONTEXT = ("properties", "patternProperties", "prefixItems")
+_DEMANDS = ("minProperties", "minItems", "minContains")
 _MAX_LISTED, _MAX_SHOWN_CHARS = 6, 80
 
 
@@ -34,6 +36,15 @@ def find_conflict(reader: Reader, place: Place, narrow: Callable[[Shapes], Shape
         if is_void(rest := [other for other in parts if other is not part]):
             parts = rest
     return parts
+
+
+def unmet_demands(rule: Rule, dead: list[Rule]) -> list[Place]:
+    """For a rule that fails only as a whole: words of `required` that lead back to it, or else its lower bounds."""
+    schema = rule.place.value if isinstance(rule.place.value, dict) else {}
+    objects = [option for option in rule.options if isinstance(option, Members)]
+    keys = [member.key for option in objects for member in option.members if member.value in dead]
+    words = rule.place["required"].children() if isinstance(schema.get("required"), list) else []
+    return [word for word in words if word.value in keys] or [rule.place[name] for name in _DEMANDS if name in schema]
 
 
 def unsatisfiable(place: Place, conflict: list[Place]) -> Refusal:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from bonsaiq.grammar.schema.algebra import Shapes, Unavailable, least_demanding
-from bonsaiq.grammar.schema.conflict import find_conflict, unsatisfiable
+from bonsaiq.grammar.schema.conflict import find_conflict, unmet_demands, unsatisfiable
 from bonsaiq.grammar.schema.document import Document, Place, Refusal
 from bonsaiq.grammar.schema.form import (
     Containing,
@@ -144,7 +144,7 @@ class _Normaliser:
             )
         except (TooComplex, Unavailable, Refusal):  # the search is only for a better message
             conflict = []
-        return unsatisfiable(rule.place, conflict or _endless_words(rule, culprits))
+        return unsatisfiable(rule.place, conflict or unmet_demands(rule, culprits))
 
     def _rule(self, term: Term) -> Rule:
         if term not in self._rules:
@@ -292,14 +292,6 @@ class _Normaliser:
                     chosen.append(slots[index]._replace(key=rest))
             if chosen:
                 yield slots[:index] + chosen + slots[index + 1 :]
-
-
-def _endless_words(rule: Rule, culprits: list[Rule]) -> list[Place]:
-    """The words of `required` that lead back to an object that needs them."""
-    objects = [option for option in rule.options if isinstance(option, Members)]
-    keys = [member.key for option in objects for member in option.members if member.value in culprits]
-    words = rule.place.value.get("required") if isinstance(rule.place.value, dict) else None
-    return [rule.place["required"][words.index(key)] for key in keys if isinstance(words, list) and key in words]
 
 
 def _slot_demands(slots: list[_Slot]) -> tuple[Hashable, set[object]]:

@@ -1,15 +1,10 @@
 """In a request, an object gets only the keys that its schema names, and a value the type that it speaks of."""
 
-import json
-import random
-from contextlib import closing
-
 import pytest
 
 from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.protocol.errors import InvalidRequest
-from tests.support.random_schemas import random_schema
-from tests.support.schemas import constraint_of, dumps, matcher, oracle, walk
+from tests.support.schemas import dumps, matcher, oracle
 
 A, B = ({"properties": {key: {"type": "integer"}}, "required": [key]} for key in "ab")
 OPTIONAL = {"properties": {"a": {}}}
@@ -77,23 +72,6 @@ def test_the_standard_allows_any_number_of_other_keys():
     assert matcher(A)(dumps({"a": 1} | {f"k{index}": 1 for index in range(40)}))
 
 
-def test_random_walks_end_in_valid_values():
-    walks = finished = 0
-    for seed in range(100, 220):
-        rng = random.Random(seed)
-        schema = random_schema(rng, 1 + seed % 3)
-        try:
-            source = schema_source(schema)
-        except InvalidRequest:
-            continue
-        walks += 3
-        with closing(constraint_of(source)) as constraint:
-            for text in filter(None, (walk(constraint, rng) for _ in range(3))):
-                assert oracle(schema).is_valid(json.loads(text)), (schema, text)
-                finished += 1
-    assert finished > 0.95 * walks > 100
-
-
 CLOSED = {"properties": {"capital": {}, "country": {}}, "additionalProperties": False}
 MISSPELT = CLOSED | {"required": ["country", "captial"]}
 WHY_MISSPELT = '`additionalProperties`: false and "captial" in `required`'
@@ -107,6 +85,9 @@ WHY_MISSPELT = '`additionalProperties`: false and "captial" in `required`'
         ({"items": MISSPELT, "minItems": 1}, "#/items", WHY_MISSPELT),
         ({"allOf": [{"$ref": "#/$defs/a"}, {"required": ["captial"]}], "$defs": {"a": CLOSED}}, "#", WHY_MISSPELT),
         ({"type": "integer", "multipleOf": 1, "minimum": 5, "maximum": 3}, "#", "`minimum`: 5 and `maximum`: 3"),
+        (CLOSED | {"minProperties": 3}, "#", "`minProperties`: 3"),
+        ({"items": {"enum": [1, 2]}, "uniqueItems": True, "minItems": 3}, "#", "`minItems`: 3"),
+        ({"type": "integer", "minimum": 1.2, "maximum": 1.8}, "#", "`minimum`: 1.2 and `maximum`: 1.8"),
         ({"type": "string", "enum": [1, 2]}, "#", '`type`: "string" and `enum`: [1, 2]'),
         ({"properties": {"a": {"enum": []}}, "required": ["a"]}, "#/properties/a", "`enum`: []"),
         ({"properties": {"next": {"$ref": "#"}}, "required": ["next"]}, "#", '"next" in `required`'),

@@ -48,13 +48,14 @@ def test_strict(name):
     assert [text for text in good + bad if texts.first_mismatch(text.encode()) is None] == good
 
 
-def test_random_walks_end_in_valid_values():
+@pytest.mark.parametrize("strict", [False, True])
+def test_random_walks_end_in_valid_values(strict):
     walks = finished = 0
     for seed in range(100):
         rng = random.Random(seed)
         schema = random_schema(rng, 1 + seed % 3)
         try:
-            source = schema_source(schema, strict=True)
+            source = schema_source(schema, strict=strict)
         except InvalidRequest:
             continue
         walks += 3

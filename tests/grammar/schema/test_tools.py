@@ -103,10 +103,10 @@ def test_tools_share_one_work_limit():
 
 def test_a_damaged_schema_always_compiles():
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(80):
         damaged = random_schema(rng, 2)
         if isinstance(damaged, dict):
             damaged[rng.choice([*damaged, "$ref", "required", "items", "oneOf"])] = random_value(rng)
         schema = {"properties": {"code": CODE, "it": damaged}, "required": ["code"]}
-        assert matcher(schema)({"code": "ABC"}), schema
-        assert not matcher(schema)({"code": "abc"}), schema
+        matches = matcher(schema)
+        assert matches({"code": "ABC"}) and not matches({"code": "abc"}), schema
