@@ -18,7 +18,7 @@ COMMANDS = {
     "chat": "Chat with a running API.",
     "status": "Show workers, slots, queues and tenants' shares.",
     "batch": "Run a JSONL file of requests in the background class.",
-    "key": "Make an API key.",
+    "key": "Make, list or revoke API keys.",
     "pull": "Download a model.",
     "inspect": "Show a model and its memory plan.",
     "bench": "Measure a model on this machine, beside the machine's limits.",

@@ -196,3 +196,28 @@ def test_on_a_phone_in_the_dark(visit, scripted):
     expect(page.get_by_label("Temperature")).to_be_hidden()
     page.get_by_role("button", name="Settings").press("Enter")
     expect(page.get_by_label("Temperature")).to_be_in_viewport()
+
+
+def test_the_reference_shows_a_routes_fields_and_tries_it(visit, scripted):
+    page = visit(scripted.url)
+    page.goto(f"{scripted.url}/docs")
+    route = page.locator("#routes > details", has_text="POST /v1/chat/completions")
+    route.locator("summary").first.click()
+    route.get_by_text("ChatRequest").click()
+    expect(route.locator("dt:has-text('messages') + dd")).to_contain_text("required")
+    route.get_by_label("Body").fill(json.dumps({"messages": [{"role": "user", "content": "Hi"}]}))
+    route.get_by_role("button", name="Send").click()
+    expect(route.locator("pre")).to_contain_text("chat.completion")
+
+
+def test_a_page_from_elsewhere_can_neither_read_nor_queue(browser, scripted, tmp_path):
+    (tmp_path / "page.html").write_text("<title>A downloaded file, whose origin is null</title>")
+    before = scripted.jobs()
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        script = """(url) => Promise.allSettled([
+            fetch(url), fetch(url, {method: "POST", mode: "no-cors", body: '{"prompt": "Hi"}'})])"""
+        outcomes = page.evaluate(script, f"{scripted.url}/v1/jobs")
+    assert [outcome["status"] for outcome in outcomes] == ["rejected", "fulfilled"]
+    assert len(scripted.jobs()) == len(before)
