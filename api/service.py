@@ -52,7 +52,7 @@ class Service:
         self.queue = queue
         self.settings = settings
         self.watcher = watcher
-        self.gate = Gate(queue, watcher, no_auth=settings.no_auth)
+        self.gate = Gate(queue, watcher, settings)
         self.catalog = Catalog(queue)
         self.metrics = Metrics()
         self.connections = Connections()
@@ -152,8 +152,8 @@ class Service:
     async def keep_up(self) -> None:
         """Follows the --config file, even while no request comes."""
         while True:
-            await self.watcher.refresh()
             try:
+                await self.watcher.refresh()
                 await self.gate.keep_up()
                 await self.catalog.report_faults(self.config.names)
             except Unavailable:

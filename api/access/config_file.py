@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tomllib
+import unicodedata
 from datetime import UTC, date, datetime, time
 from functools import cached_property
 from pathlib import Path
@@ -44,8 +45,8 @@ def _check_digest(digest: str) -> str:
 
 
 def check_label(label: str) -> str:
-    if len(label) > 200 or not label.isprintable():
-        raise ValueError("should be one line of at most 200 characters")
+    if len(label) > 200 or any(unicodedata.category(character) in ("Cc", "Cs") for character in label):
+        raise ValueError("should be one line of at most 200 characters, without control characters")
     return label
 
 
@@ -153,12 +154,12 @@ class ConfigFile(_Table):
 def parse_config(text: str, path: Path) -> ConfigFile:
     try:
         return ConfigFile.model_validate(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path}: not valid TOML: {error}") from None
     except RecursionError:
         raise ConfigError(f"{path}: its values are nested too deeply") from None
     except ValidationError as error:
         raise ConfigError(f"{path}: {describe(error).replace('.[key]', '')}") from None
+    except ValueError as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}") from None
 
 
 def read_config_text(path: Path) -> str:

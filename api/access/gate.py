@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from bonsaiq.api.access.auth import Caller, anonymous, authenticate, unauthorized
 from bonsaiq.api.access.config_file import key_id
 from bonsaiq.api.access.config_watcher import ConfigWatcher
+from bonsaiq.api.config import ApiConfig
 from bonsaiq.queue.client import QueueClient
 
 log = logging.getLogger(__name__)
@@ -14,10 +15,14 @@ _CLOSED = "this service had API keys and has none now: add one with `bonsaiq key
 
 
 class Gate:
-    def __init__(self, queue: QueueClient, watcher: ConfigWatcher, *, no_auth: bool) -> None:
+    def __init__(self, queue: QueueClient, watcher: ConfigWatcher, settings: ApiConfig) -> None:
         self._queue = queue
         self._watcher = watcher
-        self._no_auth = no_auth
+        self._no_auth = settings.no_auth
+        # A later start is the same service if it shares either. Another API on the same Redis may still be open.
+        self._names = [f"port {settings.port}"] if settings.port else []
+        if settings.config:
+            self._names.append(f"file {settings.config.absolute().as_uri()}")
         # Redis remembers it for a file that has forgotten. None until Redis has answered.
         self._had_keys: bool | None = None
         self._said_closed = False
@@ -42,29 +47,23 @@ class Gate:
         if self._watcher.seen_digests:
             return False
         if self._had_keys is None:
-            self._had_keys = await self._queue.had_keys()
+            self._had_keys = await self._queue.had_keys(self._names)
         return not self._had_keys
 
     async def keep_up(self) -> None:
         """Brings Redis in line with the file. What raises Unavailable is done by a later call."""
-        config = self._watcher.current
-        if self._no_auth and not config.key_by_digest:
-            if self._had_keys is not False:
-                await self._queue.set_had_keys(False)
-                self._had_keys = False
-        else:
-            self._had_keys = await self._queue.had_keys()
-            if self._watcher.seen_digests and not self._had_keys:
-                await self._queue.set_had_keys(True)
-
-        is_closed = not (config.key_by_digest or await self._is_open())
-        if is_closed and not self._said_closed:
-            log.warning("Every request is refused, since %s", _CLOSED)
-        self._said_closed = is_closed
-
-        config = self._watcher.current
-        self._cancelled -= config.key_by_digest.keys()
-        for digest in self._watcher.seen_digests - config.key_by_digest.keys() - self._cancelled:
+        valid = self._watcher.current.key_by_digest.keys()
+        self._cancelled -= valid
+        for digest in self._watcher.seen_digests - valid - self._cancelled:
             if count := await self._queue.cancel_key(key_id(digest)):
                 log.info("Cancelled %d jobs of the revoked key %s", count, key_id(digest))
             self._cancelled.add(digest)
+
+        is_guarded = bool(valid) or not await self._is_open()
+        is_closed = is_guarded and not valid
+        if is_closed and not self._said_closed:
+            log.warning("Every request is refused, since %s", _CLOSED)
+        self._said_closed = is_closed
+        # Each time, in case Redis has lost its data. Where nothing changes, it writes nothing.
+        if is_guarded or self._no_auth:
+            await self._queue.set_had_keys(self._names, is_guarded)

@@ -113,6 +113,6 @@ class _JsonStream(Response):
             return
         except Exception as error:
             # The status has gone out. A body that lacks its last chunk tells the client that it is not whole.
-            api_error(error)
+            api_error(error)  # logs what is a fault of ours
             return
         await send({"type": "http.response.body"})

@@ -99,12 +99,13 @@ class QueueClient:
                 self._snapshot = await take_snapshot(self._scripts, backlog=True)
             return self._snapshot
 
-    async def had_keys(self) -> bool:
-        """Whether an API of this fleet has required keys."""
-        return bool(await self._scripts.command("EXISTS", HAD_KEYS))
+    async def had_keys(self, api_names: Sequence[str]) -> bool:
+        """Whether an API that goes by one of these names has required keys."""
+        return any([await self._scripts.command("SISMEMBER", HAD_KEYS, name) for name in api_names])
 
-    async def set_had_keys(self, had_keys: bool) -> None:
-        await self._scripts.command(*(("SET", HAD_KEYS, "1") if had_keys else ("DEL", HAD_KEYS)))
+    async def set_had_keys(self, api_names: Sequence[str], had_keys: bool) -> None:
+        if api_names:
+            await self._scripts.command("SADD" if had_keys else "SREM", HAD_KEYS, *api_names)
 
     async def enqueue(
         self,

@@ -105,7 +105,7 @@ async def test_a_reset_frees_jobs_without_blame_and_routes_to_no_old_model(serve
 
 
 async def test_the_mark_that_a_fleet_had_keys_is_kept_until_it_is_cleared(queue):
-    assert not await queue.had_keys()
+    assert not await queue.had_keys(["a"])
     for had_keys in (True, False):
-        await queue.set_had_keys(had_keys)
-        assert await queue.had_keys() == had_keys
+        await queue.set_had_keys(["a", "b"], had_keys)
+        assert (await queue.had_keys(["c", "b"]), await queue.had_keys(["c"])) == (had_keys, False)

@@ -48,8 +48,9 @@ def key(
 ) -> None:
     """Make an API key, list the keys, or revoke one. A running API follows its --config file at once.
 
-    A new key is shown once, and only its hash is kept. Without --config, the entry for the file is printed, and the key
-    goes to standard error.
+    A new key is shown once, and only its hash is kept.
+
+    Without --config, the entry for the file is printed, and the key goes to standard error.
     """
     if (tenant == "revoke") != (wanted is not None):
         raise BonsaiqError("give `key TENANT`, `key list` or `key revoke ID`")

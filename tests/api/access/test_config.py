@@ -66,6 +66,7 @@ def test_files_as_editors_save_them(load, content):
         (TEXT + '[aliases]\ngpt-4.1 = "a"', r"aliases\.gpt-4: a name with a dot needs quotes"),
         (TEXT + 'expires = "soon"', r"keys\[1\]\.expires: should be a date"),
         (TEXT + 'label = "a\\u001b[2J"', r"keys\[1\]\.label: should be one line"),
+        (TEXT + "a = " + "9" * 5000, "not valid TOML"),
         (TEXT + "a = " + "[" * 5000, "nested too deeply"),
         (TEXT.encode("utf-16"), "save it as UTF-8"),
     ],

@@ -11,8 +11,12 @@ from typer.testing import CliRunner
 from bonsaiq.api.access.auth import authenticate
 from bonsaiq.api.access.config_file import hash_key, load_config
 from bonsaiq.api.access.config_watcher import ConfigWatcher
+from bonsaiq.api.access.gate import Gate
+from bonsaiq.api.config import ApiConfig
+from bonsaiq.api.http.errors import ApiError
 from bonsaiq.cli.commands.key import app
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.queue.client import QueueClient
 from tests.api.harness import ENDLESS, Api, scripted_worker
 from tests.support.redis_server import wait_until
 
@@ -52,7 +56,7 @@ def test_only_a_hash_is_stored(path):
 
 
 def test_listing_shows_labels_as_text_and_makes_no_key(path):
-    label = 'Ann\'s "盆栽🌳" \\ [bold]laptop'
+    label = 'Ann\'s "盆栽👩\u200d🌾"\xa0\\ [bold]laptop'
     key = make(path, "ann", "--label", label, "--expires", "2d")
     before = path.read_text()
     [row] = listed(path)
@@ -150,9 +154,30 @@ def test_keys_come_and_go(path, redis_server):
             refused = api.http.get("/v1/jobs", headers=headers)
             assert (refused.status_code, "--no-auth" in refused.text) == (401, True)
 
-    for options, status in [(["--config", path], 401), (["--no-auth"], 200)]:
-        with Api(redis_server.url, *options) as api:
-            assert api.http.get("/v1/jobs").status_code == status
+    with Api(redis_server.url, "--config", path) as api:
+        assert api.http.get("/v1/jobs").status_code == 401
+
+
+def test_a_later_start_is_closed_if_it_has_the_same_port_or_file_until_no_auth(path, redis_server):
+    async def start(**options):
+        settings = ApiConfig(redis_url=redis_server.url, **options)
+        async with QueueClient(redis_server.url) as queue:
+            gate = Gate(queue, ConfigWatcher(settings.config), settings)
+            try:
+                return (await gate.admit({})).tenant
+            except ApiError as error:
+                return error.status
+            finally:
+                await gate.keep_up()
+
+    async def starts():
+        make(path, "ann")
+        assert await start(port=1, config=path, no_auth=True) == 401
+        path.write_text("")
+        assert [await start(port=1), await start(port=0, config=path), await start(port=2)] == [401, 401, "default"]
+        assert await start(port=1, config=path, no_auth=True) == await start(port=1, config=path) == "default"
+
+    asyncio.run(starts())
 
 
 def test_revoked_keys_close_a_service_whose_redis_has_forgotten(path, redis_server):
