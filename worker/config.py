@@ -64,7 +64,7 @@ class Sizing:
 class _Source:
     model: ModelFlag
     mtp: MtpFlag = None
-    chat_template: Annotated[Path | None, Flag("A Jinja file to use instead of the model's template.")] = None
+    chat_template: Annotated[Path | None, Flag("A Jinja file, or chatml, instead of the model's template.")] = None
     name: Annotated[str | None, Flag("What clients call the model. Default: its own name.", check=_check_name)] = None
 
 

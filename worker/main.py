@@ -12,6 +12,7 @@ from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.queue.connection import probe_redis, wait_for_redis
 from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.fleet.probes import ProbeServer
 from bonsaiq.worker.fleet.rq_worker import SlotWorker
@@ -26,8 +27,10 @@ log = logging.getLogger(__name__)
 _SWITCH_INTERVAL_S = 0.0005
 
 
-def run(config: WorkerConfig, describe: Callable[[WorkerConfig], Model]) -> None:
-    """Serves until it is stopped. `describe` finds the model, and checks what only the API's code can judge."""
+def run(
+    config: WorkerConfig, describe: Callable[[WorkerConfig], Model], announce: Callable[[ModelCard, Tokenizer], None]
+) -> None:
+    """Serves until it is stopped. `describe` finds the model; it and `announce` judge what only the API's code can."""
     probe_redis(config.redis_url)  # a bad URL or password should not wait for the model to load
     if config.device == "cuda":
         open_gpu()  # nor should a missing card
@@ -41,6 +44,7 @@ def run(config: WorkerConfig, describe: Callable[[WorkerConfig], Model]) -> None
         worker = SlotWorker(config, runner, card, version, metrics)
         wait_for_redis(config.redis_url)
         log.info("Worker %s serves %s: %d slots of %d tokens", worker.name, card.name, config.slots, card.context_limit)
+        announce(card, loaded.tokenizer)
         with metrics.collecting(ModelMetrics(loaded.engine, runner)):
             worker.work()
 

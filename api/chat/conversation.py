@@ -39,7 +39,7 @@ def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
     variables["add_generation_prompt"] = conversation.add_generation_prompt
     text, reasoning, answer = chat_format.render(messages, tools, variables, is_open=is_open)
     model.refuse_vast_prompt(text)
-    tokens = model.with_bos(model.text.shield.encode(text))
+    tokens = model.with_bos(chat_format.shield.encode(text))
     if not tokens:
         raise InvalidRequest("messages: the model's chat template made an empty prompt of them")
     return Prompt(tokens, reasoning, answer)

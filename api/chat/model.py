@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bonsaiq.api.chat.formats.chat_format import ChatFormat
-from bonsaiq.api.chat.shield import ControlShield
-from bonsaiq.api.chat.template import NO_TEMPLATE, ChatTemplate
+from bonsaiq.api.chat.formats.chat_format import ChatFormat, special_texts
+from bonsaiq.api.chat.template import NO_TEMPLATE
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
@@ -34,13 +33,8 @@ class ModelText:
     def __init__(self, card: ModelCard) -> None:
         self.card = card
         self.tokenizer = _RequestTokenizer(card.tokenizer_json, card.vocab_size)
-        self.shield = ControlShield(self.tokenizer)
-        marks = {"bos_token": card.bos_token, "eos_token": card.eos_token}
-        self.marks = {name: "" if token is None else self.tokenizer.decode([token]) for name, token in marks.items()}
-        self.chat_format = None
-        if card.chat_template:
-            template = ChatTemplate(card.chat_template, self.marks)
-            self.chat_format = ChatFormat(template, self.tokenizer, self.shield, card.end_tokens)
+        self.marks = special_texts(card, self.tokenizer)
+        self.chat_format = ChatFormat(card, self.tokenizer) if card.chat_template else None
 
 
 class ServedModel:

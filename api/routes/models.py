@@ -74,6 +74,7 @@ async def props(request: Request) -> Response:
             "model_alias": model.name,
             "model_path": card.name,
             "chat_template": card.chat_template or "",
+            "chat_format": model.text.chat_format and model.text.chat_format.describe(),
             **model.text.marks,
             "modalities": {"vision": False, "audio": False},
             "build_info": f"bonsaiq {version('bonsaiq')}",

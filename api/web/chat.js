@@ -71,9 +71,10 @@ async function submit(earlier, question) {
     const messages = [...(system ? [{ role: "system", content: system }] : []), ...earlier.flatMap(messagesOf)];
     const body = { ...settings, model: byId("model").value, messages: [...messages, { role: "user", content: question }] };
     const { prompt } = await call("POST", "apply-template", body);
+    const { chat_format: markup } = await call("GET", `props?${new URLSearchParams({ model: body.model })}`);
     const { id } = await call("POST", "v1/jobs", body);
     const verbatim = "grammar" in settings || "json_schema" in settings;
-    return { job: id, raw: "", tokens: 0, thinking: opensThought(prompt), verbatim };
+    return { job: id, raw: "", tokens: 0, markup, thinking: opensThought(prompt, markup), verbatim };
   } catch (error) {
     const message = error instanceof BadSetting ? error.message : explain(error);
     if (!showErrorInPlace(message)) byId("notice").textContent = message;

@@ -1,15 +1,17 @@
-// One message on the page. A reply is {raw, thinking, verbatim, job, ...}; it has ended once `ended` is set.
+// One message on the page. A reply is {raw, markup, thinking, verbatim, job, ...}; it has ended once `ended` is set.
 import { count, element, formatted } from "./dom.js";
 
-const OPEN = "<think>", CLOSE = "</think>";
+// `markup` is the `chat_format` of /props.
+export const opensThought = (prompt, markup) => Boolean(markup?.thought) && prompt.trimEnd().endsWith(markup.thought.start);
 
-export const opensThought = (prompt) => prompt.trimEnd().endsWith(OPEN);
-
-export function partsOf({ raw, thinking }) {
-  const opened = raw.startsWith(OPEN);
-  if (!thinking && !opened) return { thought: "", answer: raw };
-  const [thought, ...rest] = raw.slice(opened ? OPEN.length : 0).split(CLOSE);
-  return { thought: thought.trim(), answer: rest.join(CLOSE).replace(/^\n{1,2}/, ""), stillThinking: !rest.length };
+export function partsOf({ raw, markup, thinking }) {
+  const unwrapped = (text) => (markup?.wrappers ?? []).reduce((rest, wrapper) => rest.replaceAll(wrapper, ""), text);
+  const { start, end } = markup?.thought ?? {};
+  const opened = Boolean(start) && raw.trimStart().startsWith(start);
+  if (!thinking && !opened) return { thought: "", answer: unwrapped(raw) };
+  const [thought, ...rest] = (opened ? raw.trimStart().slice(start.length) : raw).split(end);
+  const answer = unwrapped(rest.join(end).replace(/^\n{1,2}/, ""));
+  return { thought: thought.trim(), answer, stillThinking: !rest.length };
 }
 
 export const questionView = (question) => element("li", { className: "user text" }, question);

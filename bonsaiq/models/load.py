@@ -16,7 +16,7 @@ from bonsaiq.models.safetensors.folder import load_folder
 from bonsaiq.protocol.errors import ModelError
 
 _HUB_FORM = "owner/repo[@REVISION][:QUANT]"
-_CHATML = (
+CHATML = (
     "{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
@@ -53,7 +53,7 @@ def _read_model(path: Path, name: str) -> Model:
 
 def _read_template(path: Path) -> str:
     if str(path).lower() == "chatml" and not path.is_file():
-        return _CHATML
+        return CHATML
     with reading(str(path)):
         template = read_text(path)
         if "{{" not in template or re.match(r'\s*\{\s*"', template):  # A name, or JSON.

@@ -6,17 +6,22 @@ import re
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache
+from unittest import mock
 
 import numpy as np
 
+from bonsaiq.api.chat.formats import chat_format, hermes
+from bonsaiq.api.chat.formats.probes import CallHabits, ThoughtHabits
 from bonsaiq.api.chat.model import ModelText, ServedModel
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.chat import Chat, ChatRequest
+from bonsaiq.models.load import CHATML
 from bonsaiq.queue.routing import Route
 from bonsaiq.text.tokenizer import BYTE_ALPHABET
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
 from tests.api.served import IM_END, served
 
+_SAPLING = served().card
 # In a script, the end token.
 END = "<|im_end|>"
 # How a vocabulary holds markers: as control tokens, as ordinary tokens, or not at all.
@@ -30,7 +35,7 @@ _OVERRUNS = (">\n", ">\n\n", ">{", '>{"', ">The", "]\n", '":{"', '":', "]{", ">\
 @cache
 def model_with(template, kind, markup=""):
     """Sapling's vocabulary, with the tags that `markup` and the template hold in place of its own."""
-    tokenizer = json.loads(served().card.tokenizer_json)
+    tokenizer = json.loads(_SAPLING.tokenizer_json)
     vocabulary = tokenizer["model"]["vocab"]
     added = [token for token in tokenizer["added_tokens"] if token["content"] in _COMMON]
     for token in tokenizer["added_tokens"]:
@@ -48,8 +53,19 @@ def model_with(template, kind, markup=""):
         "chat_template": template,
         "end_tokens": (IM_END,),
     }
-    card = served().card.model_copy(update=changes)
+    card = _SAPLING.model_copy(update=changes)
     return ServedModel(ModelText(card), Route(card.name, "fingerprint", 1, 0, (1 << 16,)))
+
+
+@cache
+def model_using(kind, calls=hermes.CALLS, thought=None):
+    """One whose template is plain ChatML, and whose markup is given instead of probed."""
+    markup = calls.all_markup() + (" ".join([thought.start, thought.end, *thought.wrappers]) if thought else "")
+    with (
+        mock.patch.object(chat_format, "probe_calls", lambda _: CallHabits(calls, is_native=True)),
+        mock.patch.object(chat_format, "probe_thoughts", lambda *_: thought and ThoughtHabits(thought)),
+    ):
+        return model_with.__wrapped__((thought.asked_by if thought else "") + CHATML, kind, markup)
 
 
 @dataclass

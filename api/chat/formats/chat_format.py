@@ -13,6 +13,7 @@ from bonsaiq.api.chat.tools.grammar import CallGrammar, call_grammar
 from bonsaiq.api.chat.tools.offer import ToolOffer
 from bonsaiq.api.chat.tools.patterns import Spelling
 from bonsaiq.api.http.body import JsonObject
+from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.markup import Answer, Reasoning
 from bonsaiq.text.tokenizer import Tokenizer
@@ -28,13 +29,16 @@ class Rendered(NamedTuple):
     answer: Answer
 
 
+def special_texts(card: ModelCard, tokenizer: Tokenizer) -> dict[str, str]:
+    tokens = {"bos_token": card.bos_token, "eos_token": card.eos_token}
+    return {name: "" if token is None else tokenizer.decode([token]) for name, token in tokens.items()}
+
+
 class ChatFormat:
-    def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, shield: ControlShield, end_tokens: tuple[int, ...]
-    ) -> None:
-        self.template = template
-        self._tokenizer = tokenizer
-        self._shield = shield
+    def __init__(self, card: ModelCard, tokenizer: Tokenizer) -> None:
+        self.template = template = ChatTemplate(card.chat_template or "", special_texts(card, tokenizer))
+        self.shield = ControlShield(tokenizer)
+        self._tokenizer, end_tokens = tokenizer, card.end_tokens
         self.calls = probe_calls(template)
         if set(tokenizer.encode(" ".join(self.calls.syntax.tags), parse_special=True)).intersection(end_tokens):
             # The reply would be over before the call began.
@@ -58,7 +62,7 @@ class ChatFormat:
         """Shields the messages, and moves what the template has no place for. Their roles may change."""
         split = [self._with_thought_apart(message) for message in messages[:-1]]
         split.append(self._with_thought_apart(messages[-1], is_open=is_open))
-        return past.with_text_for_the_rest(self.calls, self._shield.hide(split), self._shield.hide(tools))
+        return past.with_text_for_the_rest(self.calls, self.shield.hide(split), self.shield.hide(tools))
 
     def render(
         self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject, *, is_open: bool
@@ -69,7 +73,7 @@ class ChatFormat:
         if "enable_thinking" in variables:
             # Granite's and DeepSeek's name for it.
             variables.setdefault("thinking", variables["enable_thinking"])
-        variables = self._shield.hide(variables) | self.calls.variables(self._shield.hide(tools))
+        variables = self.shield.hide(variables) | self.calls.variables(self.shield.hide(tools))
         if is_open and messages[-1]["content"]:
             return self._continue_answer(messages, variables)
         if is_open and (thought := messages[-1].get("reasoning_content")) is not None and self.thoughts:
@@ -105,6 +109,13 @@ class ChatFormat:
             "thought": thought and {"start": thought.start, "end": thought.end},
             "wrappers": [*self.calls.syntax.wrappers, *(thought.wrappers if thought and not thought.asked_by else ())],
         }
+
+    def summary(self) -> str:
+        """For the log."""
+        thought = f"thinks after {self.thoughts.syntax.start} and " if self.thoughts else ""
+        if self.calls.is_native:
+            return f"{thought}calls tools in its own syntax ({self.calls.syntax.name})"
+        return f"{thought}has no known syntax for tool calls, so it gets the fallback: JSON in <tool_call> tags"
 
     def _thoughts_of_vocabulary(self) -> ThoughtHabits | None:
         added = self._tokenizer.added_tokens
@@ -144,7 +155,7 @@ class ChatFormat:
         text, found, _ = self._text(marked, variables | {"add_generation_prompt": False}).partition(mark)
         if not found:
             raise InvalidRequest("messages: this model's template cannot continue an assistant's content")
-        prefill = self._shield.reveal(content)
+        prefill = self.shield.reveal(content)
         if self.thoughts:
             prefill = self.thoughts.syntax.split(prefill, is_opened=False)[1] or ""
         return Rendered(text, None, self._answer(text).model_copy(update={"prefill": prefill.lstrip()}))

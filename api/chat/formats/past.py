@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from bonsaiq.api.chat.formats.probes import CallHabits
 from bonsaiq.api.chat.template import ChatTemplate
+from bonsaiq.api.chat.tools.patterns import NAME, written
 from bonsaiq.api.http.body import JsonObject
 
 _TOOLS_NOTE = "You can call these functions:\n<tools>\n{tools}\n</tools>\n\nTo call one, write:\n{example}"
@@ -63,8 +64,12 @@ def render(template: ChatTemplate, habits: CallHabits, messages: list[JsonObject
     parts = [first]
     for number, following in zip(map(int, rest[::2]), rest[1::2], strict=True):
         # A result may repeat the name, and so the mark.
-        if withheld[number] and (start := habits.syntax.start_before(parts[-1], len(parts[-1]))) is not None:
-            parts[-1] = parts[-1][:start] + _preamble(habits, withheld[number]) + parts[-1][start:]
+        if withheld[number]:
+            before = parts[-1]
+            if (start := habits.syntax.start_before(before, len(before))) is None:
+                # R1's template writes the tag only before a chat's first call.
+                start = len(before.removesuffix(written(habits.syntax.heads[0].partition(NAME)[0])))
+            parts[-1] = before[:start] + _preamble(habits, withheld[number]) + before[start:]
             withheld[number] = ""
         parts.append(following)
     return "".join(parts)

@@ -44,12 +44,6 @@ class CallHabits:
             return {}
         return {self.tools_variable: tools if self.tools_variable == "tools" else json.dumps(tools, indent=4)}
 
-    @property
-    def summary(self) -> str:
-        if self.is_native:
-            return f"tool calls are in the model's own syntax ({self.syntax.name})"
-        return "its template has no known syntax for tool calls, so the fallback is used: JSON in <tool_call> tags"
-
 
 @dataclass(frozen=True)
 class ThoughtHabits:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from bonsaiq.api.chat.tools.arguments import Arguments
 from bonsaiq.api.chat.tools.offer import Tool, ToolOffer
-from bonsaiq.api.chat.tools.patterns import NAME, Spelling, fixed_start, written
+from bonsaiq.api.chat.tools.patterns import NAME, Spelling, fixed_start, marker_as_text
 from bonsaiq.api.chat.tools.syntax import CallSyntax
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.grammar.schema.compile import lark_source, schema_rules
@@ -84,7 +84,7 @@ def call_grammar(
     spelled = lark_source("".join(rules) + spelling.token_rules(as_text=True), "tools")
     source = LarkSource(text=HEADER + "".join(rules) + spelling.token_rules())
     starts = [spelling.marker(tag) for tag in syntax.tags if tag]
-    starts += _bare_starts(syntax, bare_leads, list(rule_names), spelling, spelled)
+    starts += _bare_starts(syntax, bare_leads, list(rule_names), spelling, spelled) if bare_leads else []
     return CallGrammar(source, syntax, arguments, tuple(starts), text_first, offer.choice == "required")
 
 
@@ -94,13 +94,13 @@ def _bare_starts(
     """Only those that the grammar can go on from: a tool without parameters has no first argument, say."""
     head = fixed_start(syntax.heads[0]).rstrip(" ")
     patterns = [lead + head + proof for lead in leads for proof in syntax.bare_proofs]
-    matcher = TextMatcher(grammar.text) if patterns else None
+    matcher = TextMatcher(grammar.text)
 
-    def fits(text: bytes) -> bool:
-        return matcher is not None and matcher.first_mismatch(text) in (None, len(text))
+    def fits(marker: Marker) -> bool:
+        text = marker_as_text(marker).encode()
+        return matcher.first_mismatch(text) in (None, len(text))
 
-    pairs = ((pattern, name) for pattern in patterns for name in names)
-    return [spelling.marker(pattern, name) for pattern, name in pairs if fits(written(pattern, name).encode())]
+    return list(filter(fits, (spelling.marker(pattern, name) for pattern in patterns for name in names)))
 
 
 def _arguments(compiler: ToolCompiler, tool: Tool, name: str, syntax: CallSyntax, spelling: Spelling) -> Arguments:

@@ -36,6 +36,11 @@ def fixed_start(pattern: str) -> str:
     return re.split("|".join(_FREE), pattern)[0]
 
 
+def marker_as_text(marker: Marker) -> str:
+    """With each token as text that no markup begins like."""
+    return "".join(part if isinstance(part, str) else f"\ufdd0{part};" for part in marker)
+
+
 def as_regex(pattern: str, word: str = "", *, any_spacing: bool = False) -> str:
     """For Python's `re`, with the regex `word` as the name or key."""
 
@@ -100,9 +105,11 @@ class Spelling:
         return first and self.lark(first), lexeme, last and self.lark(last)
 
     def token_rules(self, *, as_text: bool = False) -> str:
-        """The rules that `lark` refers to. `as_text` spells the tokens, for a matcher that has no vocabulary."""
-        pairs = self._tokens.items()
-        return "".join(f"token_{token}: {literal(text) if as_text else f'<[{token}]>'}\n" for text, token in pairs)
+        """The rules that `lark` refers to. `as_text` is for a matcher that has no vocabulary."""
+        return "".join(
+            f"token_{token}: {literal(marker_as_text((token,))) if as_text else f'<[{token}]>'}\n"
+            for token in self._tokens.values()
+        )
 
     def _parts(self, pattern: str) -> list[int | str]:
         return [self._tokens.get(part, part) for part in self._finder.split(pattern) if part]

@@ -1,13 +1,19 @@
 """bonsaiq worker"""
 
+import logging
+
 import typer
 
 from bonsaiq.cli.logs import set_up_logging
 from bonsaiq.cli.settings import with_flags
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.config import WorkerConfig
 
+log = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False)
 
 
@@ -21,6 +27,22 @@ def describe(config: WorkerConfig) -> Model:
     return described
 
 
+def log_chat_format(card: ModelCard, tokenizer: Tokenizer) -> None:
+    from bonsaiq.api.chat.formats.chat_format import ChatFormat
+    from bonsaiq.api.chat.template import NO_TEMPLATE
+
+    if not card.chat_template:
+        log.warning("%s %s", card.name, NO_TEMPLATE)
+        return
+    chat_format = ChatFormat(card, tokenizer)
+    try:
+        chat_format.template.check()
+    except InvalidRequest as error:
+        log.warning("%s cannot chat until --chat-template replaces its template: %s", card.name, error)
+    else:
+        log.info("%s %s", card.name, chat_format.summary())
+
+
 @app.command()
 @with_flags
 def worker(config: WorkerConfig) -> None:
@@ -28,4 +50,4 @@ def worker(config: WorkerConfig) -> None:
     from bonsaiq.worker.main import run  # slow to import, and `serve` needs only `describe`
 
     set_up_logging(config.log_format)
-    run(config, describe)
+    run(config, describe, log_chat_format)

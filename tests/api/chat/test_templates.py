@@ -17,7 +17,7 @@ SHAPES = [
     "u", "su", "suau", "s", "sau", "ssuu", "uaau", "usu", "uas", "uasu", "suasu", "suasuasu", "suaus",
     "ucr", "sucr", "sucrau", "suTr", "suTrau", "suPrr", "suPrrau", "sucrcr", "sucraucr",
     "sucru", "sucrs", "sucrsau", "sucu", "sucur", "suPr", "scr", "sur", "suacr", "suscr", "sua", "sucra",
-    "sueu", "sucreu", "suacrau", "sacr", "ssucrsu",
+    "sueu", "sucreu", "suacrau", "sacr", "ssucrsu", "suTrTrau",
 ]  # fmt: skip
 
 

@@ -282,6 +282,8 @@ def test_models(api):
 def test_props_slots_and_templates(api):
     props = api.http.get("/props").json()
     assert (props["total_slots"], props["eos_token"], props["model_alias"]) == (2, "<|im_end|>", "sapling")
+    thought = {"start": "<think>", "end": "</think>"}
+    assert props["chat_format"] == {"tool_calls": "qwen-xml", "fallback": False, "thought": thought, "wrappers": []}
     assert (props["default_generation_settings"]["n_ctx"], props["chat_template"]) == (
         8192,
         served().card.chat_template,
