@@ -4,9 +4,11 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
-# lua/policy/placement.lua and lua/lib/affinity.lua have the same two numbers.
+# lua/policy/placement.lua and lua/lib/affinity.lua have the same numbers.
 BLOCK_TOKENS = 16
 HASH_BYTES = 8
+# How many hashes one script notes for a worker.
+SLICE_BLOCKS = 256
 
 
 def prefix_hashes(tenant: str, prompt: Sequence[int]) -> bytes:

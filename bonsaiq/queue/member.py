@@ -11,6 +11,7 @@ from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.events import Event, Progress, Tokens
 from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import unpack_fields
+from bonsaiq.queue.affinity import BLOCK_TOKENS, SLICE_BLOCKS
 from bonsaiq.queue.connection import is_outage
 from bonsaiq.queue.job import ForeignJob, GenerationJob
 from bonsaiq.queue.keys import log_key, request_key
@@ -141,6 +142,10 @@ class Member:
             if is_outage(error):
                 raise
             raise ForeignJob("its log or its bookkeeping is not ours") from None
+        noted = len(job.cost().cacheable) > SLICE_BLOCKS * BLOCK_TOKENS and SLICE_BLOCKS
+        while noted:
+            attempt = {"worker": self.info.name, "id": holding.job_id, "execution": holding.execution}
+            noted = run_script(self._connection, "warm", **attempt, after=noted)
         return Assignment(job.within(context), history, waited_s)
 
     def _history(self, job_id: str) -> Iterator[Tokens]:

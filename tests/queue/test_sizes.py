@@ -8,6 +8,7 @@ from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue import scripts
+from bonsaiq.queue.affinity import prefix_hashes
 from bonsaiq.queue.errors import OverLimit, Unavailable
 from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.records import Tenant
@@ -64,9 +65,11 @@ async def test_a_request_is_stored_once_and_goes_with_its_last_job(server, queue
 async def test_a_long_prompt_still_finds_the_worker_that_has_read_it(server, submit, worker):
     cold = LockstepWorker(server.url)
     cold.member.prompt_token_s = 60
-    await submit("ann", generation(1, prompt_tokens=8000))
+    await submit("ann", generation(1, prompt_tokens=9000))
     worker.run_dry()
-    ids = await submit("ann", generation(9, prompt_tokens=8100))
+    by_expiry = b"".join(server.client.zrange(f"{OWN_PREFIX}warm:{worker.name}", 0, -1, desc=True))
+    assert by_expiry == prefix_hashes("ann", generation(1, prompt_tokens=9000).prompt), "a prefix must get no hole"
+    ids = await submit("ann", generation(9, prompt_tokens=9100))
     cold.step()
     worker.step()
     assert (cold.running, worker.running) == ([], ids)

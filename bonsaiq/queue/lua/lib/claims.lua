@@ -136,7 +136,7 @@ end
 
 local function next_of_class(step, background)
   local first
-  for _, contender in ipairs(contenders.for_free_slot(step, background)) do
+  for contender in contenders.for_free_slot(step, background) do
     if contender.job then
       if claims.may_resume(step, contender.job) then
         return contender.job

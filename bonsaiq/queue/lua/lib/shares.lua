@@ -8,37 +8,42 @@ local shares = {}
 
 -- Among a group's counters, where it is nobody's name.
 local FLOOR = '*'
-local loaded = {}
+-- A step asks for these many times, and a call to Redis costs far more than a table. Nothing else runs meanwhile.
+local groups, members_by_queue = {}, {}
 
 local function users_of(pool, account)
   return pool .. '/' .. account
 end
 
--- The queue's place in its two groups.
-local function memberships(queue)
-  return {
-    { group = queue.pool, name = queue.account, weight = tenants.load(queue.tenant).weight },
-    { group = users_of(queue.pool, queue.account), name = queue.tenant, weight = 1 },
-  }
+local function member_of(group_name, name, weight)
+  local group = groups[group_name]
+    or { counters = own('counters', group_name), waiting = own('waiting', group_name), stored = {} }
+  groups[group_name] = group
+  if not group.stored[name] then
+    local f = call('HMGET', group.counters, name, FLOOR)
+    group.stored[name], group.stored[FLOOR] = tonumber(f[1]) or -math.huge, tonumber(f[2]) or 0
+  end
+  return { group = group, name = name, weight = weight }
 end
 
-local function stored(group, name)
-  loaded[group] = loaded[group] or {}
-  local counters = loaded[group]
-  counters[name] = counters[name] or tonumber(call('HGET', own('counters', group), name))
-    or name == FLOOR and 0 or -math.huge
-  return counters[name]
+-- The queue's place in its two groups.
+local function memberships(queue)
+  members_by_queue[queue.name] = members_by_queue[queue.name] or {
+    member_of(queue.pool, queue.account, tenants.load(queue.tenant).weight),
+    member_of(users_of(queue.pool, queue.account), queue.tenant, 1),
+  }
+  return members_by_queue[queue.name]
 end
 
 local function raise(group, name, value)
-  if value > stored(group, name) then
-    loaded[group][name] = value
-    call('HSET', own('counters', group), name, value)
+  if value > group.stored[name] then
+    group.stored[name] = value
+    call('HSET', group.counters, name, value)
   end
 end
 
 local function counter(member)
-  return fairness.counter(stored(member.group, member.name), stored(member.group, FLOOR), member.weight)
+  return fairness.counter(member.group.stored[member.name], member.group.stored[FLOOR], member.weight)
 end
 
 local function size(group)
@@ -50,7 +55,7 @@ function shares.standing(queue)
   local account, user = unpack(memberships(queue))
   return {
     queue = queue, account = queue.account, weight = account.weight, counter = counter(account),
-    user_counter = counter(user), user_floor = stored(user.group, FLOOR),
+    user_counter = counter(user), user_floor = user.group.stored[FLOOR],
   }
 end
 
@@ -58,8 +63,8 @@ function shares.charge(queue, prompt_tokens, reply_tokens)
   for _, member in ipairs(memberships(queue)) do
     local group, name = member.group, member.name
     raise(group, name,
-      fairness.charged(stored(group, name), stored(group, FLOOR), member.weight, prompt_tokens, reply_tokens))
-    call('ZADD', own('waiting', group), 'XX', counter(member), name)
+      fairness.charged(group.stored[name], group.stored[FLOOR], member.weight, prompt_tokens, reply_tokens))
+    call('ZADD', group.waiting, 'XX', counter(member), name)
   end
 end
 
@@ -68,7 +73,7 @@ function shares.list(queue)
   local added
   for _, member in ipairs(memberships(queue)) do
     raise(member.group, member.name, counter(member))
-    added = call('ZADD', own('waiting', member.group), counter(member), member.name)
+    added = call('ZADD', member.group.waiting, counter(member), member.name)
   end
   return added == 1
 end
@@ -121,7 +126,7 @@ end
 function shares.advance_floors(served, parked)
   local lowest_parked = counters_by_group(parked, math.min)
   for group, highest in pairs(counters_by_group(served, math.max)) do
-    local lowest_queued = tonumber(call('ZRANGE', own('waiting', group), 0, 0, 'WITHSCORES')[2])
+    local lowest_queued = tonumber(call('ZRANGE', group.waiting, 0, 0, 'WITHSCORES')[2])
     local lowest = math.min(lowest_queued or math.huge, lowest_parked[group] or math.huge)
     raise(group, FLOOR, lowest < math.huge and lowest or highest)
   end

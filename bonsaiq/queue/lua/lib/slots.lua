@@ -81,7 +81,7 @@ local function preempt(step)
     standing.turn, standing.execution = job.turn, job.execution
     running[i] = standing
   end
-  for _, contender in ipairs(contenders.against(step, running, step.taking and places > 0)) do
+  for contender in contenders.against(step, running, step.taking and places > 0) do
     local victim = fairness.victim(running, contender)
     -- A parked job needs no free place: it trades with the victim.
     local job = victim and (contender.job

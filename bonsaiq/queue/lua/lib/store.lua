@@ -6,7 +6,7 @@ local call = redis.call
 local store = {}
 
 -- Every step waits while a script runs, so none ends, moves or indexes more jobs than this.
-store.BATCH = 40
+store.BATCH = 25
 
 -- No other clock is ever read, so the machines of a fleet need not agree on the time.
 local clock = call('TIME')

@@ -43,8 +43,7 @@ function transitions.claim(job, worker, execution)
   call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0, 'need', job.need)
   call('HSETNX', job.key, 'started', now)
   rq.start_execution(job)
-  local f = call('HMGET', job.key, 'prefixes', 'prefixes_at', 'result_ttl')
-  affinity.note_warm(worker, requests.prefixes(job.id, f[1], f[2]), count(f[3]))
+  affinity.note_warm(worker, job, 0) -- the worker has the rest of a long prompt noted as it fetches the job
 end
 
 -- Gives a slot to a job that was just claimed, or is parked.
