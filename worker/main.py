@@ -1,6 +1,7 @@
 """One worker process, from its settings to its exit."""
 
 import contextlib
+import gc
 import logging
 import sys
 from collections.abc import Callable
@@ -42,6 +43,8 @@ def run(
     loaded, card, version = _load(config, describe(config))
     with contextlib.closing(loaded), contextlib.closing(Runner(loaded, fixed_drafts=config.draft != "auto")) as runner:
         worker = SlotWorker(config, runner, card, version, metrics)
+        gc.collect()
+        gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
         log.info("Worker %s serves %s: %d slots of %d tokens", worker.name, card.name, config.slots, card.context_limit)
         announce(card, loaded.tokenizer)
