@@ -1,9 +1,10 @@
 """Make tests/data/checkpoints: tiny random models that transformers saved, and what other engines compute for them.
 
 Each folder also gets the GGUF file that llama.cpp's converter makes of it. Run this with a Python that has torch,
-transformers and sentencepiece; the present files came from transformers 5.27.1 and llama-cpp-python 0.3.38.
+transformers and sentencepiece; the present files came from transformers 5.27.1 and llama-cpp-python 0.3.38, except
+Granite's llama.cpp logits, which are from 0.3.16.
 
-usage: record_checkpoints.py LLAMA_CPP_SOURCE PYTHON_WITH_LLAMA_CPP
+usage: record_checkpoints.py LLAMA_CPP_SOURCE PYTHON_WITH_LLAMA_CPP [NAME...]
 """
 
 import json
@@ -58,17 +59,28 @@ def configs():
     }
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
     vision |= {"out_hidden_size": 32, "num_position_embeddings": 4}
+    # llama.cpp takes a Qwen2 or Granite model's width to be that of its heads together.
+    wide = SIZES | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    scales = {
+        "embedding_multiplier": 1.5,
+        "attention_multiplier": 0.0625,
+        "residual_multiplier": 0.6,
+        "logits_scaling": 6.0,
+    }
+    dense = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 2}
+    dense |= {"shared_intermediate_size": 64, "position_embedding_type": "rope"}
     return {
+        "granite3": transformers.GraniteConfig(**wide, **scales, **rope("default", 1e4), tie_word_embeddings=True),
+        "granite4": transformers.GraniteMoeHybridConfig(
+            **wide, **scales, **dense, **rope("default", 1e4), tie_word_embeddings=True
+        ),
         "llama2": transformers.LlamaConfig(**SIZES | {"num_key_value_heads": 4}, **rope("linear", 1e4, factor=2.0)),
         "llama3": transformers.LlamaConfig(
             **SIZES,
             **rope("llama3", 500.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **short),
             tie_word_embeddings=True,
         ),
-        # llama.cpp takes a Qwen2 model's width to be that of its heads together.
-        "qwen2": transformers.Qwen2Config(
-            **SIZES | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}, **rope("default", 1e6)
-        ),
+        "qwen2": transformers.Qwen2Config(**wide, **rope("default", 1e6)),
         "qwen3": transformers.Qwen3Config(**SIZES, **rope("yarn", 1e3, factor=4.0, **short), tie_word_embeddings=True),
         "qwen35": transformers.Qwen3_5Config(text_config=SIZES | hybrid, vision_config=vision),
     }
@@ -129,10 +141,10 @@ def main():
 
     # The converter knows only published vocabularies, by their hash.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-    shutil.rmtree(OUT, ignore_errors=True)
-    for name, config in configs().items():
+    for name in sys.argv[3:] or configs():
         torch.manual_seed(0)
-        folder = OUT / name
+        folder, config = OUT / name, configs()[name]
+        shutil.rmtree(folder, ignore_errors=True)
         auto = transformers.AutoModelForImageTextToText if name == "qwen35" else transformers.AutoModelForCausalLM
         model = auto.from_config(config)
         for key, parameter in model.named_parameters():
@@ -142,11 +154,14 @@ def main():
         logits = auto.from_pretrained(folder, dtype=torch.float32)(torch.tensor(TOKENS)[None]).logits[0].numpy()
         if name == "qwen35":
             add_mtp_head(folder, model)
+            convert(source, folder, OUT / "mtp-qwen35.gguf", "--mtp")
+        if name == "granite4":  # As the published configs have it. The converter knows no other word.
+            path = folder / "config.json"
+            path.write_text(path.read_text().replace("full_attention", "attention"))
         convert(source, folder, OUT / f"{name}.gguf", *["--fuse-qkv"] * (name == "qwen2"))
         theirs = llama_cpp_logits(peer_python, OUT / f"{name}.gguf")
         recorded = {"transformers": logits[POSITIONS], "llama_cpp": theirs[POSITIONS]}
         np.savez(OUT / f"{name}.npz", tokens=TOKENS, positions=POSITIONS, **recorded)
-    convert(source, OUT / "qwen35", OUT / "mtp-qwen35.gguf", "--mtp")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tests.support.paths import DATA
 from tests.support.reference_model import ReferenceModel
 
 CHECKPOINTS = DATA / "checkpoints"
-NAMES = ["llama2", "llama3", "qwen2", "qwen3", "qwen35"]
+NAMES = ["granite3", "granite4", "llama2", "llama3", "qwen2", "qwen3", "qwen35"]
 
 
 def errors(compute, file, oracle):
@@ -56,6 +56,10 @@ def changed(value, change):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
+        ("granite3", {"embedding_scale": 1.0}),
+        ("granite3", {"score_scale": None}),
+        ("granite3", {"residual_scale": 1.0}),
+        ("granite3", {"logit_scale": 1.0}),
         ("llama2", {"scaling": None}),
         ("llama3", {"scaling": None}),
         ("qwen3", {"scaling": None}),

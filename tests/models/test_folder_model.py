@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from bonsaiq.models.description import TensorType
 from bonsaiq.models.families.base import FAMILIES
 from bonsaiq.models.load import load_model
 from tests.support import random_models
-from tests.support.paths import SMOLLM
+from tests.support.paths import DATA, SMOLLM
 from tests.support.reference_model import ReferenceModel, dequantise
 
 
@@ -130,6 +131,24 @@ def test_files_saved_on_windows_give_the_same_model(folder):
     ],
 )
 def test_refused_settings(folder, refusal, changes, cause):
+    edit(folder / "config.json", changes)
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"layer_types": ["mamba", "attention"]}, "layers of type 'mamba' are not supported"),
+        ({"layer_types": None}, "layer_types is missing"),
+        ({"num_local_experts": 32}, "num_local_experts = 32 is not supported"),
+        ({"position_embedding_type": "nope"}, "position_embedding_type = 'nope' is not supported"),
+        ({"position_embedding_type": None}, "position_embedding_type is missing"),
+        ({"logits_scaling": 0}, "logits_scaling is 0"),
+        ({"shared_intermediate_size": 32}, "shared_mlp.input_linear.weight has shape [64, 128]"),
+    ],
+)
+def test_refused_granite_settings(tmp_path, refusal, changes, cause):
+    folder = shutil.copytree(DATA / "checkpoints/granite4", tmp_path / "granite")
     edit(folder / "config.json", changes)
     assert cause in refusal(folder)
 

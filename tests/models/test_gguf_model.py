@@ -83,6 +83,15 @@ def test_a_list_of_recurrent_layers_overrides_the_interval(tmp_path):
     assert load_model(str(path)).architecture == architecture
 
 
+def test_granites_scales(edited, refusal):
+    parts = random_models.gguf_parts(random_models.granite(1))
+    assert load_model(edited(parts)).architecture == random_models.granite(1)
+    unstated = {"granite.attention.scale": 0.0, "granite.residual_scale": None, "granite.embedding_scale": None}
+    assert load_model(edited(parts, unstated)).architecture == random_models.llama(1, name="granite", logit_scale=1 / 6)
+    assert "logit_scale is 0.0" in refusal(edited(parts, {"granite.logit_scale": 0.0}))
+    assert "finetuned = False is not supported" in refusal(edited(parts, {"granite.rope.scaling.finetuned": False}))
+
+
 def test_kv_heads_by_layer(edited):
     narrow = random_models.gguf_parts(random_models.llama(2, kv_heads=1))[1]
     tensors = {name: tensor for name, tensor in narrow.items() if name.startswith("blk.1.")}

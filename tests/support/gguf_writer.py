@@ -127,6 +127,9 @@ def architecture_metadata(a, context):
         "rope.dimension_count": attention.rope.dimensions,
         "rope.freq_base": attention.rope.base,
     }
+    if attention.score_scale:
+        keys |= {"attention.scale": attention.score_scale, "residual_scale": a.layers[0].residual_scale}
+        keys |= {"embedding_scale": a.embedding_scale, "logit_scale": 1 / a.logit_scale}
     if a.draft_head:
         keys["nextn_predict_layers"] = 1
     if any(recurrent):

@@ -52,6 +52,11 @@ def qwen35(layers=4, **changes):
     return llama(**hybrid | changes)
 
 
+def granite(layers=2, **changes):
+    scales = {"embedding_scale": 3.0, "score_scale": 0.0625, "residual_scale": 0.22, "logit_scale": 1 / 6}
+    return llama(layers, name="granite", **scales | changes)
+
+
 def random_for(name):
     return np.random.default_rng(zlib.crc32(name.encode()))
 
