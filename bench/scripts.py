@@ -20,7 +20,6 @@ from tests.support.redis_server import RedisServer
 
 TARGET_MS = 20
 CONTEXT = 32768
-# Enough for the longest stretch, which is a drained queue of the largest size.
 _SLOW_LOG_ENTRIES = 100_000
 
 

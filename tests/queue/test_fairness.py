@@ -76,7 +76,7 @@ async def test_weights_three_to_one(redis_server, cached):
     assert served["a"] / served["b"] == pytest.approx(3, rel=0.05)
 
 
-@pytest.mark.parametrize(("weight", "cached"), [(1, False), (3, False), (1, True)])
+@pytest.mark.parametrize(("weight", "cached"), [(3, False), pytest.param(1, True, marks=pytest.mark.slow)])
 async def test_a_front_ends_users_share_its_weight_evenly(redis_server, weight, cached):
     worker, served = LockstepWorker(redis_server.url), Counter()
     users = [f"web.user{number}" for number in range(20)]

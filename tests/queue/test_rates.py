@@ -15,6 +15,11 @@ ANN = Tenant(name="ann", tokens_per_minute=60)
 BURST, GRACE = 60, 10
 
 
+@pytest.fixture
+def server(redis_server):
+    return redis_server
+
+
 def let_pass(server, seconds, tenant="ann"):
     server.client.hincrbyfloat(f"{OWN_PREFIX}tenant:{tenant}", "paid_until", -seconds)
     sweep_all(server.client)
