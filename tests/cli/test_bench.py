@@ -43,14 +43,14 @@ def test_json_on_a_hybrid_model_follows_the_affinity_mask_and_the_instruction_se
 
 
 @pytest.mark.parametrize(
-    ("words", "environment", "cause"),
+    ("words", "options", "cause"),
     [
-        (["--model", "absent.gguf"], {}, "absent.gguf"),
+        ([], {"model": "absent.gguf"}, "absent.gguf"),
         (["--streams", 256, "--depth", 2**24], {}, "--streams 256 and --depth 16777216 needs"),
-        ([], {"BONSAIQ_ISA": "mmx"}, "'mmx'"),
+        ([], {"environment": {"BONSAIQ_ISA": "mmx"}}, "'mmx'"),
     ],
 )
-def test_what_cannot_run_is_one_line(words, environment, cause):
-    done = bench(*words, environment=environment)
+def test_what_cannot_run_is_one_line(words, options, cause):
+    done = bench(*words, **options)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert cause in done.stderr
