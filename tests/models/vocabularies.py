@@ -4,14 +4,14 @@ from collections import Counter
 from functools import cache
 from itertools import pairwise
 
-from bonsaiq.models.gguf.vocabulary import FAMILIES
+from bonsaiq.models.gguf.vocabulary import PRE_TOKENIZERS
 from bonsaiq.text.tokenizer import BYTE_ALPHABET
 from tests.support import random_models
 from tests.support.gguf_writer import write_gguf
 from tests.support.paths import DATA
 
 RECORDED_IDS = DATA / "token_ids.json"
-VOCABULARIES = [*FAMILIES, "sentencepiece"]
+VOCABULARIES = [*PRE_TOKENIZERS, "sentencepiece"]
 MIXED_TEXT = (
     "I'LL say it's 1234567 or 3.14, they'REN'T ½ ٣٤ Ⅷ x²!\r\n\r\n"
     "def area(r):\n\treturn (r**2)  # why?\n\n\n        pass   \n"

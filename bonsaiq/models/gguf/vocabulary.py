@@ -20,7 +20,7 @@ _QWEN35 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{
 
 
 @dataclass(frozen=True)
-class _Family:
+class _PreTokenizer:
     """What a name in tokenizer.ggml.pre stands for."""
 
     pattern: str
@@ -31,13 +31,13 @@ class _Family:
     add_bos: bool = False
 
 
-FAMILIES = {
-    "qwen35": _Family(_QWEN35),
-    "qwen2": _Family(_QWEN2),
-    "dbrx": _Family(_LLAMA3),
-    "gpt-2": _Family(_GPT2),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Family(_GPT2, lone_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Family(_LLAMA3, whole_words=True, add_bos=True)),
+PRE_TOKENIZERS = {
+    "qwen35": _PreTokenizer(_QWEN35),
+    "qwen2": _PreTokenizer(_QWEN2),
+    "dbrx": _PreTokenizer(_LLAMA3),
+    "gpt-2": _PreTokenizer(_GPT2),
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer(_GPT2, lone_digits=True)),
+    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_LLAMA3, whole_words=True, add_bos=True)),
 }
 
 
@@ -75,27 +75,27 @@ def read_vocabulary(metadata: Fields) -> Vocabulary:
     if kind == "llama":
         parts, add_bos = _sentencepiece(fields, vocab, types), True
     else:
-        family = _family(fields.text("pre"))
-        parts, add_bos = _byte_level(fields, vocab, family), family.add_bos
+        pre = _pre_tokenizer(fields.text("pre"))
+        parts, add_bos = _byte_level(fields, vocab, pre), pre.add_bos
     document = {"version": "1.0", "added_tokens": added, "normalizer": None, "post_processor": None, **parts}
     tokenizer_json = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
     return Vocabulary(tokenizer_json, fields.flag("add_bos_token", add_bos))
 
 
-def _family(name: str) -> _Family:
-    if name not in FAMILIES:
-        raise ModelError(f"the pre-tokenizer {shown(name)} is not supported; supported are {', '.join(FAMILIES)}")
-    return FAMILIES[name]
+def _pre_tokenizer(name: str) -> _PreTokenizer:
+    if name not in PRE_TOKENIZERS:
+        raise ModelError(f"the pre-tokenizer {shown(name)} is not supported; supported are {', '.join(PRE_TOKENIZERS)}")
+    return PRE_TOKENIZERS[name]
 
 
-def _byte_level(fields: Fields, vocab: dict[str, int], family: _Family) -> dict[str, Any]:
+def _byte_level(fields: Fields, vocab: dict[str, int], pre: _PreTokenizer) -> dict[str, Any]:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    digits = [{"type": "Digits", "individual_digits": True}] if family.lone_digits else []
-    split = {"type": "Split", "pattern": {"Regex": family.pattern}, "behavior": "Isolated", "invert": False}
+    digits = [{"type": "Digits", "individual_digits": True}] if pre.lone_digits else []
+    split = {"type": "Split", "pattern": {"Regex": pre.pattern}, "behavior": "Isolated", "invert": False}
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*digits, split, byte_level]},
         "decoder": byte_level,
-        "model": {"type": "BPE", "ignore_merges": family.whole_words, "vocab": vocab, "merges": fields.texts("merges")},
+        "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": vocab, "merges": fields.texts("merges")},
     }
 
 
