@@ -55,11 +55,16 @@ class Uploads:
                 _check_size(size)
             body = b"".join(chunks)
             chunks.clear()
-            if size > HUGE_BODY_BYTES:
-                # Its account's turn first, so that another account waits for one of them and not for all.
-                await room.enter_async_context(self._account_turns.setdefault(account, asyncio.Lock()))
-                await room.enter_async_context(self._huge_turn)
+            request.scope["room"] = room
+            await self.grow(request, account, size)
             yield body
+
+    async def grow(self, request: Request, account: str, size: int) -> None:
+        """Inside the block of `read`: the request has come to this size, as by the stored items that it names."""
+        if size > HUGE_BODY_BYTES and (room := request.scope.pop("room", None)):
+            # Its account's turn first, so that another account waits for one of them and not for all.
+            await room.enter_async_context(self._account_turns.setdefault(account, asyncio.Lock()))
+            await room.enter_async_context(self._huge_turn)
 
     @asynccontextmanager
     async def _room(self, account: str, size: int) -> AsyncIterator[None]:

@@ -12,7 +12,6 @@ from bonsaiq.api.access.auth import Caller
 from bonsaiq.api.dialects.base import Dialect
 from bonsaiq.api.dialects.conversational import MAX_MESSAGES
 from bonsaiq.api.dialects.responses import Responses, ResponsesRequest
-from bonsaiq.api.dialects.responses_items import Item
 from bonsaiq.api.dialects.responses_store import StoredResponse, job_of, response_id
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import ApiError
@@ -74,11 +73,15 @@ async def recall(request: Request, caller: Caller, fields: RequestT) -> RequestT
         found |= items
         _check_size(found.values())
 
-    def parse_input() -> list[Item]:
+    def whole_input() -> bytes:
         own = [found[item.id] if item.type == "item_reference" else to_json(item.sent) for item in fields.input]
-        return ResponsesRequest.parse(parse_json(b'{"input":[%b]}' % _joined(earlier + own))).input
+        return b'{"input":[%b]}' % _joined(earlier + own)
 
-    return fields.model_copy(update={"input": await service.compute(caller, parse_input)}).with_common_fields()
+    body = await service.compute(caller, whole_input)
+    hold(request, service.memory(caller, body, 0))
+    await service.uploads.grow(request, caller.account, len(body))
+    whole = await service.compute(caller, lambda: ResponsesRequest.parse(parse_json(body)))
+    return fields.model_copy(update={"input": whole.input}).with_common_fields()
 
 
 def _joined(items: Collection[bytes]) -> bytes:

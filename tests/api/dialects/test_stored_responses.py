@@ -1,9 +1,13 @@
 """`previous_response_id`, `item_reference`, and the routes of a stored response."""
 
+import asyncio
+
 import openai
 import pytest
 from openai.types.responses import Response, ResponseItemList
+from starlette.requests import Request
 
+from bonsaiq.api.http.uploads import HUGE_BODY_BYTES, Uploads
 from tests.api.calls import client_of
 from tests.api.harness import ANSWER, THOUGHT, Api
 from tests.api.served import served, user
@@ -120,6 +124,31 @@ def test_a_stored_conversation_is_no_larger_than_a_body(api):
     screenshot = {"type": "computer_call_output", "output": {"image_url": "A" * (5 << 20)}}
     first = api.whole(PATH, input=[screenshot, *user("One")])
     [_, stored] = api.http.get(f"{PATH}/{first['id']}/input_items").json()["data"]
+    again = {
+        "previous_response_id": first["id"],
+        "input": [*user("Two"), {"type": "web_search_call", "x": "A" * (2 << 20)}],
+    }
+    assert api.whole(PATH, **again)["status"] == "completed"
     for body in [{"input": [screenshot], "previous_response_id": first["id"]}, {"input": [{"id": stored["id"]}] * 999}]:
         refusal = api.post(PATH, **body)
         assert (refusal.status_code, refusal.json()["error"]["message"][-5:]) == (400, "8 MiB")
+
+
+def test_small_bodies_that_stand_for_huge_conversations_take_turns():
+    async def receive():
+        return {"type": "http.request", "body": b"{}"}
+
+    async def prepare(account):
+        request = Request({"type": "http", "headers": []}, receive)
+        async with uploads.read(request, account):
+            await uploads.grow(request, account, HUGE_BODY_BYTES + 1)
+            order.append(account)
+            await asyncio.sleep(0)
+            order.append(account)
+
+    async def both():
+        await asyncio.gather(prepare("a"), prepare("b"))
+
+    uploads, order = Uploads(), []
+    asyncio.run(both())
+    assert order == ["a", "a", "b", "b"]
