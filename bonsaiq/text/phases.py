@@ -121,6 +121,9 @@ class PhaseTracker:
     def flush(self) -> list[Piece]:
         """At the end of the reply: what was held back."""
         text, self.held = self.held + self._detokenizer.flush(), ""
+        if text[:1] in self._tokens:
+            # A marker was cut off, and what there is of it is no text.
+            return [Piece(None, text.translate(self._spellings))]
         return [self._piece(Phase.ANSWER if self.phase in UNDECIDED else self.phase, text)] if text else []
 
     def awaited(self) -> Iterator[Awaited]:

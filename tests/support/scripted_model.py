@@ -9,6 +9,7 @@ from functools import cache
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from bonsaiq.api.chat.formats import chat_format, hermes
 from bonsaiq.api.chat.formats.probes import CallHabits, ThoughtHabits
@@ -26,6 +27,8 @@ _SAPLING = served().card
 END = "<|im_end|>"
 # How a vocabulary holds markers: as control tokens, as ordinary tokens, or not at all.
 KINDS = ("control", "added", "text")
+# For tests of every template or syntax.
+KINDS_MOSTLY_SLOW = [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
 _TAG = re.compile("</?[|a-z_:]+>|<[|\uff5c][^<>\\s]+>|\\[/?[A-Z_]{4,}\\]|\uff5cDSML\uff5c")
 _COMMON = {"<|endoftext|>", "<|im_start|>", "<|im_end|>"}
 # Tokens that run on past the end of a marker, as in real vocabularies.

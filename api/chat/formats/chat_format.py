@@ -18,6 +18,8 @@ from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.markup import Answer, Reasoning
 from bonsaiq.text.tokenizer import Tokenizer
 
+# Set on a message whose content held a whole thought: continuing it begins the answer, even if no more was there.
+_THOUGHT_IS_OVER = "thought_is_over"
 _CHATML_END = "<|im_end|>"
 _BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
@@ -74,7 +76,7 @@ class ChatFormat:
             # Granite's and DeepSeek's name for it.
             variables.setdefault("thinking", variables["enable_thinking"])
         variables = self.shield.hide(variables) | self.calls.variables(self.shield.hide(tools))
-        if is_open and messages[-1]["content"]:
+        if is_open and (messages[-1]["content"] or messages[-1].get(_THOUGHT_IS_OVER)):
             return self._continue_answer(messages, variables)
         if is_open and (thought := messages[-1].get("reasoning_content")) is not None and self.thoughts:
             return self._continue_thought(self.thoughts, messages[:-1], variables, thought)
@@ -131,10 +133,10 @@ class ChatFormat:
         if rest is None:
             return message | {"content": "", "reasoning_content": thought} if is_open else message
         has_place = habits.field or habits.writes_tags or habits.syntax.in_content
-        if rest == message["content"] or not has_place or (is_open and not rest):
+        if rest == message["content"] or not has_place:
             return message if message.get("reasoning_content") else _without(message, "reasoning_content")
         thoughts = dict.fromkeys(filter(None, (message.get("reasoning_content"), thought)))
-        return message | {"content": rest, "reasoning_content": "\n\n".join(thoughts)}
+        return message | {"content": rest, "reasoning_content": "\n\n".join(thoughts), _THOUGHT_IS_OVER: True}
 
     def _text(self, messages: list[JsonObject], variables: JsonObject) -> str:
         def placed(message: JsonObject, habits: ThoughtHabits) -> JsonObject:

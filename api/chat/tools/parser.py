@@ -27,6 +27,8 @@ class CallParser:
 
     def __init__(self, grammar: CallGrammar) -> None:
         self._grammar = grammar
+        # Slow to compile for many tools, so not left to the first `feed`, which runs on the event loop.
+        self._head = grammar.syntax.head_regex(grammar.arguments)
         self._stream = Stream()
         # Each call that the text now being fed has touched: whether it began in it, and its arguments.
         self._news: dict[Call, tuple[bool, list[str]]] = {}
@@ -42,9 +44,8 @@ class CallParser:
 
     def _read_calls(self) -> Step:
         syntax, arguments = self._grammar.syntax, self._grammar.arguments
-        head = syntax.head_regex(arguments)
         while True:
-            match = yield from self._stream.find(head)
+            match = yield from self._stream.find(self._head)
             name = next(filter(None, match.groups()))
             self.calls.append(Call(len(self.calls), f"call_{secrets.token_hex(12)}", name))
             self._news[self.calls[-1]] = (True, [])

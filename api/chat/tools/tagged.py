@@ -134,13 +134,11 @@ class TaggedArguments:
         """Named keys and others are lexemes that begin and end at the same places, so that the lexer can choose."""
         lead, _, end = self.key.partition(KEY)
         if isinstance(member.key, str):
-            keys = regexes.text(member.key)
-        else:
-            taken = regexes.alt(regexes.text(key) for key in ("", *option.names))
-            plain = (text_without(regexes, self._key_end), text_without(regexes, "\n"))
-            keys = regexes.both(member.key, *plain, regexes.negate(taken))
-        rules = f"{name}: {spelling.lark(lead)} {name}_text {spelling.lark(end)}\n"
-        return rules + print_pattern(regexes, keys, f"{name}_text")
+            return f"{name}: {spelling.lark(lead)} {literal(member.key)} {spelling.lark(end)}\n"
+        taken = regexes.alt(regexes.text(key) for key in ("", *option.names))
+        plain = (text_without(regexes, self._key_end), text_without(regexes, "\n"))
+        keys = print_pattern(regexes, regexes.both(member.key, *plain, regexes.negate(taken)), f"{name}_text")
+        return f"{name}: {spelling.lark(lead)} {name}_text {spelling.lark(end)}\n{keys}"
 
     def _value(self, form: Form, value: Rule, name: str, spelling: Spelling) -> tuple[ValueKind, str]:
         """Rules for the value and the tag that closes it."""

@@ -117,6 +117,12 @@ def test_a_thought_in_front_of_an_answer_is_the_turns_one_thought(past):
     assert prompt.endswith("assistant\n<think>\nzeta\n</think>\n\nSaid.")
 
 
+def test_a_prefill_may_hold_a_whole_thought_and_no_answer_yet(sapling):
+    [generation] = chat(sapling, messages=prefilled("<think>\n\n</think>\n\n")).generations
+    assert sapling.tokenizer.decode(generation.prompt).endswith("assistant\n<think>\n\n</think>\n\n")
+    assert generation.reasoning is None
+
+
 def test_a_prefill_may_open_a_thought(sapling):
     asked = chat(sapling, messages=prefilled("<think>\nFirst,"))
     assert sapling.tokenizer.decode(asked.generations[0].prompt).endswith("assistant\n<think>\nFirst,")
@@ -156,3 +162,8 @@ ARGUMENTS = '<|message|>{"city": "fox town"}'
 def test_the_messages_of_a_harmony_reply(script, content, calls):
     model = model_using("control", calls=harmony.CALLS, thought=harmony.THOUGHT)
     assert run(model, THINKS + script, tools=TOOLS, stop=["<|end|>"]).parts == ("Hm.", content, calls)
+
+
+def test_a_header_that_the_limit_cuts_off_is_no_content():
+    model = model_using("control", calls=harmony.CALLS, thought=harmony.THOUGHT)
+    assert run(model, THINKS, max_tokens=3).parts == ("", "", [])

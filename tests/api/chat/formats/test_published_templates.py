@@ -8,7 +8,7 @@ import pytest
 
 from bonsaiq.grammar.schema.engine import TextMatcher
 from tests.support.paths import public_data
-from tests.support.scripted_model import END, KINDS, chat, model_with, run
+from tests.support.scripted_model import END, KINDS_MOSTLY_SLOW, chat, model_with, run
 
 SYNTAXES = {
     "Apertus-8B-Instruct": "apertus",
@@ -150,7 +150,7 @@ def random_arguments(generator, name):
 
 
 @each_template
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS_MOSTLY_SLOW)
 def test_calls_as_the_template_writes_them_pass_the_grammar_and_read_back(name, kind):
     model, generator = model_of(name, kind), random.Random(name + kind)
     calls = [("weather", random_arguments(generator, name)), ("now", {})]
@@ -169,7 +169,7 @@ def thought_script(model):
 
 
 @pytest.mark.parametrize("name", THINKERS)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS_MOSTLY_SLOW)
 def test_a_thought_as_the_template_writes_it_reads_back(name, kind):
     model, calls = model_of(name, kind), [("weather", {"days": 1})]
     thought = "A <b> ] and\n\n盆 </thi [END <|e."

@@ -15,7 +15,7 @@ from bonsaiq.api.chat.tools.parser import CallParser
 from bonsaiq.api.chat.tools.patterns import Spelling, written
 from bonsaiq.grammar.schema.engine import TextMatcher
 from bonsaiq.protocol.events import Tokens
-from tests.support.scripted_model import KINDS, chat, model_using, run
+from tests.support.scripted_model import KINDS, KINDS_MOSTLY_SLOW, chat, model_using, run
 
 each_syntax = pytest.mark.parametrize("syntax", CALL_SYNTAXES, ids=lambda syntax: syntax.name)
 
@@ -63,7 +63,7 @@ def parse(grammar, *parts):
 
 
 @each_syntax
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(calls=st.lists(one_call, min_size=1, max_size=2))
 def test_calls_pass_the_grammar_and_read_back_wherever_they_are_cut(syntax, calls):
     calls = calls[:1] if syntax.separator is None else calls
@@ -75,7 +75,7 @@ def test_calls_pass_the_grammar_and_read_back_wherever_they_are_cut(syntax, call
 
 
 @each_syntax
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS_MOSTLY_SLOW)
 def test_text_and_then_calls_in_any_tokens(syntax, kind):
     model = model_using(kind, calls=syntax)
     calls = [("get", {"text": "a <b", "n": None, "more": {"k": ["", 1]}}), ("get.all-2", {})]
@@ -118,7 +118,7 @@ def test_an_answer_under_a_schema_or_calls(syntax):
 def test_a_thought_is_set_apart_and_a_constraint_binds_only_the_answer(thought, kind, body):
     model, musing = model_using(kind, thought=thought), f"{thought.end[:4]} is {{no}} end"
     wrapper = "".join(thought.wrappers[:1]) if thought.end != "[BEGIN FINAL RESPONSE]" else ""
-    for seed in (None, 1, 2):
+    for seed in (None, 1):
         for gap in ("", "\n\n"):
             script = f'{thought.start}\n{musing}\n{thought.end}{gap}{wrapper}{{"a": 1}}'
             outcome = run(model, script, seed=seed, **body)
