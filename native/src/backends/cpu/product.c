@@ -187,15 +187,14 @@ static void multiply_many(const panel_set *set) {
 }
 
 static void write_sums(const product *job, const panel_set *set, int out_column) {
-    const float scale = job->output.scale;
+    if (job->output.scale != 1)
+        set->kernels->scale(set->sums, set->sums, job->output.scale, set->panels * set->tokens * BQ_PANEL_ROWS);
     for (int token = 0; token < set->tokens; token++)
         for (int panel = 0; panel < set->panels; panel++) {
             const float *restrict sums = panel_sums(set, panel) + token * BQ_PANEL_ROWS;
             float *restrict out = bq_row(job->output.rows, token) + out_column + panel * set->spacing * BQ_PANEL_ROWS;
             if (job->output.adds)
-                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i] * scale;
-            else if (scale != 1)
-                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] = sums[i] * scale;
+                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i];
             else
                 memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
         }
