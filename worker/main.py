@@ -9,7 +9,6 @@ from collections.abc import Callable
 from bonsaiq.models.description import Model
 from bonsaiq.models.identity import format1_weights, model_digest
 from bonsaiq.native.engine import NUMERICS_VERSION
-from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.queue.connection import probe_redis, wait_for_redis
 from bonsaiq.queue.routing import ModelVersion
@@ -33,8 +32,6 @@ def run(
 ) -> None:
     """Serves until it is stopped. `describe` finds the model; it and `announce` judge what only the API's code can."""
     probe_redis(config.redis_url)  # a bad URL or password should not wait for the model to load
-    if config.device == "cuda":
-        open_gpu()  # nor should a missing card
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     metrics = WorkerMetrics()
     if config.metrics_port is not None:

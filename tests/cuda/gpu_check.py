@@ -19,7 +19,7 @@ from tests.support.bonsai_shape import write_bonsai_shape
 from tests.support.paths import ROOT
 
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--timeout=3600"]
-SELF_CHECK = [sys.executable, "-c", "from bonsaiq.worker.model.gpu_self_check import check_kernels; check_kernels()"]
+SELF_CHECK = [sys.executable, "-c", "from bonsaiq.diagnostics.gpu_self_check import check_kernels; check_kernels()"]
 ENGINE_TESTS = [f"tests/native/test_{name}.py" for name in ("engine_parity", "engine_promise", "moved_cells")]
 
 

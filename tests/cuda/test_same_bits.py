@@ -9,7 +9,7 @@ from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.native.engine import Cells, Span
 from tests.support.engines import all_logits, motley_model, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES
-from tests.support.random_models import llama, qwen35, write_random_gguf
+from tests.support.random_models import granite, llama, qwen35, write_random_gguf
 
 TOKENS = random_tokens(600)
 TINY = qwen35(recurrent_layers=(True, False), ffn_width=128, draft_head=True)
@@ -71,6 +71,7 @@ GEOMETRIES = {
     "one KV head, odd sizes": (llama(1, heads=5, kv_heads=1, head_size=96, vocab_size=777), "Q8_0", None),
     "more queries per KV head than a block holds": (llama(1, heads=19, kv_heads=1), "Q8_0", None),
     "biases": (llama(1, name="qwen2", attention_bias=True, rope_adjacent=False), "F16", None),
+    "Granite's scales": (granite(2), "Q8_0", None),
     "the 27B's heads": (
         qwen35(
             recurrent_layers=(True, False),
@@ -116,9 +117,10 @@ def test_layers_that_differ_whole_and_in_ranges(tmp_path, kv_type):
         engine.step([span_of(TOKENS, 13, 15, 1)])
 
 
-def test_a_checkpoint_folder():
-    """Its value heads are grouped, its norms are offset, and its floats become Q8_0."""
-    with twins(DATA / "checkpoints/qwen35", max_draft_rows=1) as engine:
+@pytest.mark.parametrize("name", ["qwen35", "granite3.gguf"])
+def test_a_converted_checkpoint(name):
+    """Qwen's value heads are grouped, its norms are offset, and its floats become Q8_0."""
+    with twins(DATA / "checkpoints" / name, max_draft_rows=1) as engine:
         all_logits(engine, list(range(10)), chunk=9)
 
 

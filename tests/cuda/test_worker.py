@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
+from bonsaiq.diagnostics.gpu_self_check import check_kernels
 from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.models.load import load_model
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import NativeError, live_handles
 from bonsaiq.protocol.errors import ModelError
-from bonsaiq.worker.model.gpu_self_check import check_kernels
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.engines import open_engine, span_of

@@ -9,7 +9,6 @@ from bonsaiq.native.engine import Capacity, Device, Engine, KvType
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
-from bonsaiq.worker.model.gpu_self_check import check_kernels
 from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
 
 log = logging.getLogger(__name__)
@@ -52,8 +51,6 @@ def load(
         device=device,
     )
     plan.require_fit()
-    if device == "cuda":
-        check_kernels()
     if plan.ctx_size > model.card.trained_context:
         log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
     card = model.card.model_copy(update={"context_limit": plan.ctx_size})

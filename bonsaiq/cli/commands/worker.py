@@ -47,7 +47,10 @@ def log_chat_format(card: ModelCard, tokenizer: Tokenizer) -> None:
 @with_flags
 def worker(config: WorkerConfig) -> None:
     """Serve a model from the queue. SIGTERM drains; Ctrl-C hands the jobs back at once."""
+    from bonsaiq.diagnostics.gpu_self_check import check_kernels
     from bonsaiq.worker.main import run  # slow to import, and `serve` needs only `describe`
 
     set_up_logging(config.log_format)
+    if config.device == "cuda":
+        check_kernels()  # a missing or faulty card should not wait for the model to download
     run(config, describe, log_chat_format)
