@@ -114,7 +114,8 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
             assert fleet.job(job_id, tenant)["tokens"] == [token for event in reply[0] for token in event["tokens"]]
         for thaw in saboteur.thaws:
             thaw.cancel()
-        charged = {tenant["name"]: tenant for tenant in run_script(fleet.redis.client, "fleet", whole=True)["tenants"]}
+        loads = run_script(fleet.redis.client, "loads", cursors={"tenants": "0"})
+        charged = {tenant["name"]: tenant for tenant in loads["tenants"]}
         for name in TENANTS:
             usages = [reply[2] for reply, (_, tenant) in zip(expected, jobs, strict=True) if tenant == name]
             prompt_tokens, completion_tokens = (2 * sum(column) for column in zip(*usages, strict=True))
