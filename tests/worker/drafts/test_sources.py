@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS, odds
 from bonsaiq.worker.drafts.costs import RowCosts
-from bonsaiq.worker.drafts.forced import allows, forced_guess
+from bonsaiq.worker.drafts.forced import forced_guess
 from bonsaiq.worker.drafts.lookup import LONGEST_SEARCH, Lookup
+from bonsaiq.worker.reply.constraints.base import allows
 from tests.support.sampling import pack_mask
 
 
