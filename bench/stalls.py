@@ -31,7 +31,8 @@ CROWD = 100
 CROWD_STAYS_S = 5
 
 CHAT = "/v1/chat/completions"
-HEAVY = "heavy"
+# A tenant and its model, and a model whose jobs only wait.
+HEAVY, STOPPED = "heavy", "stopped"
 
 Case = Callable[[], Awaitable[set[int]]]
 
@@ -98,7 +99,17 @@ async def crowd(port: int, head: str, body: bytes = b"") -> set[int]:
     return set()
 
 
-def cases(api: Api, tokens: int) -> dict[str, Case]:
+async def queue_for_tenants(port: int, tenants: int) -> set[int]:
+    connection, body = await Connection.open(port), {"model": STOPPED, "prompt": "a", "max_tokens": 1}
+    statuses = set()
+    for index in range(tenants):
+        statuses.add(await connection.send("POST", "/v1/jobs", body, f"tenant-{index}"))
+        await connection.skip_body()
+    connection.close()
+    return statuses
+
+
+def cases(api: Api, tokens: int, tenants: int) -> dict[str, Case]:
     headers = {"X-Tenant": HEAVY}
     job_id = api.whole("/v1/jobs", headers=headers, model=HEAVY, prompt="a", max_tokens=tokens, logprobs=256)["id"]
     while api.jobs(headers)[0]["status"] != "finished":
@@ -117,6 +128,9 @@ def cases(api: Api, tokens: int) -> dict[str, Case]:
             crowd, api.port, f"POST {CHAT} HTTP/1.1\r\nContent-Length: 8000000", b" " * 7_000_000
         ),
         "a page of 1,000 jobs": partial(ask, api.port, "GET", "/v1/jobs?limit=1000"),
+        f"{tenants:,} tenants queue a job each": partial(queue_for_tenants, api.port, tenants),
+        "/metrics with those tenants": partial(ask, api.port, "GET", "/metrics"),
+        "/v1/status with those tenants": partial(ask, api.port, "GET", "/v1/status"),
     }
 
 
@@ -136,6 +150,7 @@ async def longest_gap_ms(port: int, case: Case) -> tuple[float, set[int]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=8000, help="Of the replies with 256 alternatives.")
+    parser.add_argument("--tenants", type=int, default=9990, help="The fleet holds 10,000 at most.")
     parser.add_argument("--only", default="", help="Run the cases whose name holds this.")
     options = parser.parse_args()
 
@@ -144,13 +159,14 @@ def main() -> None:
         Api(redis.url) as api,
         timed_worker(redis.url, 2, NEIGHBOUR_STEP_S) as neighbour_goes,
         timed_worker(redis.url, 8, 0, HEAVY) as heavy_goes,
+        timed_worker(redis.url, 1, 0, STOPPED),
     ):
         neighbour_goes.set()
         heavy_goes.set()
         api.http.get("/health").raise_for_status()
         print(f"{'':<40}{'status':>8}{'took, s':>9}{'longest gap, ms':>17}{'peak so far, MB':>17}")
         worst_ms = 0.0
-        for name, case in cases(api, options.tokens).items():
+        for name, case in cases(api, options.tokens, options.tenants).items():
             if options.only in name:
                 began = time.perf_counter()
                 gap_ms, statuses = uvloop.run(longest_gap_ms(api.port, case))

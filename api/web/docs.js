@@ -9,7 +9,7 @@ const choices = (schema) => (schema.anyOf ?? schema.oneOf)?.filter((choice) => c
 function typeOf(schema) {
   if (choices(schema)) return choices(schema).map(typeOf).join(" | ");
   if (schema.enum || "const" in schema) return (schema.enum ?? [schema.const]).map((value) => JSON.stringify(value)).join(" | ");
-  const bounds = Object.entries(BOUNDS).flatMap(([key, sign]) => (key in schema ? `${sign} ${schema[key]}` : []));
+  const bounds = Object.entries(BOUNDS).flatMap(([key, sign]) => (Math.abs(schema[key]) <= Number.MAX_SAFE_INTEGER ? `${sign} ${schema[key]}` : []));
   const type = named(schema) ?? (schema.type === "array" ? `[${typeOf(schema.items ?? {})}]` : schema.type ?? "any");
   return bounds.length ? `${type} (${bounds.join(", ")})` : type;
 }
@@ -24,8 +24,10 @@ function section(title, fill) {
 }
 
 function fields({ properties = {}, required = [] }, schemas) {
-  return element("dl", {}, ...Object.entries(properties).flatMap(([name, schema]) => {
-    const note = required.includes(name) ? ", required" : schema.default == null ? "" : `, default ${JSON.stringify(schema.default)}`;
+  return element("dl", {}, ...[...new Set([...required, ...Object.keys(properties)])].flatMap((name) => {
+    const schema = properties[name];
+    const hasDefault = schema.default != null && !named(schema);
+    const note = required.includes(name) ? ", required" : hasDefault ? `, default ${JSON.stringify(schema.default)}` : "";
     return [element("dt", {}, element("code", {}, name)), element("dd", {}, typeOf(schema) + note, ...objects(schema, schemas))];
   }));
 }
