@@ -104,4 +104,7 @@ class _Outcomes:
         except ClientDisconnect:
             count(_CLIENT_LEFT)
         except Exception as error:
-            await _error_response(error, scope["path"])(scope, receive, counting_send)
+            response = _error_response(error, scope["path"])
+            # Its frames hold the parsed body and, through a future, the error itself: a cycle that would linger.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+            await response(scope, receive, counting_send)

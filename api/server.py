@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import ipaddress
 import logging
+import platform
 import resource
 import signal
 import socket
@@ -30,6 +32,8 @@ log = logging.getLogger(__name__)
 _BACKLOG = 4096
 # How long a thread that parses a large grammar may keep the event loop waiting for the interpreter.
 _SWITCH_INTERVAL_S = 0.0005
+# From glibc's malloc.h.
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 
 
 def run(settings: ApiConfig) -> None:
@@ -37,6 +41,7 @@ def run(settings: ApiConfig) -> None:
     watcher = ConfigWatcher(settings.config)
     with _listen(settings, is_guarded=bool(watcher.seen_digests) or settings.no_auth) as listener:
         _allow_many_connections()
+        _share_freed_memory()
         sys.setswitchinterval(_SWITCH_INTERVAL_S)
         uvloop.run(_serve(settings, watcher, listener))
 
@@ -63,6 +68,14 @@ def _allow_many_connections() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def _share_freed_memory() -> None:
+    """glibc gives each thread a heap, which stays as large as the largest request that the thread has prepared."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.socket) -> None:
