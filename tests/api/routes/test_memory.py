@@ -1,13 +1,19 @@
 """What large replies and crowds of clients make the API hold."""
 
+import asyncio
 import json
 import socket
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 from bonsaiq.api.access.quota import Quota
+from bonsaiq.api.dialects.base import Delta
+from bonsaiq.api.routes import replies
 from bonsaiq.api.routes.text import MAX_TOKENIZE_BYTES
+from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.events import Logprobs
 from bonsaiq.queue.errors import OverLimit
 from tests.api.harness import ENDLESS, Api
 from tests.api.load import peak_memory_mb, timed_worker
@@ -67,3 +73,18 @@ def test_replies_with_many_alternatives_are_never_whole_in_memory(redis_server):
             send(stack, api, f"GET {path}")
         assert len(api.http.get(job, headers=headers).json()["logprobs"]) == tokens
         assert peak_memory_mb(api) - before < 20
+
+
+def test_a_reply_that_is_held_whole_has_a_bound_on_its_alternatives(monkeypatch):
+    monkeypatch.setattr(replies, "MAX_WHOLE_ALTERNATIVES", 4)
+    delta = Delta("a", tokens=[5], logprobs=[Logprobs(chosen=-1, top=[(5, -1), (6, -2)])])
+
+    async def updates(count):
+        for index in range(count):
+            yield index % 2, delta
+
+    two_choices = SimpleNamespace(generations=[None, None])
+    sums, _ = asyncio.run(replies._fold(two_choices, updates(2)))
+    assert [list(each.logprobs) for each in sums] == [delta.logprobs] * 2
+    with pytest.raises(InvalidRequest, match="more than 4 alternatives; stream it"):
+        asyncio.run(replies._fold(two_choices, updates(3)))
