@@ -9,7 +9,9 @@ import resource
 import statistics
 import time
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
+from string import ascii_lowercase
 
 import psutil
 import uvloop
@@ -24,13 +26,14 @@ _PROCESSES = multiprocessing.get_context("spawn")
 
 
 def counting_reply(generation):
-    """Token i is " i", so that a reader can tell that none is missing or doubled."""
-    extra = {"tokens": (5,)}
+    """The alphabet, again and again, so that a reader can tell that no token is missing or doubled."""
+    extra = {}
     if generation.top_logprobs is not None:
         top = [(token, -math.sqrt(token + 2)) for token in range(generation.top_logprobs)]
         extra["logprobs"] = (Logprobs(chosen=-0.5, top=top),)
-    for index, event in enumerate(hashed_reply(generation)):
-        yield event.model_copy(update=extra | {"text": f" {index}"}) if event.kind == "tokens" else event
+    for letter, event in zip(cycle(ascii_lowercase), hashed_reply(generation)):
+        fields = {"tokens": (served().tokenizer.token_id(letter),), "text": letter}
+        yield event.model_copy(update=extra | fields) if event.kind == "tokens" else event
 
 
 def _work(redis_url, name, slots, step_s, ready, go):
@@ -170,7 +173,7 @@ async def _load(api, go, streams, jobs, tenants, tokens, idle_s):
     figures["CPU for each streamed token, µs"] = 1e6 * (cpu_s(process) - cpu_before) / (streams * tokens)
     figures["/livez meanwhile, median ms"] = statistics.median(probes)
     figures["/livez meanwhile, worst ms"] = max(probes)
-    expected = "".join(f" {index}" for index in range(tokens))
+    expected = "".join(islice(cycle(ascii_lowercase), tokens))
     figures["streams with exactly their tokens"] = sum(text_of(stream) == expected for stream in await reading)
     return figures
 

@@ -113,7 +113,7 @@ def test_a_file_that_is_being_saved_is_not_taken_for_one_without_keys(path):
 
     async def save_slowly():
         path.write_text("")
-        asyncio.get_running_loop().call_later(0.01, path.write_text, text[: text.index("[[keys]]")])
+        asyncio.get_running_loop().call_later(0.1, path.write_text, text[: text.index("[[keys]]")])
         await watcher.refresh()
 
     asyncio.run(save_slowly())

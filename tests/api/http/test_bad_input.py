@@ -188,6 +188,7 @@ def test_unknown_routes_and_methods(api):
     assert api.http.get(CHAT).json()["error"]["code"] == 405
 
 
+DIALECTS = [Chat, Completions, Llama, Messages, Responses]
 WORDS = st.sampled_from(["", "a", "type", "text", "role", "user", "content", "schema", "value", "token", "\0", "5"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | WORDS,
@@ -196,13 +197,9 @@ VALUES = st.recursive(
 )
 
 
-@pytest.mark.parametrize("dialect", [Chat, Completions, Llama, Messages, Responses])
-@settings(max_examples=200)
-@given(data=st.data())
-def test_any_value_in_any_field_is_served_or_refused(dialect, data):
-    name = data.draw(st.sampled_from(sorted(dialect.request_type.model_fields)))
+def assert_served_or_refused_by_name(dialect, name, value):
     plain = {"input": "Hi"} if dialect is Responses else {"prompt": "Hi", "messages": user("Hi")}
-    body = json.dumps({**plain, name: data.draw(VALUES)}).encode()
+    body = json.dumps({**plain, name: value}).encode()
     try:
         generations = dialect(dialect.request_type.parse(parse_json(body)), served()).generations
     except (InvalidRequest, ApiError) as error:
@@ -211,3 +208,19 @@ def test_any_value_in_any_field_is_served_or_refused(dialect, data):
     else:
         assert generations
         assert [Generation.unpack(generation.pack()) for generation in generations] == generations
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+@settings(max_examples=200)
+@given(data=st.data())
+def test_any_value_in_any_field_is_served_or_refused(dialect, data):
+    name = data.draw(st.sampled_from(sorted(dialect.request_type.model_fields)))
+    assert_served_or_refused_by_name(dialect, name, data.draw(VALUES))
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_field_with_a_value_of_each_kind(dialect):
+    """Random draws may never come to a field."""
+    for name in dialect.request_type.model_fields:
+        for value in ("a", -7, True, [None], {"type": "a"}):
+            assert_served_or_refused_by_name(dialect, name, value)
