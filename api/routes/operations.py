@@ -39,10 +39,15 @@ async def health(request: Request) -> Response:
 @router.get("/readyz")
 @router.head("/readyz", include_in_schema=False)
 async def readyz(request: Request) -> Response:
-    fault = await service_of(request).queue.fault()
+    queue = service_of(request).queue
+    fault = await queue.fault()
     # A full Redis would take every replica out of service, and then nobody could read or cancel a job.
     if fault and fault not in (Fault.OUT_OF_MEMORY, Fault.DISK_FAILING):
         raise Unavailable(fault.message)
+    routes = [] if fault else (await queue.routes()).values()
+    # So a rolling upgrade keeps the old APIs in service until there is a worker for this one's jobs.
+    if any(route.outdated for route in routes) and not any(route.ready for route in routes):
+        raise Unavailable("Every worker is of an earlier release, and cannot run this API's jobs. Upgrade one.")
     return json_response(_OK)
 
 

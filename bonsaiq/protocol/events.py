@@ -37,7 +37,8 @@ class Tokens(Record):
     # Mirostat's state after these tokens, which a resume cannot rebuild from tokens alone.
     mirostat_mu: float | None = None
     # Likewise: an end token was drawn after this many tokens of thought, and the thought is being closed instead.
-    thought_cut: int | None = None
+    # It is stored only then, so that an API of the first release can read the log during an upgrade.
+    thought_cut: int | None = Field(None, exclude_if=lambda cut: cut is None)
     # If asked for: what `Done.predicted_ms` would be now.
     elapsed_ms: float | None = None
 

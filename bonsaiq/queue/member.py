@@ -135,7 +135,7 @@ class Member:
             return None
         job = GenerationJob.job_in(holding.job_id, fields, shared, self._connection)
         try:
-            context = int(fields[b"need"])
+            context = int(fields[b"context"])
             history = list(self._history(holding.job_id))
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
         except (KeyError, TypeError, ValueError, redis.ResponseError) as error:

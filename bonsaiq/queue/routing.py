@@ -76,6 +76,8 @@ class Route:
     jobs: int
     # Each distinct context limit among the workers, ascending.
     context_limits: tuple[int, ...]
+    # Its workers are of the first release, which cannot read our jobs. Those wait, and move to the first new worker.
+    outdated: bool = False
 
     @property
     def ready(self) -> bool:
@@ -97,15 +99,17 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
     ranked = []
     for model in models:
         ready = [worker for worker in workers if worker["model"] == model["fingerprint"] and not worker["draining"]]
+        outdated = bool(ready) and "weights" not in model
         route = Route(
             name=model["name"],
             fingerprint=model["fingerprint"],
-            slots=sum(worker["slots"] for worker in ready),
+            slots=0 if outdated else sum(worker["slots"] for worker in ready),
             jobs=model["jobs"],
             context_limits=tuple(sorted({source["context_limit"] for source in ready or [model]})),
+            outdated=outdated,
         )
         if ready or model["latest"]:
-            ranked.append(((route.name, not ready, route.jobs / max(route.slots, 1), route.fingerprint), route))
+            ranked.append(((route.name, not route.ready, route.jobs / max(route.slots, 1), route.fingerprint), route))
     routes: dict[str, Route] = {}
     for _, route in sorted(ranked, key=lambda pair: pair[0]):
         routes.setdefault(route.name, route)

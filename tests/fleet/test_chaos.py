@@ -31,7 +31,7 @@ class Saboteur:
             client = self.fleet.redis.client
             for key in client.keys("*:held:*"):
                 for job_id in client.hkeys(key):
-                    tokens, prompt, need = client.hmget(b"rq:job:" + job_id, "tokens", "prompt_tokens", "need")
+                    tokens, prompt, need = client.hmget(b"rq:job:" + job_id, "tokens", "prompt_tokens", "context")
                     if 0 < int(tokens or 0) < int(need) - int(prompt) - 10:
                         return [index for index, worker in enumerate(self.workers) if worker.name in key.decode()]
             return None

@@ -108,7 +108,7 @@ async def test_a_forged_job_is_failed_and_runs_nothing(server, queue, submit, wo
             {"failure_callback_name": "os.abort"},
             {"stopped_callback_name": "os.abort"},
             {"webhooks": webhook},
-            {"timeout": "soon", "need": "nan", "tokens": "-1", "result_ttl": "1e99", "deaths": "x"},
+            {"timeout": "soon", "context": "nan", "tokens": "-1", "result_ttl": "1e99", "deaths": "x"},
             {"created_at": "yesterday"},
         ]
         ids = await submit("ann", *[generation(1)] * (len(forgeries) + 2))

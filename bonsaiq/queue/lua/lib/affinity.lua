@@ -29,14 +29,12 @@ function affinity.warm_blocks(name, hashes, least)
   return low
 end
 
-function affinity.warmest_worker(workers, model, hashes, need)
+function affinity.warmest_worker(model, hashes, need)
   local found, blocks = nil, 0
-  for _, worker in ipairs(workers) do
-    if worker.model == model and not worker.draining and worker.context_limit >= need then
-      local own_blocks = affinity.warm_blocks(worker.name, hashes, blocks)
-      if own_blocks > blocks then
-        found, blocks = worker.name, own_blocks
-      end
+  for _, name in ipairs(call('ZRANGEBYSCORE', own('ready', model), need, '+inf')) do
+    local own_blocks = affinity.warm_blocks(name, hashes, blocks)
+    if own_blocks > blocks then
+      found, blocks = name, own_blocks
     end
   end
   return found, blocks

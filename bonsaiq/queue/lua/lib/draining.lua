@@ -9,6 +9,8 @@ function draining.outlook(worker)
   local model, successor, superseded = store.record('models', worker.model), nil, false
   if model then
     successor, superseded = fleet.successor(model, store.records('models'))
+    -- After a rollback to the first release, whose workers are on no `ready` list.
+    superseded = superseded or (redis.call('HGET', own('latest'), model.name) or worker.model) ~= worker.model
   end
   return {
     peer_context = fleet.ready_context(worker.model) or -1, successor_context = successor and successor.context or -1,

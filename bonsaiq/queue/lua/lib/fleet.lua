@@ -23,9 +23,9 @@ function fleet.ready_context(model)
 end
 
 -- A version is another's peer once their workers have run side by side under one name, as in a rollout.
-function fleet.note_peers(model, worker)
+function fleet.note_peers(model, since)
   for _, other in ipairs(store.records('models')) do
-    if other.name == model.name and other.fingerprint ~= model.fingerprint and other.seen > worker.since then
+    if other.name == model.name and other.fingerprint ~= model.fingerprint and other.seen > since then
       call('SADD', own('peers', model.fingerprint), other.fingerprint)
       call('SADD', own('peers', other.fingerprint), model.fingerprint)
     end

@@ -9,13 +9,13 @@ local jobs = {}
 function jobs.load(id, found_in)
   local key = keys.rq('job', id)
   local f = redis.pcall('HMGET', key, 'status', 'origin', 'ended', 'worker_name', 'owner', 'parked', 'step', 'turn',
-    'reach', 'tokens', 'event', 'deaths', 'prompt_tokens', 'prompt_charged', 'need', 'flexible', 'client')
+    'reach', 'tokens', 'event', 'deaths', 'prompt_tokens', 'prompt_charged', 'context', 'flexible', 'client', 'need')
   local queue = f[1] and (found_in or f[2] and keys.queue_named(f[2]))
   return queue and {
     id = id, key = key, queue = queue, status = f[1], ended = f[3], worker = f[4], execution = f[5],
     parked = f[6] == '1', step = count(f[7]), turn = count(f[8]), reach = count(f[9]), tokens = count(f[10]),
     event = count(f[11]), deaths = count(f[12]), prompt_tokens = count(f[13]), prompt_charged = count(f[14]),
-    need = count(f[15]), client = f[17],
+    need = count(f[15] or f[18]), client = f[17],
     -- Until its first token, the context that a job would like if it can do with less.
     flexible = count(f[10]) == 0 and f[16] and count(f[16]),
   } or nil

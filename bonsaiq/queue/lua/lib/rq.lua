@@ -75,7 +75,12 @@ function rq.list_worker(worker, fields, busy)
   call('SADD', key('workers'), hash)
   call('SADD', key('workers', home.name), hash)
   call('HSET', hash, 'last_heartbeat', today(), 'state', busy and 'busy' or rq.is_suspended() and 'suspended' or 'idle')
+  call('HSETNX', hash, 'since', store.now)
   call('EXPIRE', hash, math.ceil(worker.lease_s) + 60)
+end
+
+function rq.listed_since(name)
+  return tonumber(call('HGET', key('worker', name), 'since')) or store.now
 end
 
 function rq.unlist_worker(name, model)

@@ -80,8 +80,10 @@ end
 
 function shares.unlist(queue)
   local users = own('waiting', users_of(queue.pool, queue.account))
-  if call('ZREM', users, queue.tenant) == 1 and call('EXISTS', users) == 0 then
-    call('ZREM', own('waiting', queue.pool), queue.account)
+  call('ZREM', users, queue.tenant)
+  if call('EXISTS', users) == 0 then
+    -- The first release lists tenants here. One that stayed would hold the floor down.
+    call('ZREM', own('waiting', queue.pool), queue.account, queue.tenant)
   end
 end
 

@@ -40,7 +40,7 @@ function transitions.claim(job, worker, execution)
   call('HSET', own('held', worker.name), job.id, execution .. ' ' .. job.queue.name)
   -- The first token fixes this, so that the reply ends at the same place on any worker.
   job.need = job.flexible and math.min(job.flexible, worker.context_limit) or job.need
-  call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0, 'need', job.need)
+  call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0, 'context', job.need)
   call('HSETNX', job.key, 'started', now)
   rq.start_execution(job)
   affinity.note_warm(worker, job, 0) -- the worker has the rest of a long prompt noted as it fetches the job
@@ -73,6 +73,7 @@ end
 function transitions.move(job, target)
   backlog.remove(job)
   call('SREM', own('live', job.queue.model), job.id)
+  call('SREM', own('begun', job.queue.model), job.id) -- or the first release's last worker would run it a second time
   call('HSET', job.key, 'origin', target.name)
   job.queue = target
   backlog.push(job, 'LPUSH')

@@ -18,7 +18,7 @@ local function shrink_flexible(model, context, budget)
     local job = jobs.load(id)
     if job and job.flexible and transitions.is_queued(job) then
       job.need = math.max(context, job.prompt_tokens + 1)
-      call('HSET', job.key, 'need', job.need)
+      call('HSET', job.key, 'context', job.need)
       backlog.index(job)
       backlog.review(job.queue)
     end
@@ -39,11 +39,24 @@ local function retire(model)
   end
 end
 
+-- The first release reaps a dead worker without taking it off `ready`.
+local function mend_ready(model)
+  for _, name in ipairs(call('ZRANGE', own('ready', model), -1, -1)) do
+    if call('HEXISTS', own('workers'), name) == 0 then
+      call('ZREM', own('ready', model), name)
+      return mend_ready(model)
+    end
+  end
+end
+
 -- Returns the successors of the versions that have no ready worker.
 local function tend_models(budget)
   local models, staffed, successors = store.records('models'), {}, {}
   for _, worker in ipairs(store.records('workers')) do
     staffed[worker.model] = true
+  end
+  for _, model in ipairs(models) do
+    mend_ready(model.fingerprint)
   end
   for _, model in ipairs(models) do
     local fingerprint = model.fingerprint

@@ -5,6 +5,9 @@ local keys, rq, store, tenants = require('lib.keys'), require('lib.rq'), require
 local limits, requests = require('policy.limits'), require('lib.requests')
 local call, own, now = redis.call, keys.own, store.now
 
+-- The first release fails a job that has fields unknown to it. It reads `need`, and so neither claims nor moves ours.
+local UNMEETABLE = '1e15'
+
 local function refusal(args, queue, tokens_per_s)
   local name = queue.tenant
   local rate = { tokens_per_s = tokens_per_s, paid_until = tenants.load(name).paid_until }
@@ -34,11 +37,11 @@ end
 
 -- A function that gives the worker that has read most of a job's prompt, and how many blocks. Choices share the answer.
 local function warmth_finder(model)
-  local workers, known = store.records('workers'), {}
+  local known = {}
   return function(job)
     local name = job.need .. ' ' .. (job.prefixes_at or job.prefixes)
     known[name] = known[name] or {
-      affinity.warmest_worker(workers, model, requests.prefixes(job.id, job.prefixes, job.prefixes_at), job.need),
+      affinity.warmest_worker(model, requests.prefixes(job.id, job.prefixes, job.prefixes_at), job.need),
     }
     return known[name][1], known[name][2]
   end
@@ -48,8 +51,8 @@ local function create(args, queue, job, find_warmth)
   local warmest, blocks = find_warmth(job)
   local fields, flexible = {}, job.flexible and job.need or nil
   for name, value in pairs({
-    created = now, queued_at = now, need = job.need, prompt_tokens = job.prompt_tokens, spans = job.spans,
-    flexible = flexible, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
+    created = now, queued_at = now, context = job.need, need = UNMEETABLE, prompt_tokens = job.prompt_tokens,
+    spans = job.spans, flexible = flexible, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
     warmest = warmest, warmest_blocks = warmest and blocks, idempotency = args.idempotency, client = args.client,
     unstored = not args.store and 1 or nil, key_id = args.key_id,
   }) do

@@ -10,18 +10,17 @@ return function(args)
   if args.card then
     call('SET', own('card', worker.model), args.card)
   end
-  local listed = store.record('workers', worker.name)
-  if call('EXISTS', own('card', worker.model)) == 0 or args.renew and not listed then
+  local is_listed = call('HEXISTS', own('workers'), worker.name) == 1
+  if call('EXISTS', own('card', worker.model)) == 0 or args.renew and not is_listed then
     return false
   end
-  worker.since = listed and listed.since or now
   call('HSET', own('workers'), worker.name, cmsgpack.pack(worker))
   rq.list_worker(worker, args.rq_fields or {}, call('EXISTS', own('held', worker.name)) == 1)
   call('ZADD', own('leases'), now + worker.lease_s, worker.name)
   call('ZREMRANGEBYSCORE', own('warm', worker.name), '-inf', now)
   model.seen = now
   call('HSET', own('models'), worker.model, cmsgpack.pack(model))
-  fleet.note_peers(model, worker)
+  fleet.note_peers(model, rq.listed_since(worker.name))
   if worker.draining then
     call('ZREM', own('ready', worker.model), worker.name)
   else
