@@ -2,7 +2,6 @@
 
 import json
 import re
-from itertools import chain
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
@@ -12,6 +11,12 @@ from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_DEPTH = 200
 MAX_PARTS = 250_000
+# Templates and tools print what they are given in one call into C, which holds up every stream for 0.1 ms a thousand.
+MAX_VALUES = 500_000
+# These hold token ids, which are never printed so.
+_TOKEN_FIELDS = ("prompt", "tokens")
+# As strings, these hold JSON or a list that is parsed later.
+_PACKED_FIELDS = frozenset({"arguments", "dry_sequence_breakers", "samplers"})
 
 JsonObject = dict[str, Any]
 
@@ -65,7 +70,7 @@ def parse_json(body: bytes) -> JsonObject:
             parse_constant=_refuse_constant,
             object_hook=lambda fields: fields,
         )
-        _check_values(fields)
+        values = _count_values(fields)
     except json.JSONDecodeError as error:
         is_trailing = error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(",")
         fault = "trailing comma" if is_trailing else error.msg.removesuffix(" at").lower()
@@ -81,6 +86,8 @@ def parse_json(body: bytes) -> JsonObject:
     else:
         if not isinstance(fields, dict):
             raise InvalidRequest("the request body must be a JSON object")
+        if values > MAX_VALUES:
+            raise ApiError(413, f"the request body has more than {MAX_VALUES:,} values, with those in calls' arguments")
         return fields
     raise InvalidRequest(f"the request body is not valid JSON: {cause}")
 
@@ -105,13 +112,21 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
 
 
-def _check_values(value: Any, depth: int = 1) -> None:
-    if isinstance(value, str):
-        if not value.isascii():
-            value.encode()
-    elif isinstance(value, dict | list):
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        for item in chain(value, value.values()) if isinstance(value, dict) else value:
-            if type(item) is not int:
-                _check_values(item, depth + 1)
+def _count_values(value: Any, depth: int = 1) -> int:
+    """It checks them too."""
+    if isinstance(value, str) and not value.isascii():
+        value.encode()
+    if not isinstance(value, dict | list):
+        return 1
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, list):
+        return 1 + sum(1 if type(item) is int else _count_values(item, depth + 1) for item in value)
+    count = 1
+    for name, item in value.items():
+        name.encode()
+        inner = _count_values(item, depth + 1)
+        if isinstance(item, str) and (name in _PACKED_FIELDS or (name == "input" and depth > 1)):
+            inner += sum(map(item.count, ",;[{"))
+        count += 1 if depth == 1 and name in _TOKEN_FIELDS else inner
+    return count

@@ -12,7 +12,7 @@ from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama
 from bonsaiq.api.dialects.responses import Responses
-from bonsaiq.api.http.body import MAX_PARTS, parse_json
+from bonsaiq.api.http.body import MAX_PARTS, MAX_VALUES, parse_json
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.uploads import MAX_BODY_BYTES
 from bonsaiq.protocol.errors import InvalidRequest
@@ -181,6 +181,26 @@ def test_a_body_of_too_many_parts(api):
     assert "250,000 strings" in refusal(api, CHAT, json.dumps({"unused": ["\\"] * MAX_PARTS}), 413)["message"]
     at_the_limit = {"unused": [[]] * (MAX_PARTS - 5), "text": '{"\\[' * MAX_PARTS}
     assert parse_json(json.dumps(at_the_limit).encode()) == at_the_limit
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": [{"tool_calls": [{"function": {"arguments": json.dumps([[]] * 1000)}}] * 300}]},
+        {"input": [{"type": "function_call", "arguments": json.dumps([0] * MAX_VALUES)}]},
+        {"messages": [{"content": [{"type": "tool_use", "input": json.dumps([0] * MAX_VALUES)}]}]},
+        {"messages": [{"content": [{"type": "tool_use", "input": {"prompt": [0] * MAX_VALUES}}]}]},
+        {"dry_sequence_breakers": json.dumps([0] * MAX_VALUES)},
+        {"samplers": "k;" * MAX_VALUES},
+    ],
+)
+def test_numbers_and_json_inside_strings_count_as_values(api, fields):
+    assert "500,000 values" in refusal(api, CHAT, json.dumps(fields), 413)["message"]
+
+
+def test_token_ids_and_plain_text_do_not():
+    fields = {"prompt": [1] * MAX_VALUES, "tokens": [1] * MAX_VALUES, "input": "," * MAX_VALUES}
+    assert parse_json(json.dumps(fields).encode()) == fields
 
 
 def test_unknown_routes_and_methods(api):
