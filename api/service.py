@@ -40,6 +40,8 @@ MAX_HELD_BYTES = 128 << 20
 _TOKEN_BYTES = 40
 _THREADS = 8
 _THREADS_PER_TENANT = 2
+# For a front end's users together.
+_THREADS_PER_ACCOUNT = 4
 _UPKEEP_S = 0.5
 
 P = ParamSpec("P")
@@ -65,6 +67,7 @@ class Service:
         self._defaults = Preset(suffix_reuse=settings.suffix_reuse)
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._account_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
         self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -75,7 +78,7 @@ class Service:
     async def compute(self, caller: Caller, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run slow work off the event loop. One tenant's flood of it leaves threads for the others."""
         turn = self._turns.setdefault(caller.tenant, asyncio.Semaphore(_THREADS_PER_TENANT))
-        async with turn:
+        async with turn, self._account_turns.setdefault(caller.account, asyncio.Semaphore(_THREADS_PER_ACCOUNT)):
             return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
 
     def memory(self, caller: Caller, body: bytes, tokens: int) -> AbstractContextManager[None]:
