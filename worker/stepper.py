@@ -14,6 +14,8 @@ class Update(NamedTuple):
     events: Sequence[Event]
     # Prompt tokens computed in this step, replayed reply tokens included.
     prefilled: int = 0
+    # Its own work outside the engine since its last update, as the number of steps that would have taken as long.
+    surcharge: int = 0
 
 
 class Stepper(Protocol):

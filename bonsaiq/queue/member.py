@@ -41,6 +41,8 @@ class Report(NamedTuple):
     step: int
     events: Sequence[Event]
     prefilled: int = 0
+    # Counts towards fairness as this many reply tokens, and not towards usage.
+    surcharge: int = 0
 
 
 class Assignment(NamedTuple):
@@ -102,6 +104,8 @@ class Member:
                 "execution": report.execution,
                 "step": report.step,
                 "prefilled": report.prefilled,
+                "surcharge": report.surcharge,
+                "processed": max((each.processed for each in report.events if isinstance(each, Progress)), default=0),
                 "events": [_for_the_log(event) for event in report.events],
             }
             for job_id, report in reports.items()

@@ -336,3 +336,14 @@ async def test_capped_tenants_of_both_classes_keep_their_caps_and_all_finish(ser
         for worker in workers:
             worker.run_dry()
     assert [job.status for tenant in tenants for job in (await queue.jobs(tenant.name)).jobs] == ["finished"] * 40
+
+
+async def test_short_jobs_that_are_slow_to_sample_keep_a_neighbour_out_for_no_longer_than_others(server, submit):
+    worker = LockstepWorker(server.url, slots=1)
+    [neighbour] = await submit("ann", generation(5000))
+    worker.step(100)
+    step = worker.stepper.step
+    worker.stepper.step = lambda: [update._replace(surcharge=LEAD * (update.job_id != neighbour)) for update in step()]
+    await submit("heavy", *[generation(1, prompt_tokens=1)] * 50)
+    turns = "".join("n" if (worker.step(), worker.running == [neighbour])[1] else "h" for _ in range(200))
+    assert "h" in turns and "hhh" not in turns

@@ -44,6 +44,19 @@ async def test_one_request_keeps_to_the_rate_and_gives_the_same_reply(server, qu
     assert len(worker.stepper.started) == (1 if places else 4), "a job that can be parked keeps what was computed"
 
 
+async def test_a_paused_prompt_that_goes_on_from_the_cache_pays_for_the_rest(server, queue, submit):
+    worker = LockstepWorker(server.url, parking_places=0, chunk=4)
+    [job_id] = await submit(ANN, generation(1, prompt_tokens=120))
+    worker.run_dry()
+    read = await used(queue)
+    assert read < 100
+    let_pass(server, 200)
+    worker.exchange()
+    worker.stepper.jobs[job_id].unread -= read
+    worker.run_dry()
+    assert (await queue.snapshot()).totals["fake"].prompt_tokens == 120
+
+
 async def test_paused_jobs_cost_others_neither_slots_nor_parking_places(server, queue, submit):
     worker = LockstepWorker(server.url, slots=1, parking_places=2)
     for name in ("ann", "amy", "abe"):

@@ -13,11 +13,13 @@ class Outbox:
         self.unsent: dict[str, Report] = {}
         self.unconfirmed: dict[str, Report] = {}
 
-    def add(self, job: Holding, events: Sequence[Event], prefilled: int) -> int:
+    def add(self, job: Holding, events: Sequence[Event], prefilled: int, surcharge: int) -> int:
         """Returns the number of the report that will carry the events."""
         earlier = self.unsent[job.job_id] if self.has_unsent(job) else Report(job.execution, job.step + 1, ())
         self.unsent[job.job_id] = earlier._replace(
-            events=[*earlier.events, *events], prefilled=earlier.prefilled + prefilled
+            events=[*earlier.events, *events],
+            prefilled=earlier.prefilled + prefilled,
+            surcharge=earlier.surcharge + surcharge,
         )
         return earlier.step
 

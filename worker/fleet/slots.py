@@ -129,12 +129,12 @@ class Slots:
             self._member.prompt_token_s += (step_s / prefilled - self._member.prompt_token_s) / 4
         held_before = len(self.held)
         for update in updates:
-            self._report(self.held.pop(update.job_id), update.events, update.prefilled)
+            self._report(self.held.pop(update.job_id), update.events, update.prefilled, update.surcharge)
         self._steady = step_s < SHORT_STEP_S and bool(updates) and not prefilled and len(self.held) == held_before
         return time.perf_counter() - started
 
-    def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0) -> None:
-        step = self.outbox.add(job, events, prefilled)
+    def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0, surcharge: int = 0) -> None:
+        step = self.outbox.add(job, events, prefilled, surcharge)
         if prefilled:
             self._metrics.prompt_tokens.inc(prefilled)
         for event in events:

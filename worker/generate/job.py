@@ -17,7 +17,7 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.cache.handle import CacheHandle
 from bonsaiq.worker.cache.pages import PoolExhausted
 from bonsaiq.worker.drafts.drafter import Drafter, Guess
-from bonsaiq.worker.generate.allowance import Allowance
+from bonsaiq.worker.generate.allowance import LEAST_PATIENCE_S, Allowance
 from bonsaiq.worker.generate.lane import Lane
 from bonsaiq.worker.generate.sequence import Phase, TokenSequence
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
@@ -55,6 +55,7 @@ class RunningJob:
         self._in_step = self._closed = self._has_failed = False
         self._draft_tokens = self._accepted_draft_tokens = 0
         self._prompt_ms = self._predicted_ms = 0.0
+        self._own_s = 0.0
         self._lap_began = time.perf_counter()
 
     def prepare(self, tenant: str, history: Sequence[Tokens], tools: ReplyTools, *, drafts: bool) -> None:
@@ -126,6 +127,11 @@ class RunningJob:
         outcome, self._outcome, self._in_step = self._outcome, Outcome([]), False
         return outcome
 
+    def take_surcharge(self, engine_s: float) -> int:
+        """After `collect`: its work since the last call, in whole steps. Ordinary work comes to none."""
+        own_s, self._own_s = self._own_s, 0.0
+        return int(own_s / max(engine_s, LEAST_PATIENCE_S))
+
     def close(self) -> None:
         self._closed = True
         self.cache.close()
@@ -141,24 +147,26 @@ class RunningJob:
 
     def _begin(self, work: Callable[[], None]) -> None:
         def charged() -> None:
-            began = time.thread_time()
-            self._guarded(work)
-            self.allowance.spend(time.thread_time() - began)
+            self.allowance.spend(self._guarded(work))
 
         if self._works_aside:
             self.lane.start(charged, self.allowance.patience_s)
         else:
             self.lane.run(charged)
 
-    def _guarded(self, work: Callable[[], None]) -> None:
-        """Events before a failure still belong to the reply, and nothing follows it."""
+    def _guarded(self, work: Callable[[], None]) -> float:
+        """Returns its processor time. Events before a failure still belong to the reply, and nothing follows it."""
         if self._closed or self._has_failed:
-            return
+            return 0
+        began = time.thread_time()
         try:
             work()
         except Exception as error:
             self._has_failed = True
             self._outcome.events.append(failure(self.id, error))
+        spent_s = time.thread_time() - began
+        self._own_s += spent_s
+        return spent_s
 
     def _events(self, span: Span, logits: Logits) -> Iterator[Event]:
         sequence = self.sequence

@@ -10,7 +10,7 @@ class Lane:
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "lane")
-        self.last: Future[None] = Future()
+        self.last: Future[object] = Future()
         self.last.set_result(None)
         self._deadline = 0.0
 
@@ -25,7 +25,7 @@ class Lane:
         else:
             self.last = self._thread.submit(work)
 
-    def start(self, work: Callable[[], None], patience_s: float) -> None:
+    def start(self, work: Callable[[], object], patience_s: float) -> None:
         """On its own thread. Work that has to queue gets no patience."""
         if self.idle:
             self._deadline = time.perf_counter() + patience_s

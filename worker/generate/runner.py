@@ -55,6 +55,8 @@ class Runner:
         self.cache = PrefixCache(MemoryTier(loaded.engine, recurrent=plan.recurrent, **sizes))
         self._max_logit_rows = plan.max_logit_rows
         self._speculator = Speculator(loaded.engine, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts)
+        # Of the last step.
+        self._engine_s = 0.0
         self.draft_counts = DraftCounts()
         self.times = self._tools.times
 
@@ -158,6 +160,7 @@ class Runner:
         return logits, time.perf_counter() - began
 
     def _record(self, in_slots: Sequence[RunningJob], batch: Batch, logits: Logits, engine_s: float) -> list[Update]:
+        self._engine_s = engine_s
         for job in in_slots:
             job.allowance.earn(engine_s, took_part=job in batch.spans)
         row = 0
@@ -176,7 +179,7 @@ class Runner:
         for job in in_slots:
             if outcome := job.collect():
                 self.draft_counts.add(outcome.guesses, _drawn(outcome.events))
-                updates.append(Update(job.id, outcome.events, outcome.prefilled))
+                updates.append(Update(job.id, outcome.events, outcome.prefilled, job.take_surcharge(self._engine_s)))
                 if outcome.events and isinstance(outcome.events[-1], Done | Failed):
                     self.release(job.id)
         return updates

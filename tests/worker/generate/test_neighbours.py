@@ -195,3 +195,20 @@ def test_an_error_in_a_drafter_fails_its_job_alone(loaded, alone, monkeypatch):
         broken, neighbour = driver.start("broken", AMBIGUOUS), driver.start("neighbour", NEIGHBOUR)
         driver.finish(broken, neighbour)
     assert (broken[-1].kind, neighbour.reply) == ("failed", alone[NEIGHBOUR].reply)
+
+
+@pytest.mark.parametrize("method", ["replay", "advance"])
+def test_slow_work_is_reported_once_as_a_surcharge(loaded, monkeypatch, method):
+    clock, original, calls = threading.local(), getattr(Reply, method), iter(range(100))
+
+    def slow_at_first(*arguments):
+        clock.now = time.thread_time() + (0 if next(calls) else 1000)
+        return original(*arguments)
+
+    monkeypatch.setattr(time, "thread_time", lambda: getattr(clock, "now", 0))
+    monkeypatch.setattr(Reply, method, slow_at_first)
+    with driving(loaded, 0) as driver:
+        log, surcharges = driver.start("slow", generation(COUNT, 4, **WARM)), []
+        while not log.ended:
+            surcharges += [update.surcharge for update in driver.step()]
+    assert max(surcharges) == sum(surcharges) >= 100

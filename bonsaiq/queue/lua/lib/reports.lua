@@ -21,17 +21,18 @@ local function log(job, report)
     end
   end
   local drawn = job.tokens - before
-  -- A replay takes a slot's time, so it counts towards fairness; usage counts each token once. The prompt's usage is
-  -- settled by the first token of the reply, after which `reach` would count cached tokens as read.
-  local reached = before == 0 and math.min(job.reach + report.prefilled, job.prompt_tokens) or 0
-  local read = math.max(reached - job.prompt_charged, 0)
+  -- A replay takes a slot's time, so it counts towards fairness. Usage counts what was computed beyond the furthest
+  -- place in the prompt that any attempt has come to.
+  local furthest = math.max(job.prompt_charged, report.processed)
+  local read = math.min(report.prefilled, furthest - job.prompt_charged)
   tenants.record_usage(job.queue.tenant, read, drawn)
-  shares.charge(job.queue, report.prefilled, drawn)
+  shares.charge(job.queue, report.prefilled, drawn + report.surcharge)
 
-  job.step, job.turn, job.reach = report.step, job.turn + report.prefilled + drawn, job.reach + report.prefilled + drawn
+  job.step, job.reach = report.step, job.reach + report.prefilled + drawn
+  job.turn = job.turn + report.prefilled + drawn + report.surcharge
   job.deaths = drawn > 0 and 0 or job.deaths
   call('HSET', job.key, 'step', job.step, 'turn', job.turn, 'reach', job.reach, 'tokens', job.tokens,
-    'event', job.event, 'deaths', job.deaths, 'prompt_charged', job.prompt_charged + read)
+    'event', job.event, 'deaths', job.deaths, 'prompt_charged', furthest)
   if last then
     transitions.finish(job, last[1] == 'done' and 'finished' or 'failed', last[2])
     rq.count_outcome(job.worker, last[1] == 'done')
