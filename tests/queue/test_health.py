@@ -18,7 +18,7 @@ from bonsaiq.queue.records import Tenant
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from tests.queue.test_connection import run_job
 from tests.support.fake_worker import FakeWorker, hashed_tokens
-from tests.support.lockstep import generation, tokens_of
+from tests.support.lockstep import LockstepWorker, generation, log_of, tokens_of
 from tests.support.paths import ROOT
 from tests.support.redis_server import RedisServer, free_port, wait_until
 
@@ -132,6 +132,19 @@ async def test_the_documented_rights_suffice_and_losing_one_is_an_outage(server)
                 await reply(queue, worker)
             as_user(server, ACL_RULE)
             assert await reply(queue, worker) == hashed_tokens(generation(3))
+
+
+async def test_without_channels_no_job_is_taken_and_none_is_left_half_ended(server):
+    async with QueueClient(url := as_user(server, ACL_RULE)) as queue:
+        worker = LockstepWorker(url)
+        [job_id], _ = await queue.enqueue(worker.fingerprint, Tenant(), [generation(9)])
+        worker.step(3)
+        server.client.execute_command("ACL", "SETUSER", "ann", "resetchannels")
+        with pytest.raises(Unavailable, match="right"):
+            await queue.enqueue(worker.fingerprint, Tenant(), [generation(9)])
+        worker.run_dry()
+        assert [job.id for job in (await queue.jobs("default")).jobs] == [job_id]
+        assert tokens_of(await log_of(queue, "default", job_id)) == hashed_tokens(generation(9))
 
 
 def test_rights_are_checked_for_every_command_of_the_scripts(redis_server):

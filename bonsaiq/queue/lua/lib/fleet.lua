@@ -61,7 +61,7 @@ end
 
 -- False if the worker is not listening.
 function fleet.wake(name)
-  return call('PUBLISH', keys.rq('pubsub', name), '{"command":"claim"}') > 0
+  return store.publish(keys.rq('pubsub', name), '{"command":"claim"}')
 end
 
 -- Wakes the worker with the most free slots. That one wakes the next if it leaves work behind.

@@ -42,7 +42,7 @@ function jobs.append(job, packed, tokens)
   job.tokens, job.event = job.tokens + tokens, tokens > 0 and 1 or job.event + 1
   local id = jobs.last_event_id(job)
   redis.pcall('XADD', log, id, 'e', packed) -- fails only on a log that was tampered with
-  call('PUBLISH', log, previous .. ' ' .. id .. ' ' .. packed)
+  store.publish(log, previous .. ' ' .. id .. ' ' .. packed)
 end
 
 return jobs

@@ -19,6 +19,11 @@ function store.write_even_if_full()
   call('DEL', own('nothing'))
 end
 
+-- Whether anybody heard. A message only makes things prompt, so a refused one must not end a script half way.
+function store.publish(channel, message)
+  return (tonumber(redis.pcall('PUBLISH', channel, message)) or 0) > 0
+end
+
 -- RQ's tools write job hashes too, so no field is taken on trust.
 function store.count(field)
   local number = tonumber(field)

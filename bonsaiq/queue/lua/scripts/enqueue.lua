@@ -79,6 +79,7 @@ local function create(args, queue, job, find_warmth)
 end
 
 return function(args)
+  call('PUBLISH', keys.rq('probe'), '') -- without the right to channels, its client would wait in vain
   local tenant, ids = args.tenant, {}
   for i, job in ipairs(args.jobs) do
     ids[i] = job.id
