@@ -175,6 +175,11 @@ def test_copies_and_moves(tiny, kv_type):
         engine.step([span_of(TOKENS, 67, 68, 2)])
 
 
+def test_an_engine_for_one_row_has_room_for_the_tile_that_a_product_reads(tmp_path):
+    with twins(write_random_gguf(tmp_path / "m.gguf", llama(1), "Q8_0"), max_rows=1, max_logit_rows=1) as engine:
+        run_chunks(engine, 1, 1)
+
+
 def test_more_shapes_than_there_are_graphs(tmp_path):
     path = write_random_gguf(tmp_path / "m.gguf", llama(1, width=32, ffn_width=32, heads=1, kv_heads=1), "Q8_0")
     shapes = [(spans, rows) for spans in range(1, 5) for rows in range(1, 35)]
