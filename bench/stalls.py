@@ -9,7 +9,7 @@ import json
 import socket
 import sys
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -34,7 +34,7 @@ CHAT = "/v1/chat/completions"
 # A tenant and its model, and a model whose jobs only wait.
 HEAVY, STOPPED = "heavy", "stopped"
 
-Case = Callable[[], Awaitable[set[int]]]
+Case = Callable[[], Coroutine[Any, Any, set[int]]]
 
 
 def heavy_bodies(tokens: int) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -139,7 +139,8 @@ async def longest_gap_ms(port: int, case: Case) -> tuple[float, set[int]]:
     assert await stream.send("POST", "/completion", {"model": "sapling", "prompt": "a", "stream": True}) == 200
     chunks = stream.chunks()
     await anext(chunks)
-    arrivals, running = [time.perf_counter()], asyncio.ensure_future(case())
+    # On a loop of its own, or the time that it spends sending would count as the neighbour's gap.
+    arrivals, running = [time.perf_counter()], asyncio.create_task(asyncio.to_thread(uvloop.run, case()))
     while not running.done():
         await anext(chunks)
         arrivals.append(time.perf_counter())
