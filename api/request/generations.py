@@ -161,7 +161,7 @@ class GenerationRequest(SettingFields):
             Generation(
                 prompt=tuple(prompt.tokens),
                 max_tokens=self._token_limit(len(prompt.tokens), model.route),
-                open_ended=self.max_tokens < 0,
+                open_ended=not 0 <= self.max_tokens <= model.route.context_limit - len(prompt.tokens),
                 sampling=sampling,
                 constraint=constraint,
                 reasoning=prompt.reasoning,

@@ -20,7 +20,7 @@ class Generation(Job):
     prompt: tuple[Token, ...] = Field(min_length=1)
     # Fixed at enqueue, so that prompt and reply fit the context. 0 only reads the prompt.
     max_tokens: NonNegativeInt
-    # The request set no limit, so `max_tokens` is only the room that the fleet had.
+    # The request set no limit, or one past the context, so `max_tokens` is only the room that the fleet had.
     open_ended: bool = False
     sampling: Sampling = Sampling()
     # Which of a request's `n` replies this is. It keys the noise.

@@ -88,9 +88,9 @@ def test_the_token_limit(body, max_tokens):
     assert generation_of(**body).max_tokens == max_tokens
 
 
-def test_a_job_says_whether_its_request_set_a_limit():
-    limits = [{}, {"n_predict": -1}, {"n_predict": 0}, {"n_predict": 10**9}]
-    assert [generation_of(**limit).open_ended for limit in limits] == [True, True, False, False]
+def test_a_job_says_whether_its_request_set_a_limit_within_the_context():
+    limits = [{}, {"n_predict": -1}, {"n_predict": 10**9}, {"n_predict": 0}, {"n_predict": 5}]
+    assert [generation_of(**limit).open_ended for limit in limits] == [True, True, True, False, False]
 
 
 def test_seeds():
