@@ -12,7 +12,7 @@ from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import parameters
-from bonsaiq.api.service import admit
+from bonsaiq.api.service import Service, admit
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
@@ -31,16 +31,17 @@ async def list_models(request: Request) -> Response:
         with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
             models[name] = await service.find_model(name)
     page = {"has_more": False, "first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
-    return json_response({"object": "list", "data": [_describe(model) for model in models.values()], **page})
+    return json_response({"object": "list", "data": [_describe(service, model) for model in models.values()], **page})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
     service, _ = await admit(request)
-    return json_response(_describe(await service.find_model(name)))
+    return json_response(_describe(service, await service.find_model(name)))
 
 
-def _describe(model: ServedModel) -> JsonObject:
+def _describe(service: Service, model: ServedModel) -> JsonObject:
+    preset = service.config.presets.get(model.name)
     card, context_limit = model.card, model.route.context_limit
     return {
         "id": model.name,
@@ -50,6 +51,7 @@ def _describe(model: ServedModel) -> JsonObject:
         "max_model_len": context_limit,
         "meta": {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size},
         "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "constraint": next(iter(preset.given_constraints()), None) if preset else None,
         # Anthropic's names.
         "type": "model",
         "display_name": model.name,

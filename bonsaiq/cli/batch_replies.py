@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 _LIMITS = ("length", "limit", "max_tokens", "model_context_window_exceeded", "incomplete")
+_MAY_HIDE_A_CUT = ("stop", "stop_sequences", "stopping_strings", "stop_token_ids", "response_fields")
 
 
 @dataclass(frozen=True, slots=True)
@@ -13,8 +14,8 @@ class Expected:
     """What a request asked its reply to be."""
 
     form: Literal["prose", "JSON", "grammar", "tool call"] = "prose"
-    # A stop string can cut JSON short, and the reply then says only that it stopped.
-    has_stops: bool = False
+    # A stop string can cut JSON short, and the reply then says only that it stopped. `response_fields` can hide why.
+    must_parse: bool = False
 
 
 @dataclass(frozen=True)
@@ -24,20 +25,24 @@ class _Choice:
     ending: str | None
 
 
-def expected_of(body: dict[str, Any]) -> Expected:
+def expected_of(body: dict[str, Any], preset_constraint: str | None = None) -> Expected:
+    """`preset_constraint` is the field by which the request's preset constrains its replies."""
     formats = [body.get("response_format"), body.get("output_format")]
     formats += [_field(body.get(name), "format") for name in ("text", "output_config")]
     choice = body.get("tool_choice")
-    if (_field(choice, "type") or choice) in ("required", "any", "function", "tool"):
+    mode = _field(_field(choice, "allowed_tools") or choice, "mode")
+    if (mode or _field(choice, "type") or choice) in ("required", "any", "function", "tool"):
         return Expected("tool call")
     if body.get("json_schema") not in (None, "") or any(_field(each, "type") not in (None, "text") for each in formats):
         match body:
             # Such a reply goes on from text that it does not repeat, or repeats its prompt, so it is not JSON alone.
             case {"messages": [*_, {"role": "assistant"}]} | {"input": [*_, {"role": "assistant"}]} | {"echo": True}:
                 return Expected("JSON")
-        return Expected("JSON", has_stops=bool(body.get("stop") or body.get("stop_sequences")))
+        return Expected("JSON", must_parse=any(map(body.get, _MAY_HIDE_A_CUT)))
     if body.get("grammar") or body.get("grammar_string") or body.get("regex"):
         return Expected("grammar")
+    if preset_constraint and body.get(preset_constraint) is None:
+        return expected_of(body | {preset_constraint: {"type": "json_schema"}})
     return Expected()
 
 
@@ -49,8 +54,8 @@ def cut_off(expected: Expected, reply: Any) -> str | None:
             # A number that was cut off still parses.
             if form != "prose" and not (form == "JSON" and _is_json(choice.text) and not choice.text[-1].isdigit()):
                 return f"the reply ran out of tokens inside its {form}; raise `max_tokens`"
-        elif form == "JSON" and expected.has_stops and not _is_json(choice.text):
-            return "a stop string ended the reply inside its JSON"
+        elif form == "JSON" and expected.must_parse and not _is_json(choice.text):
+            return "a stop string or the token limit ended the reply inside its JSON"
     return None
 
 
@@ -63,8 +68,8 @@ def _choices(reply: Any) -> Iterator[_Choice]:
             for choice in choices:
                 message = choice.get("message") or {"content": choice.get("text")}
                 yield _Choice(message.get("content") or "", "tool_calls" in message, choice.get("finish_reason"))
-        case {"stop_type": ending, "content": str(text)}:
-            yield _Choice(text, False, ending)
+        case {"content": str(text)}:
+            yield _Choice(text, False, reply.get("stop_type"))
         case {"stop_reason": ending, "content": list(blocks)}:
             has_call = any(block["type"] == "tool_use" for block in blocks)
             yield _Choice("".join(block.get("text", "") for block in blocks), has_call, ending)

@@ -101,12 +101,15 @@ def test_a_reply_cut_off_inside_its_form_is_a_failure(sapling, files):
     form = {"type": "json_schema", "name": "n", "schema": schema}
     chat = {"messages": user("Hi"), "chat_template_kwargs": {"enable_thinking": False}}
     tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [tool]}}
     requests = [
         ("/v1/chat/completions", chat | {"response_format": form}),
         ("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": "required"}),
         ("/v1/completions", {"prompt": "Hi", "json_schema": schema}),
         ("/v1/completions", {"prompt": "Hi", "regex": "(one two ){4}"}),
         ("/completion", {"prompt": ["Hi", "Ho"], "grammar": 'root ::= "one two "{4}'}),
+        ("/completion", {"prompt": "Hi", "json_schema": schema, "response_fields": ["content"]}),
+        ("/v1/chat/completions", chat | {"tools": [tool], "tool_choice": allowed, "parallel_tool_calls": False}),
         ("/v1/messages", chat | {"output_config": {"format": form}}),
         ("/v1/responses", {"input": "Hi", "text": {"format": form}, "reasoning": {"effort": "none"}}),
     ]
@@ -121,7 +124,7 @@ def test_a_reply_cut_off_inside_its_form_is_a_failure(sapling, files):
     with pytest.raises(typer.Exit):
         run(3, stopped, prose)
     *cut, whole = results(files[1])
-    assert [result["error"]["code"] for result in cut] == ["cut_off"] * 8
+    assert [result["error"]["code"] for result in cut] == ["cut_off"] * 10
     assert cut[0]["response"]["body"]["choices"][0]["finish_reason"] == "length"
     assert whole["error"] is None
 
@@ -129,11 +132,11 @@ def test_a_reply_cut_off_inside_its_form_is_a_failure(sapling, files):
     write(files[1], *[result | {"error": None} for result in cut], whole)
     with pytest.raises(typer.Exit):
         run(3, stopped, prose)
-    assert [bool(result["error"]) for result in results(files[1])] == [True] * 8 + [False]
+    assert [bool(result["error"]) for result in results(files[1])] == [True] * 10 + [False]
 
     requests[1][1]["parallel_tool_calls"] = False
     run(200)
-    assert [result["error"] for result in results(files[1])] == [None] * 7
+    assert [result["error"] for result in results(files[1])] == [None] * 9
 
 
 def test_a_file_saved_on_windows(api, files):
@@ -168,6 +171,15 @@ def test_it_overwrites_no_other_file_and_shares_none(api, files):
     assert files[0].read_bytes() == before
     with open_results(files[1], {}), pytest.raises(BonsaiqError, match="another run"):
         batch(*files, url=api.url)
+
+
+def test_so_is_one_whose_form_comes_from_its_preset(shared_redis, worker, files, tmp_path):
+    config = tmp_path / "bonsaiq.toml"
+    config.write_text('presets = { typed.json_schema.type = "array", plain = {} }\naliases."org/*" = "typed"')
+    write(files[0], *[{"model": name, "prompt": "Hi", "max_tokens": 1} for name in ("typed", "org/a?", "plain")])
+    with Api(shared_redis.url, "--config", config) as api, pytest.raises(typer.Exit):
+        batch(*files, url=api.url)
+    assert [result["error"] and result["error"]["code"] for result in results(files[1])] == ["cut_off", "cut_off", None]
 
 
 def test_keys_and_a_full_queue(shared_redis, worker, files, tmp_path):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import httpx
 import pydantic_core
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
 from bonsaiq.cli.batch_files import Line, Results, aside_path, index_lines, open_results, read_lines
-from bonsaiq.cli.batch_replies import cut_off, expected_of
+from bonsaiq.cli.batch_replies import Expected, cut_off, expected_of
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
 from bonsaiq.protocol.errors import BonsaiqError
 
@@ -84,7 +85,7 @@ async def _run(
                 body, error = _body(response), None
                 if not response.is_success:
                     error = (f"http_{response.status_code}", error_message(response))
-                elif cause := cut_off(expected_of(line.body or {}), body):
+                elif cause := cut_off(await sender.expected(line.body or {}), body):
                     error = ("cut_off", cause)
                 results.add(line, response={"status_code": response.status_code, "body": body}, error=error)
             advance()
@@ -114,6 +115,7 @@ def _body(response: httpx.Response) -> Any:
 class _Sender:
     def __init__(self, client: httpx.AsyncClient) -> None:
         self._client = client
+        self._constraints: dict[str, str | None] = {}
 
     async def check_access(self) -> None:
         """A wrong address or key is one message, not an error for every line."""
@@ -124,14 +126,25 @@ class _Sender:
         if not response.is_success:
             raise BonsaiqError(error_message(response))
 
+    async def expected(self, body: dict[str, Any]) -> Expected:
+        """Only the API knows whether a name leads to a preset with a constraint."""
+        name = body.get("model") or ""
+        if name and name not in self._constraints:
+            response = await self._request("GET", f"/v1/models/{quote(name, safe='')}")
+            self._constraints[name] = _body(response).get("constraint") if response.is_success else None
+        return expected_of(body, self._constraints.get(name))
+
     async def send(self, line: Line) -> httpx.Response:
-        """Waits out full queues and short outages. Raises for what would fail every other line too."""
         body = pydantic_core.to_json({**(line.body or {}), "stream": False, "priority": "background"})
+        return await self._request("POST", line.route, body)
+
+    async def _request(self, method: str, path: str, body: bytes | None = None) -> httpx.Response:
+        """Waits out full queues and short outages. Raises for what would fail every other line too."""
         outage_start = None
         while True:
             sent = time.monotonic()
             try:
-                response = await self._client.post(line.route, content=body)
+                response = await self._client.request(method, path, content=body)
             except httpx.RequestError as error:
                 problem = unreachable(self._client.base_url, error)
             else:
