@@ -19,6 +19,8 @@ TOTAL_ROOM_BYTES = 8 * MAX_BODY_BYTES
 ROOM_WAIT_S = 60
 # Once parsed and tokenised, a body takes up to fifty times its size, so those over this are prepared one at a time.
 HUGE_BODY_BYTES = 1 << 20
+# Smaller ones may overfill each room by a quarter, so that huge bodies that stall cannot shut out ordinary chats.
+_OVERFILL = 1.25
 # A body may pause for this long, and fall this far behind the slowest rate.
 SILENCE_S = 20
 SLOWEST_BYTES_PER_S = 16 << 10
@@ -68,9 +70,11 @@ class Uploads:
 
     @asynccontextmanager
     async def _room(self, account: str, size: int) -> AsyncIterator[None]:
+        scale = 1 if size > HUGE_BODY_BYTES else _OVERFILL
+        own_room, total_room = scale * ACCOUNT_ROOM_BYTES, scale * TOTAL_ROOM_BYTES
         try:
             async with asyncio.timeout(ROOM_WAIT_S):
-                while self._taken[account] + size > ACCOUNT_ROOM_BYTES or self._taken.total() + size > TOTAL_ROOM_BYTES:
+                while self._taken[account] + size > own_room or self._taken.total() + size > total_room:
                     self._room_freed.clear()
                     await self._room_freed.wait()
         except TimeoutError:

@@ -14,7 +14,7 @@ from bonsaiq.api.http.connections import Connections
 from bonsaiq.api.http.errors import api_error
 from bonsaiq.api.http.json_stream import json_response, paced_json, stream_json
 from bonsaiq.api.http.pacing import Pacer
-from bonsaiq.api.http.uploads import MAX_BODY_BYTES, SMALL_BODY_BYTES, Uploads
+from bonsaiq.api.http.uploads import HUGE_BODY_BYTES, MAX_BODY_BYTES, Uploads
 
 
 class Site:
@@ -91,8 +91,8 @@ def test_large_uploads_wait_for_their_accounts_room_and_for_nobody_elses(monkeyp
     async def test(site):
         stalled = [await site.begin_upload("ann", MAX_BODY_BYTES) for _ in range(2)]
         assert [await status(reader) for reader, _ in stalled] == [100, 100]
-        waiting, _ = await site.begin_upload("ann", SMALL_BODY_BYTES + 1)
-        for account, size in [("ann", SMALL_BODY_BYTES), ("bob", MAX_BODY_BYTES)]:
+        waiting, _ = await site.begin_upload("ann", HUGE_BODY_BYTES + 1)
+        for account, size in [("ann", HUGE_BODY_BYTES), ("bob", MAX_BODY_BYTES)]:
             reader, writer = await site.begin_upload(account, size)
             writer.write(b" " * size)
             assert [await status(reader), await status(reader)] == [100, 200]
@@ -112,6 +112,8 @@ def test_all_accounts_together_have_bounded_room(monkeypatch):
     async def test(site):
         statuses = [await status((await site.begin_upload(account, MAX_BODY_BYTES))[0]) for account in range(9)]
         assert statuses == [100] * 8 + [429]
+        statuses = [await status((await site.begin_upload(account, HUGE_BODY_BYTES))[0]) for account in range(17)]
+        assert statuses == [100] * 16 + [429], "stalled huge bodies leave room for ordinary ones"
 
     against_a_site(test)
 
