@@ -133,7 +133,8 @@ def test_slot_and_queue_caps(api):
 
 
 def test_a_token_rate(api):
-    api.whole("/v1/completions", headers=key("metered"), prompt=[5] * 16, max_tokens=1)
+    # It ends in the step that runs up the debt. A job with more to do would pause.
+    api.whole("/v1/completions", headers=key("metered"), prompt=[5] * 17, max_tokens=0)
     refused = api.post("/v1/completions", key("metered"), prompt="Hi")
     assert (refused.status_code, refused.json()["error"]["type"]) == (429, "rate_limit_error")
     assert 30 < int(refused.headers["retry-after"]) <= 110  # 11 tokens over, at 6 a minute
