@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from bonsaiq.api.chat.formats import past
 from bonsaiq.api.chat.formats.known import THOUGHT_SYNTAXES
+from bonsaiq.api.chat.formats.plain_schemas import plain_tool
 from bonsaiq.api.chat.formats.probes import CallHabits, ThoughtHabits, ends_turn_with, probe_calls, probe_thoughts
 from bonsaiq.api.chat.shield import ControlShield
 from bonsaiq.api.chat.template import ChatTemplate
@@ -148,7 +149,12 @@ class ChatFormat:
 
         if self.thoughts:
             messages = [placed(message, self.thoughts) for message in messages]
-        return past.render(self.template, self.calls, messages, variables)
+        try:
+            return past.render(self.template, self.calls, messages, variables)
+        except InvalidRequest:
+            if not (tools := variables.get("tools")):
+                raise
+        return past.render(self.template, self.calls, messages, variables | {"tools": [*map(plain_tool, tools)]})
 
     def _continue_answer(self, messages: list[JsonObject], variables: JsonObject) -> Rendered:
         # Cutting at a mark drops the turn's closing, and saves the text's last spaces from the template's trim.
