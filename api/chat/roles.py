@@ -28,7 +28,7 @@ def fit_to_template(chat_format: ChatFormat, messages: list[JsonObject], *, has_
     rest = messages[len(leading) :]
     if not takes("system user"):
         head, rest = [], head + rest
-    if not takes("system user assistant system user"):
+    if not takes("system user assistant system user", "user assistant system user", "system user system user"):
         rest = [message | {"role": "user"} if message["role"] == "system" else message for message in rest]
 
     roles = [message["role"] for message in rest]

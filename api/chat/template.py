@@ -80,6 +80,10 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftime(pattern)
 
 
+def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
+    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+
+
 class ChatTemplate:
     def __init__(self, source: str, constants: Mapping[str, str]) -> None:
         self._source = source
@@ -97,6 +101,23 @@ class ChatTemplate:
         _ = self._compiled
 
     def render(self, variables: Mapping[str, Any]) -> str:
+        messages = variables["messages"]
+        return self._render({**variables, "messages": map(_with_parts, messages) if self._wants_parts else messages})
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some templates of models that also see images read only a list of parts, and print nothing for a string."""
+
+        def shows(message: dict[str, Any]) -> bool:
+            try:
+                return "probeask" in self._render({"messages": [message]})
+            except InvalidRequest:
+                return False
+
+        question = {"role": "user", "content": "probeask"}
+        return not shows(question) and shows(_with_parts(question))
+
+    def _render(self, variables: Mapping[str, Any]) -> str:
         template = self._compiled
         today = datetime.now(UTC).strftime("%d %b %Y")
         assumed = {"enable_thinking": True, "date_string": today, "datetime": today}

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from bonsaiq.api.chat.formats.known import CALL_SYNTAXES, FALLBACK_CALLS, THOUGHT_SYNTAXES
@@ -13,6 +14,7 @@ from bonsaiq.api.chat.tools.offer import Tool, ToolOffer, read_arguments
 from bonsaiq.api.chat.tools.parser import CallParser
 from bonsaiq.api.chat.tools.patterns import Spelling
 from bonsaiq.api.chat.tools.syntax import CallSyntax
+from bonsaiq.api.chat.tools.tagged import TaggedArguments
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.protocol.errors import InvalidRequest
 
@@ -21,7 +23,7 @@ _ARGUMENTS = {"city": 'pro"be', "days": 3}
 _PROPERTIES = {"city": {"type": "string", "description": "?"}, "days": {"type": "integer", "description": "?"}}
 _TOOL = Tool(name="probe_tool", description=_PURPOSE, parameters={"type": "object", "properties": _PROPERTIES})
 _USER = {"role": "user", "content": _QUESTION}
-_SHORT_ID, _LONG_ID = "probe1234", "call_probe_0123456789"
+_SHORT_ID, _OTHER_IDS = "probe1234", ("call_probe_0123456789", "c0")
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,13 @@ def _render(template: ChatTemplate, messages: list[JsonObject], **variables: Any
         return ""
 
 
-def _calling(habits: CallHabits, content: str | None = "", *, count: int = 1, call_id: str = _SHORT_ID) -> JsonObject:
-    calls = [past_call(f"{call_id[:-1]}{number}", _TOOL.name, _ARGUMENTS) for number in range(count)]
+def _calling(
+    habits: CallHabits, text: str = "", *, count: int = 1, call_id: str = _SHORT_ID, arguments: JsonObject = _ARGUMENTS
+) -> JsonObject:
+    calls = [past_call(f"{call_id[:-1]}{number}", _TOOL.name, arguments) for number in range(count)]
     for call in calls if habits.wants_arguments_as_text else ():
-        call["function"]["arguments"] = json.dumps(_ARGUMENTS)
-    return {"role": "assistant", "content": content, "tool_calls": calls}
+        call["function"]["arguments"] = json.dumps(arguments)
+    return {"role": "assistant", "content": text or (None if habits.wants_no_content else ""), "tool_calls": calls}
 
 
 def _calls_in(text: str, syntax: CallSyntax) -> tuple[int, int]:
@@ -90,9 +94,10 @@ def probe_calls(template: ChatTemplate) -> CallHabits:
     showing = (CallHabits(tools_variable=name) for name in ("tools", "functions"))
     habits = next((habits for habits in showing if _PURPOSE in render(habits)), CallHabits())
     writers = (
-        replace(habits, syntax=syntax, writes_calls=True, wants_arguments_as_text=as_text)
-        for as_text in (False, True)
-        for text in [render(habits, _calling(CallHabits(wants_arguments_as_text=as_text)))]
+        replace(trial, syntax=syntax, writes_calls=True)
+        for no_content, as_text in product((False, True), repeat=2)
+        for trial in [replace(habits, wants_no_content=no_content, wants_arguments_as_text=as_text)]
+        for text in [render(habits, _calling(trial))]
         for syntax in CALL_SYNTAXES
         if _calls_in(text, syntax)[1]
     )
@@ -107,15 +112,21 @@ def probe_calls(template: ChatTemplate) -> CallHabits:
     found = replace(found, is_native=True, writes_results=_RESULT in render(found, said, result))
     if not found.writes_calls:
         return found
-    with_text, with_none = render(found, _calling(found, _TEXT)), render(found, _calling(found, None))
+    with_text, with_none = render(found, _calling(found, _TEXT)), render(found, said | {"content": None})
+    is_none_neater = 0 < len(with_none) < len(render(found, said)) and bool(_calls_in(with_none, found.syntax)[1])
+    if isinstance(tagged := found.syntax.arguments, TaggedArguments):
+        nested = render(found, _calling(found, arguments={"list": [_TEXT], "object": {"key": _TEXT}}))
+        found = replace(found, syntax=replace(found.syntax, arguments=replace(tagged, python=repr(_TEXT) in nested)))
     return replace(
         found,
-        wants_short_ids=not render(found, _calling(found, call_id=_LONG_ID)),
-        wants_no_content=0 < len(with_none) < len(render(found, said)) and bool(_calls_in(with_none, found.syntax)[1]),
+        wants_short_ids=not all(render(found, _calling(found, call_id=other)) for other in _OTHER_IDS),
+        wants_no_content=found.wants_no_content or is_none_neater,
         writes_parallel_calls=_calls_in(render(found, _calling(found, count=2)), found.syntax)[1] == 2,
         # Text that comes out as a thought does not count.
         writes_text_before_calls=0 <= with_text.find(_TEXT) < _calls_in(with_text, found.syntax)[0]
-        and not any(thought.start + _TEXT in with_text for thought in THOUGHT_SYNTAXES),
+        and not any(thought.start + _TEXT in with_text for thought in THOUGHT_SYNTAXES)
+        # DeepSeek V3's writes only the text beside a chat's first call.
+        and (not found.writes_results or _TEXT in render(found, said, result, _calling(found, _TEXT))),
     )
 
 

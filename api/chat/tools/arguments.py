@@ -16,7 +16,7 @@ from bonsaiq.grammar.schema.lark import print_schema
 PYTHON_WORDS = {"true": "True", "false": "False", "null": "None"}
 JSON_WORDS = {python: word for word, python in PYTHON_WORDS.items()}
 
-_OUTSIDE_STRINGS, _INSIDE_STRING = re.compile(r'[^"{}]*'), re.compile(r'[^"\\]*')
+_OUTSIDE_STRINGS, _INSIDE_STRING = re.compile(r'[^"{}[\]]*'), re.compile(r'[^"\\]*')
 
 
 @dataclass(frozen=True)
@@ -57,22 +57,27 @@ def pass_raw_string(stream: Stream, end: str, emit: Receiver) -> Step:
     emit('"')
 
 
+def pass_json(bracket: str, stream: Stream, emit: Receiver) -> Step:
+    """The object or array whose opening bracket was just taken."""
+    emit(bracket)
+    depth = 1
+    while depth:
+        emit(sign := (yield from stream.pass_while(_OUTSIDE_STRINGS, emit)))
+        if sign != '"':
+            depth += 1 if sign in "{[" else -1
+            continue
+        while (yield from stream.pass_while(_INSIDE_STRING, emit)) == "\\":
+            emit("\\" + (yield from stream.take(1)))
+        emit('"')
+
+
 class JsonArguments:
     def compile(self, form: Form, objects: list[Members], name: str, spelling: Spelling) -> Arguments:
         return Arguments(print_options(form, form.root, [*objects], name))
 
     def read(self, stream: Stream, arguments: Arguments, emit: Receiver) -> Step:
         yield from stream.take_until("{")
-        emit("{")
-        depth = 1
-        while depth:
-            emit(sign := (yield from stream.pass_while(_OUTSIDE_STRINGS, emit)))
-            if sign != '"':
-                depth += 1 if sign == "{" else -1
-                continue
-            while (yield from stream.pass_while(_INSIDE_STRING, emit)) == "\\":
-                emit("\\" + (yield from stream.take(1)))
-            emit('"')
+        yield from pass_json("{", stream, emit)
 
     def write(self, values: JsonObject) -> str:
         return json.dumps(values, ensure_ascii=False)

@@ -112,34 +112,44 @@ class _PythonPrinter(_NotationPrinter):
         return [self.lexeme(regexes.seq(quote, inside, quote))] if is_possible else []
 
 
+def print_python(form: Form, like: Rule, options: list[Option], name: str) -> str:
+    """Rules for a value as JSON or as Python prints it."""
+    printer = _PythonPrinter(form, name, Spelling({}))
+    return printer.text(printer.reference(replace(like, options=options)))
+
+
 class _Notation:
     def read(self, stream: Stream, arguments: Arguments, emit: Receiver) -> Step:
-        """Both notations are read alike, since they differ only in what the grammar admits."""
-        brackets: list[str] = []
-        expects_key = False
-        while True:
-            sign = (yield from stream.find(_SIGN))[0]
-            if sign in "{([":
-                brackets.append(sign)
-                emit("[" if sign == "[" else "{")
-            elif sign in "})]":
-                emit("]" if sign == "]" else "}")
-                del brackets[-1:]
-            elif sign in ",:=":
-                emit("," if sign == "," else ":")
-            elif sign == _QUOTE[0]:
-                yield from stream.take(len(_QUOTE) - 1)
-                yield from pass_raw_string(stream, _QUOTE, emit)
-            elif sign in "'\"":
-                yield from _pass_quoted(stream, sign, emit)
-            else:
-                parts = [sign]
-                following = yield from stream.pass_while(_BARE_KEY if expects_key else _WORD, parts.append)
-                stream.buffer, word = following + stream.buffer, "".join(parts)
-                emit(literal(word) if expects_key else JSON_WORDS.get(word, word))
-            if not brackets:
-                return
-            expects_key = sign in "{(," and brackets[-1] != "["
+        return pass_notation(stream, emit)
+
+
+def pass_notation(stream: Stream, emit: Receiver) -> Step:
+    """One bracketed value, as JSON. Both notations are read alike, since they differ only in what a grammar admits."""
+    brackets: list[str] = []
+    expects_key = False
+    while True:
+        sign = (yield from stream.find(_SIGN))[0]
+        if sign in "{([":
+            brackets.append(sign)
+            emit("[" if sign == "[" else "{")
+        elif sign in "})]":
+            emit("]" if sign == "]" else "}")
+            del brackets[-1:]
+        elif sign in ",:=":
+            emit("," if sign == "," else ":")
+        elif sign == _QUOTE[0]:
+            yield from stream.take(len(_QUOTE) - 1)
+            yield from pass_raw_string(stream, _QUOTE, emit)
+        elif sign in "'\"":
+            yield from _pass_quoted(stream, sign, emit)
+        else:
+            parts = [sign]
+            following = yield from stream.pass_while(_BARE_KEY if expects_key else _WORD, parts.append)
+            stream.buffer, word = following + stream.buffer, "".join(parts)
+            emit(literal(word) if expects_key else JSON_WORDS.get(word, word))
+        if not brackets:
+            return
+        expects_key = sign in "{(," and brackets[-1] != "["
 
 
 def _pass_quoted(stream: Stream, quote: str, emit: Receiver) -> Step:

@@ -9,9 +9,11 @@ from bonsaiq.api.chat.tools.arguments import (
     PYTHON_WORDS,
     Arguments,
     ValueKind,
+    pass_json,
     pass_raw_string,
     print_options,
 )
+from bonsaiq.api.chat.tools.notations import pass_notation, print_python
 from bonsaiq.api.chat.tools.patterns import KEY, Spelling, as_regex, literal, text_without, written
 from bonsaiq.api.chat.tools.stream import Receiver, Step, Stream
 from bonsaiq.api.http.body import JsonObject
@@ -36,6 +38,8 @@ class TaggedArguments:
     # What follows `key`, if the markup says whether a value is a string.
     string_lead: str = ""
     json_lead: str = ""
+    # Whether a list or an object may also stand as Python prints it.
+    python: bool = False
 
     def compile(self, form: Form, objects: list[Members], name: str, spelling: Spelling) -> Arguments:
         """Each argument comes at most once, and in any order unless the form is strict."""
@@ -93,10 +97,19 @@ class TaggedArguments:
             # Only the whole text shows which it is: 3 is a number if the schema allows that number.
             text = yield from stream.take_until(self.value_end)
             matcher = TextMatcher(f"{HEADER}start: {kind.rule}\n{kind.json_rules}")
-            emit(text if matcher.first_mismatch(text.encode()) is None else literal(text))
+            if matcher.first_mismatch(JSON_WORDS.get(text, text).encode()) is not None:
+                emit(literal(text))
+                return
+            stream.buffer = text + self.value_end + stream.buffer
         elif kind.may_be_string:
             yield from pass_raw_string(stream, self.value_end, emit)
-        elif (yield from stream.peek()).isupper():
+            return
+        if (first := (yield from stream.peek())) in "[{":
+            # Read by its brackets, since a string inside may hold the closing tag.
+            yield from (
+                pass_notation(stream, emit) if self.python else pass_json((yield from stream.take(1)), stream, emit)
+            )
+        if first.isupper():
             text = yield from stream.take_until(self.value_end)
             emit(JSON_WORDS.get(text, text))
         else:
@@ -157,13 +170,14 @@ class TaggedArguments:
             else:
                 others.append(option)
 
-        json_rules = print_options(form, value, others, f"{name}_json") if others else ""
+        print_rules = print_python if self.python else print_options
+        json_rules = print_rules(form, value, others, f"{name}_json") if others else ""
         kind = ValueKind(bool(strings), json_rules, f"{name}_json")
         choices, rules = [], ""
         language = regexes.alt(strings)
         # Otherwise the raw text already admits their JSON.
         if others and (self.string_lead or language is not regexes.anything):
-            spellings = " | ".join([kind.rule, *(() if strings else words)])
+            spellings = " | ".join([kind.rule, *words])
             choices.append(f"{spelling.lark(self.json_lead)} ({spellings}) {spelling.lark(self.value_end)}")
             rules += json_rules
         if strings:

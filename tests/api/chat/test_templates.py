@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.protocol.errors import InvalidRequest
 from tests.support.paths import public_data
@@ -33,12 +35,12 @@ def chat_of(shape):
         elif letter == "r":
             city = open_calls.pop() if open_calls else "none"
             weathers[city] = text
-            messages.append({"role": "tool", "tool_call_id": f"call_{city.lower()}", "content": text})
+            messages.append({"role": "tool", "tool_call_id": city.lower(), "content": text})
         else:
             cities = [f"Q{place}{suffix}Q" for suffix in "xy"[: 1 + (letter == "P")]]
             open_calls += cities
             functions = {city: {"name": "get_weather", "arguments": f'{{"city": "{city}"}}'} for city in cities}
-            calls = [{"id": f"call_{city.lower()}", "function": function} for city, function in functions.items()]
+            calls = [{"id": city.lower(), "function": function} for city, function in functions.items()]
             messages.append({"role": "assistant", "content": text if letter == "T" else None, "tool_calls": calls})
     return messages, weathers
 
@@ -69,3 +71,45 @@ def test_no_published_template_refuses_or_loses_anything():
         model = model_with(path.read_text(), "control")
         faults[path.stem] = [fault for shape in SHAPES for fault in faults_of(model, shape)]
     assert {name: found for name, found in faults.items() if found} == {}
+
+
+def each_message(body):
+    return "{% set ns = namespace() %}{% for m in messages %}" + body + "{% endfor %}"
+
+
+CALLS = "{% for c in m.tool_calls %}<tool_call>\n{{ c.function | tojson }}\n</tool_call>{% endfor %}"
+# Each has one habit of a published template that the public ones above do not show.
+HABITS = {
+    "content only as parts": ("{% for part in m.content %}|{{ part.text }}{% endfor %}", False),
+    "the first system message goes to the top, wherever it is": (
+        "{% set first = messages | selectattr('role', 'eq', 'system') | first %}"
+        "{{ first.content if loop.first }}|{{ m.content if m != first }}",
+        False,
+    ),
+    "users and the assistant alternate across a system message": (
+        "{% if m.role != 'system' %}{{ raise_exception('order') if m.role == ns.last }}{% set ns.last = m.role %}"
+        "{% endif %}|{{ m.content }}",
+        False,
+    ),
+    "calls only where the content is null": (
+        "{% if m.content is none %}" + CALLS + "{% endif %}{{ m.content or '' }}",
+        True,
+    ),
+    "text only beside the first call": (
+        "{{ m.content if not (m.tool_calls and ns.called) }}{% set ns.called = ns.called or m.tool_calls %}" + CALLS,
+        True,
+    ),
+    "ids of nine characters or more": (
+        "{{ m.content }}{{ raise_exception('id') if m.role == 'tool' and m.tool_call_id | length < 9 }}"
+        "{% for c in m.tool_calls if c.id | length < 9 %}{{ raise_exception('id') }}{% endfor %}" + CALLS,
+        True,
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_no_habit_of_a_template_refuses_or_loses_anything(habit):
+    body, writes_calls = HABITS[habit]
+    model = model_with(each_message(body), "control")
+    assert model.chat_format().calls.writes_calls == writes_calls
+    assert [fault for shape in SHAPES for fault in faults_of(model, shape)] == []

@@ -96,6 +96,7 @@ ANSWERS = [
     ),
     (XML, xml("edit", text="", path="/a", mode=1, line=3), [("edit", '{"text":"","path":"/a","mode":"1","line":"3"}')]),
     (XML, xml("edit", text="", path="/a", mode=2, line=7), [("edit", '{"text":"","path":"/a","mode":2,"line":7}')]),
+    (XML, xml("edit", text="None", path="/a", mode=None), [("edit", '{"text":"None","path":"/a","mode":null}')]),
     (JSON, hermes("edit", ODD_JSON) + hermes("now", "{}"), [("edit", ODD_JSON), ("now", "{}")]),
 ]
 GRAMMARS = {syntax: grammar_of(syntax) for syntax in (XML, JSON)}

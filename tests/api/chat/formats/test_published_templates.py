@@ -62,6 +62,8 @@ PROPERTIES = {
     "city": {"type": "string", "description": "Where."},
     "days": {"type": "integer"},
     "exact": {"type": "boolean"},
+    "rows": {"type": "array"},
+    "note": {"type": ["string", "null"]},
     "extra": {"type": "object", "properties": {"tags": {"type": "array", "items": {"type": ["string", "null"]}}}},
 }
 WEATHER = {"function": {"name": "weather", "description": "Purpose.", "parameters": {"properties": PROPERTIES}}}
@@ -138,22 +140,20 @@ def test_a_prompt_teaches_no_syntax_but_the_grammars(name):
     assert [sign for sign in signs if sign in prompt and sign not in own] == []
 
 
-def random_arguments(generator, name):
+def random_arguments(generator):
     def text():
         return "".join(generator.choices(["a", "盆", " b", '"', "\\", "}", "]", ",", ":", "'", "\nc", "<"], k=5)) + "."
 
     values = {"city": text(), "days": generator.randint(-9, 999), "exact": generator.random() < 0.5}
-    # Seed's template prints an object as Python does.
-    if "Seed" not in name:
-        values["extra"] = {"tags": [text(), None]}
-    return {key: values[key] for key in generator.sample(list(values), generator.randint(2, len(values)))}
+    values |= {"extra": {"tags": [text(), None]}, "rows": [[text(), True], {"k": -0.5}], "note": None}
+    return {key: values[key] for key in generator.sample(list(values), len(values) - 1)}
 
 
 @each_template
 @pytest.mark.parametrize("kind", KINDS_MOSTLY_SLOW)
 def test_calls_as_the_template_writes_them_pass_the_grammar_and_read_back(name, kind):
     model, generator = model_of(name, kind), random.Random(name + kind)
-    calls = [("weather", random_arguments(generator, name)), ("now", {})]
+    calls = [("weather", random_arguments(generator)), ("now", {})]
     calls = calls[: 1 if model.chat_format().calls.syntax.separator is None else 2]
     _, script = written_calls(name, calls)
     for choice, seed in [("auto", None), ("required", 1)]:
@@ -200,6 +200,25 @@ def test_a_tool_needs_no_description_and_a_parameter_no_type(name):
     odd = {"a": {}, "b": True, "c": {"$ref": "#/$defs/x"}, "d": {"anyOf": [{"type": "null"}]}, "e": {"type": "array"}}
     tools = [{"function": {"name": "odd_tool", "parameters": {"properties": odd, "$defs": {"x": {}}}}}, TOOLS[1]]
     assert "odd_tool" in prompt_of(model_of(name), [ASKED], tools=tools)
+
+
+ORDINARY_SCHEMAS = {
+    "optional": {"type": ["string", "null"], "description": None},
+    "nothing": {"type": "null"},
+    "unit": {"type": "string", "enum": ["kelvin", None], "default": None},
+    "level": {"type": "integer", "enum": [1, 2], "default": 1},
+    "either": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": 3},
+    "anything": {"type": "array", "items": True},
+    "pair": {"type": "array", "items": [{"type": "string"}]},
+    "inner": {"type": "object", "properties": {"type": {"type": ["array", "null"]}, "free": True}},
+}
+
+
+@each_template
+def test_no_ordinary_schema_makes_a_template_fail(name):
+    tools = [{"function": {"name": "odd_tool", "parameters": {"type": "object", "properties": ORDINARY_SCHEMAS}}}]
+    prompt = prompt_of(model_of(name), [ASKED], tools=tools)
+    assert [key for key in ORDINARY_SCHEMAS if key not in prompt] == []
 
 
 @each_template

@@ -1,6 +1,7 @@
 """Every known syntax, with no published template: what is written in it passes its grammar and reads back."""
 
 import json
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -160,6 +161,14 @@ def test_a_schema_holds_in_every_syntax(syntax, strict):
     assert admits(set=[], code="NO") != strict
     wrong = [{"code": "no"}, {"set": ["a", "a"]}, {"set": ["c"]}, {"map": {"x": "1"}}, {"other": 1}]
     assert not admits() and not any(admits(**({"code": "NO"} | change)) for change in wrong)
+
+
+@pytest.mark.parametrize("python", [False, True])
+def test_a_string_inside_an_object_may_hold_the_closing_tag(python):
+    syntax = replace(glm.CALLS, arguments=replace(glm.CALLS.arguments, python=python))
+    (grammar, matcher), calls = grammar_of(syntax), [("get", {"more": {"k": ["]}</arg_value>"]}, "n": 1})]
+    assert matcher.first_mismatch(syntax.write(calls).encode()) is None
+    assert parse(grammar, *syntax.write(calls)) == calls
 
 
 def test_python_strings_may_stand_in_single_quotes():
