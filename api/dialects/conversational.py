@@ -20,6 +20,7 @@ from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Tokens
 
 MAX_MESSAGES = 16384
+NO_CALLS_NOTE = "No tool can be called in this turn. Answer in plain text."
 
 
 def one_of(*known: str) -> AfterValidator:
@@ -59,8 +60,13 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
         settings = [("enable_thinking", switch), ("reasoning_effort", self.reasoning_effort)]
         settings += self.chat_template_kwargs.items()
         variables = {name: value for name, value in settings if value is not None}
+        messages, offer = self.history(), self.offer()
+        needs_note = offer.tools and offer.choice == "none" and not model.chat_format().can_ban_calls()
+        if needs_note and messages[-1]["role"] != "assistant":
+            # At the end, so that the prompt's cache holds.
+            messages = [*messages, {"role": "system", "content": NO_CALLS_NOTE}]
         conversation = Conversation(
-            self.history(), self.offer().tools, variables, self.continue_final_message, self.add_generation_prompt
+            messages, offer.tools, variables, self.continue_final_message, self.add_generation_prompt
         )
         prompt = chat_prompt(model, conversation)
         if prompt.reasoning is None or prompt.reasoning.budget is not None or self.reasoning_budget < 0:
@@ -87,6 +93,7 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
             # The model sees tools that it may not call, and nothing would read a call.
             bans = [[token, False] for token in chat_format.call_tokens()]
             request = request.model_copy(update={"logit_bias": [*self.logit_bias, *bans]})
+            answer = answer if constraint else chat_format.without_calls(answer, offer)
         return Plan(request.generations(model, [replace(prompt, answer=answer)], constraint), calls)
 
 

@@ -42,5 +42,7 @@ class Answer(Record):
     text_first: bool = False
     # Whether the constraint binds only the calls, from the start of their marker.
     text_is_free: bool = False
+    # No call is allowed, so the reply ends where one opens, without its marker.
+    ends_at_call: bool = False
     # The beginning of the answer, which the prompt holds. A constraint that admits it goes on from there.
     prefill: str = ""

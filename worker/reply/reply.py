@@ -137,7 +137,10 @@ class Reply:
             return self._finish("eos")
         if self._stops.stops_at(token, self._phases.phase):
             return self._finish("word")
-        text = self._stops.push(self._track(token), token if self._phases.phase is Phase.ANSWER else None)
+        pieces = self._track(token)
+        if self._phases.phase is Phase.CALL and self._generation.answer.ends_at_call:
+            return self._finish("eos", [piece for piece in pieces if piece.phase is not Phase.CALL])
+        text = self._stops.push(pieces, token if self._phases.phase is Phase.ANSWER else None)
         if self._stops.matched is not None:
             self.end = "word"
         elif not self.room:
@@ -154,7 +157,7 @@ class Reply:
             self._tools.times.mask_s += time.perf_counter() - began
         return pieces
 
-    def _finish(self, reason: Literal["eos", "word", "limit"]) -> str:
-        text = self._stops.push(self._phases.flush()) + self._stops.flush()
+    def _finish(self, reason: Literal["eos", "word", "limit"], last: list[Piece] | None = None) -> str:
+        text = self._stops.push(self._phases.flush() if last is None else last) + self._stops.flush()
         self.end = reason if self._stops.matched is None else "word"
         return text

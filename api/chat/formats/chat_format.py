@@ -10,7 +10,7 @@ from bonsaiq.api.chat.formats.plain_schemas import plain_tool
 from bonsaiq.api.chat.formats.probes import CallHabits, ThoughtHabits, ends_turn_with, probe_calls, probe_thoughts
 from bonsaiq.api.chat.shield import ControlShield
 from bonsaiq.api.chat.template import ChatTemplate
-from bonsaiq.api.chat.tools.grammar import CallGrammar, call_grammar
+from bonsaiq.api.chat.tools.grammar import CallGrammar, bare_starts, call_grammar, tag_starts
 from bonsaiq.api.chat.tools.offer import ToolOffer
 from bonsaiq.api.chat.tools.patterns import Spelling
 from bonsaiq.api.http.body import JsonObject
@@ -103,6 +103,20 @@ class ChatFormat:
     def call_tokens(self) -> list[int]:
         """The tokens that do nothing but open a call."""
         return [token for tag in self.calls.syntax.tags if (token := self._tokenizer.token_id(tag)) is not None]
+
+    def can_ban_calls(self) -> bool:
+        """Whether the model's usual way to open a call is one of those tokens."""
+        return self._tokenizer.token_id(self.calls.syntax.tags[0]) is not None
+
+    def without_calls(self, answer: Answer, offer: ToolOffer) -> Answer:
+        """For free text from a model that sees tools and may call none."""
+        syntax, spelling = self.calls.syntax, self._call_spelling
+        # Denied the tag's token, a model may spell it out.
+        starts = [*tag_starts(syntax, spelling), *tag_starts(syntax, Spelling({}))]
+        starts += bare_starts(syntax, [tool.name for tool in offer.tools], spelling)
+        return answer.model_copy(
+            update={"call_starts": tuple(dict.fromkeys(starts)), "text_first": True, "ends_at_call": True}
+        )
 
     def describe(self) -> JsonObject:
         thought = self.thoughts and self.thoughts.syntax

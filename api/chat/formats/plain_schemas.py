@@ -16,7 +16,7 @@ def plain_tool(tool: JsonObject) -> JsonObject:
 def _plain(schema: Any) -> JsonObject:
     if not isinstance(schema, dict):
         return {}
-    plain = {}
+    plain: JsonObject = {}
     for keyword, value in schema.items():
         match keyword, value:
             case "default", _ if not isinstance(value, str):

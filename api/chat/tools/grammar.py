@@ -83,24 +83,31 @@ def call_grammar(
 
     spelled = lark_source("".join(rules) + spelling.token_rules(as_text=True), "tools")
     source = LarkSource(text=HEADER + "".join(rules) + spelling.token_rules())
-    starts = [spelling.marker(tag) for tag in syntax.tags if tag]
-    starts += _bare_starts(syntax, bare_leads, list(rule_names), spelling, spelled) if bare_leads else []
+    starts = tag_starts(syntax, spelling)
+    starts += _fitting(bare_starts(syntax, list(rule_names), spelling), spelled) if bare_leads else []
     return CallGrammar(source, syntax, arguments, tuple(starts), text_first, offer.choice == "required")
 
 
-def _bare_starts(
-    syntax: CallSyntax, leads: tuple[str, ...], names: list[str], spelling: Spelling, grammar: LarkSource
-) -> list[Marker]:
-    """Only those that the grammar can go on from: a tool without parameters has no first argument, say."""
+def tag_starts(syntax: CallSyntax, spelling: Spelling) -> list[Marker]:
+    return [spelling.marker(tag) for tag in syntax.tags if tag]
+
+
+def bare_starts(syntax: CallSyntax, names: list[str], spelling: Spelling) -> list[Marker]:
+    """How a call of one of these tools begins without its tag."""
     head = fixed_start(syntax.heads[0]).rstrip(" ")
-    patterns = [lead + head + proof for lead in leads for proof in syntax.bare_proofs]
+    patterns = [lead + head + proof for lead in syntax.bare_leads for proof in syntax.bare_proofs]
+    return [spelling.marker(pattern, name) for pattern in patterns for name in names]
+
+
+def _fitting(starts: list[Marker], grammar: LarkSource) -> list[Marker]:
+    """Those that the grammar can go on from: a tool without parameters has no first argument, say."""
     matcher = TextMatcher(grammar.text)
 
     def fits(marker: Marker) -> bool:
         text = marker_as_text(marker).encode()
         return matcher.first_mismatch(text) in (None, len(text))
 
-    return list(filter(fits, (spelling.marker(pattern, name) for pattern in patterns for name in names)))
+    return list(filter(fits, starts))
 
 
 def _arguments(compiler: ToolCompiler, tool: Tool, name: str, syntax: CallSyntax, spelling: Spelling) -> Arguments:

@@ -14,6 +14,7 @@ from bonsaiq.api.chat.tools.grammar import call_grammar
 from bonsaiq.api.chat.tools.offer import Tool, ToolOffer
 from bonsaiq.api.chat.tools.parser import CallParser
 from bonsaiq.api.chat.tools.patterns import Spelling, written
+from bonsaiq.api.dialects.conversational import NO_CALLS_NOTE
 from bonsaiq.grammar.schema.engine import TextMatcher
 from bonsaiq.protocol.events import Tokens
 from tests.support.scripted_model import KINDS, KINDS_MOSTLY_SLOW, chat, model_using, run
@@ -99,6 +100,29 @@ def test_a_call_without_its_opening_tag(syntax, kind):
         if kind == "text":
             stranger = lead + whole.replace("get", "put")
             assert run(model, stranger, tools=BODY_TOOLS).parts == ("", stranger, [])
+
+
+@each_syntax
+@pytest.mark.parametrize("kind", KINDS_MOSTLY_SLOW)
+def test_no_markup_of_a_forbidden_call_becomes_content(syntax, kind):
+    model, tagged = model_using(kind, calls=syntax), syntax.write([("get", {"n": 1})])
+    whole = tagged.removeprefix(syntax.tags[0] + written(syntax.lead))
+    for call in (tagged, *(written(lead) + whole for lead in syntax.bare_leads)):
+        outcome = run(model, "So:" + call, tools=BODY_TOOLS, tool_choice="none")
+        assert (outcome.parts, outcome.text, outcome.end) == (("", "So:", []), "So:", "eos")
+    plain = '{"name": "Oslo"} <b> [get]'
+    assert run(model, plain, tools=BODY_TOOLS, tool_choice="none").content == plain
+
+
+@pytest.mark.parametrize(("kind", "is_told"), [("control", False), ("text", True)])
+def test_a_model_is_told_not_to_call_only_if_no_token_can_be_banned(kind, is_told):
+    model = model_using(kind)
+    free, bound = (
+        model.tokenizer.decode(chat(model, tools=BODY_TOOLS, tool_choice=choice).generations[0].prompt)
+        for choice in ("auto", "none")
+    )
+    note = f"<|im_start|>system\n{NO_CALLS_NOTE}<|im_end|>\n" * is_told
+    assert bound == free.replace("<|im_start|>assistant", note + "<|im_start|>assistant")
 
 
 @each_syntax
