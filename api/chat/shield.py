@@ -44,6 +44,10 @@ class ControlShield:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
 
+    def disguise(self, hidden: str, word: str) -> str:
+        """Keeps the template from finding `word` in a hidden text."""
+        return hidden.replace(word, word[0] + _BREAK + word[1:])
+
     def reveal(self, text: str) -> str:
         return _STAND_IN.sub(lambda match: self._originals.get(match.group(), match.group()), text)
 

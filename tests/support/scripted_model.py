@@ -29,7 +29,7 @@ END = "<|im_end|>"
 KINDS = ("control", "added", "text")
 # For tests of every template or syntax.
 KINDS_MOSTLY_SLOW = [KINDS[0], *(pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS[1:])]
-_TAG = re.compile("</?[|a-z_:]+>|<[|\uff5c][^<>\\s]+>|\\[/?[A-Z_]{4,}\\]|\uff5cDSML\uff5c")
+_TAG = re.compile("</?[|a-z_:]+>|<[|\uff5c](?!DSML)[^<>\\s]+>|\\[/?[A-Z_]{4,}\\]|\uff5cDSML\uff5c")
 _COMMON = {"<|endoftext|>", "<|im_start|>", "<|im_end|>"}
 # Tokens that run on past the end of a marker, as in real vocabularies.
 _OVERRUNS = (">\n", ">\n\n", ">{", '>{"', ">The", "]\n", '":{"', '":', "]{", ">\n<", "(x")

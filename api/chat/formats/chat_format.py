@@ -2,6 +2,7 @@
 
 import secrets
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from bonsaiq.api.chat.formats import past
@@ -65,7 +66,8 @@ class ChatFormat:
         """Shields the messages, and moves what the template has no place for. Their roles may change."""
         split = [self._with_thought_apart(message) for message in messages[:-1]]
         split.append(self._with_thought_apart(messages[-1], is_open=is_open))
-        return past.with_text_for_the_rest(self.calls, self.shield.hide(split), self.shield.hide(tools))
+        hidden = [*map(self._with_mentions_disguised, self.shield.hide(split))]
+        return past.with_text_for_the_rest(self.calls, hidden, self.shield.hide(tools))
 
     def render(
         self, messages: list[JsonObject], tools: list[JsonObject], variables: JsonObject, *, is_open: bool
@@ -152,6 +154,15 @@ class ChatFormat:
             return message if message.get("reasoning_content") else _without(message, "reasoning_content")
         thoughts = dict.fromkeys(filter(None, (message.get("reasoning_content"), thought)))
         return message | {"content": rest, "reasoning_content": "\n\n".join(thoughts), _THOUGHT_IS_OVER: True}
+
+    def _with_mentions_disguised(self, message: JsonObject) -> JsonObject:
+        """Many templates cut an answer at a thought's tag, even where the answer only speaks of it."""
+        habits, content = self.thoughts, message["content"]
+        if habits is None or message["role"] != "assistant":
+            return message
+        if habits.syntax.split(content, is_opened=True)[1] != content:
+            return message
+        return message | {"content": reduce(self.shield.disguise, (habits.syntax.start, habits.syntax.end), content)}
 
     def _text(self, messages: list[JsonObject], variables: JsonObject) -> str:
         def placed(message: JsonObject, habits: ThoughtHabits) -> JsonObject:

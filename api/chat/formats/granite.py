@@ -7,6 +7,10 @@ THOUGHT = ThoughtSyntax(
     start="<think>", end="</think>", wrappers=("<response>", "</response>"), asked_by="<response></response>"
 )
 
+V3_2_THOUGHT = ThoughtSyntax(
+    start="Here is my thought process:", end="Here is my response:", padding="\n", asked_by="'Here is my response:'"
+)
+
 CALLS = CallSyntax(
     name="granite-3",
     tags=("<|tool_call|>", "<tool_call>"),

@@ -51,6 +51,7 @@ CALL_SYNTAXES = (
 
 THOUGHT_SYNTAXES = (
     granite.THOUGHT,
+    granite.V3_2_THOUGHT,
     hermes.THOUGHT,
     harmony.THOUGHT,
     gemma.THOUGHT,

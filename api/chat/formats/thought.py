@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Between two of these, a tag is something that the answer speaks of.
+_BESIDE_A_WORD = (" ", "`", '"', "'")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ThoughtSyntax:
@@ -28,7 +31,8 @@ class ThoughtSyntax:
         """
         has_start = content.lstrip().startswith(self.start)
         thought, end, rest = content.lstrip().removeprefix(self.start).partition(self.end)
-        if end and (has_start or (is_opened and self.start not in thought)):
+        is_mention = thought.endswith(_BESIDE_A_WORD) and rest.startswith((*_BESIDE_A_WORD, ".", ",", ")"))
+        if end and (has_start or (is_opened and self.start not in thought and not is_mention)):
             rest = rest.lstrip("\n")
             for wrapper in self.wrappers:
                 rest = rest.removeprefix(wrapper).removesuffix(wrapper)

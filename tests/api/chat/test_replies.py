@@ -167,3 +167,9 @@ def test_the_messages_of_a_harmony_reply(script, content, calls):
 def test_a_header_that_the_limit_cuts_off_is_no_content():
     model = model_using("control", calls=harmony.CALLS, thought=harmony.THOUGHT)
     assert run(model, THINKS, max_tokens=3).parts == ("", "", [])
+
+
+def test_granite_3_2_thinks_in_plain_words():
+    asking = "{% if thinking %}Answer after 'Here is my response:'.{% endif %}"
+    script = "Here is my thought process:\nHm.\n\nHere is my response:\n\nYes."
+    assert run(model_with(asking + CHATML, "text"), script, enable_thinking=True).parts == ("Hm.", "Yes.", [])

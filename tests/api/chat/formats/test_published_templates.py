@@ -232,6 +232,15 @@ def test_a_thought_at_the_start_of_a_past_answer_is_not_doubled(name):
 
 
 @each_template
+def test_an_answer_that_speaks_of_a_thoughts_tags_is_whole(name):
+    model = model_of(name, "text")
+    if habits := model.chat_format().thoughts:
+        start, end = habits.syntax.start, habits.syntax.end
+        for said in (f"Close it with `{end}`, like so.", f"Put it between {start} and {end}."):
+            assert said in prompt_of(model, [ASKED, {"role": "assistant", "content": said}, ASKED])
+
+
+@each_template
 def test_thinking_can_be_turned_off(name):
     model = model_of(name)
     if model.chat_format().thoughts:
