@@ -3,9 +3,10 @@
 import io
 import os
 import stat
+import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +78,24 @@ def read_text(path: Path) -> str:
         return io.TextIOWrapper(io.BytesIO(file.read(0, file.size_bytes).data), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ModelError(f"it is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+
+
+def read_note(path: Path) -> str:
+    """A small file of ours in a cache. One that cannot be read is empty."""
+    with suppress(OSError):
+        return path.read_text("latin-1")
+    return ""
+
+
+def write_note(path: Path, text: str) -> None:
+    """In one step, since other processes may be reading it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_text(text)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def json_object(source: str | bytes) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
@@ -14,7 +13,7 @@ from blake3 import blake3
 
 from bonsaiq.models.architecture import DeltaNet, RopeScaling, Yarn
 from bonsaiq.models.description import Model
-from bonsaiq.models.files import ModelFile, reading
+from bonsaiq.models.files import ModelFile, read_note, reading, write_note
 
 PIECE_BYTES = 16 << 20
 _READ_BYTES = 1 << 18
@@ -80,19 +79,15 @@ def _file_digest(file: ModelFile) -> str:
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns} {PIECE_BYTES} "
     cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111, as it never raises
     entry = cache / "bonsaiq/digests" / blake3(bytes(file.path.resolve())).hexdigest()
-    with suppress(OSError):
-        if known := re.fullmatch(stamp + "([0-9a-f]{64})", entry.read_text("latin-1")):
-            return known[1]
+    if known := re.fullmatch(stamp + "([0-9a-f]{64})", read_note(entry)):
+        return known[1]
 
     with ThreadPoolExecutor(_THREADS) as pool:
         pieces = pool.map(partial(_piece_digest, file), range(0, status.st_size, PIECE_BYTES))
         digest = blake3(b"".join(pieces)).hexdigest()
     # A cache that cannot be written costs only time.
     with suppress(OSError):
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=entry.parent, delete=False) as draft:
-            draft.write(stamp + digest)
-        Path(draft.name).replace(entry)
+        write_note(entry, stamp + digest)
     return digest
 
 

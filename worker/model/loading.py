@@ -2,10 +2,11 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from bonsaiq.models.description import Model
 from bonsaiq.models.roles import split_name
-from bonsaiq.native.engine import Capacity, Device, Engine, KvType
+from bonsaiq.native.engine import Capacity, Engine
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
@@ -25,31 +26,9 @@ class LoadedModel:
         self.engine.close()
 
 
-def load(
-    model: Model,
-    *,
-    slots: int,
-    parking_places: int,
-    ctx_size: int | None,
-    threads: int | None,
-    kv_type: KvType,
-    checkpoints: int | None = None,
-    max_draft_rows: int = 0,
-    share: float = 1.0,
-    device: Device = "cpu",
-) -> LoadedModel:
-    plan = plan_memory(
-        model,
-        slots=slots,
-        parking_places=parking_places,
-        ctx_size=ctx_size,
-        threads=threads,
-        kv_type=kv_type,
-        checkpoints=checkpoints,
-        max_draft_rows=max_draft_rows,
-        share=share,
-        device=device,
-    )
+def load(model: Model, **options: Any) -> LoadedModel:
+    """`options` are those of `plan_memory`."""
+    plan = plan_memory(model, **options)
     plan.require_fit()
     if plan.ctx_size > model.card.trained_context:
         log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)

@@ -5,13 +5,13 @@ bonsaiq-1/history/REVISION has a line for each commit that the branch or tag has
 """
 
 import json
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
 from huggingface_hub import constants
 
+from bonsaiq.models.files import read_note, write_note
 from bonsaiq.models.hub.names import COMMIT
 
 
@@ -27,14 +27,14 @@ class CachedRepo:
         """Newest first. Whoever updates one file of a repository moves its ref, and leaves the others behind."""
         if COMMIT.fullmatch(revision):
             return [revision]
-        lines = [*_read(self._history(revision)).split(), _read(self.folder / "refs" / revision).strip()]
+        lines = [*read_note(self._history(revision)).split(), read_note(self.folder / "refs" / revision).strip()]
         return list(dict.fromkeys(filter(COMMIT.fullmatch, reversed(lines))))
 
     def switch(self, revision: str, commit: str) -> None:
         """Make `revision` mean `commit`, in one step."""
         if (commits := self.commits(revision))[:1] != [commit]:
-            _write(self._history(revision), "\n".join([*reversed(commits), commit]))
-            _write(self.folder / "refs" / revision, commit)
+            write_note(self._history(revision), "\n".join([*reversed(commits), commit]))
+            write_note(self.folder / "refs" / revision, commit)
 
     def present_files(self, commit: str) -> set[str]:
         snapshot = self.snapshot(commit)
@@ -43,28 +43,12 @@ class CachedRepo:
     def listed_files(self, commit: str) -> set[str]:
         """Empty if another program filled this snapshot."""
         with suppress(ValueError, TypeError):
-            return set(map(str, json.loads(_read(self._notes / "files" / commit))))
+            return set(map(str, json.loads(read_note(self._notes / "files" / commit))))
         return set()
 
     def note_files(self, commit: str, files: set[str]) -> None:
         with suppress(OSError):  # A cache that cannot be written can still be read.
-            _write(self._notes / "files" / commit, json.dumps(sorted(files)))
+            write_note(self._notes / "files" / commit, json.dumps(sorted(files)))
 
     def _history(self, revision: str) -> Path:
         return self._notes / "history" / quote(revision, safe="")
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):
-        return path.read_text("latin-1")
-    return ""
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
