@@ -15,9 +15,11 @@ from rich.console import Console
 
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Tenant, Url, client_options, error_message, unreachable
 from bonsaiq.cli.constraint_files import read_grammar, read_schema, reporting
+from bonsaiq.cli.settings import with_flags
 from bonsaiq.grammar.gbnf.parser import parse
 from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.settings import Flag
 
 Json = dict[str, Any]
 
@@ -29,24 +31,21 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 app = typer.Typer(add_completion=False)
 
 
-def _option(name: str, description: str, **rules: Any) -> Any:
-    return typer.Option(envvar=f"BONSAIQ_{name}", help=description, **rules)
-
-
 @app.command()
+@with_flags
 def chat(
     prompt: Annotated[str | None, typer.Argument(help="Ask this and end. Piped text follows it.")] = None,
     url: Url = DEFAULT_URL,
     api_key: ApiKey = None,
     tenant: Tenant = None,
-    name: Annotated[str | None, _option("NAME", "The model, if the API serves several.")] = None,
-    system: Annotated[str | None, _option("SYSTEM", "A system message.")] = None,
-    grammar: Annotated[Path | None, _option("GRAMMAR", "A GBNF file that every answer obeys.")] = None,
-    schema: Annotated[Path | None, _option("SCHEMA", "A JSON Schema file that every answer obeys.")] = None,
-    temperature: Annotated[float | None, _option("TEMPERATURE", "0 is greedy.")] = None,
-    seed: Annotated[int | None, _option("SEED", "Makes replies repeatable.")] = None,
-    max_tokens: Annotated[int | None, _option("MAX_TOKENS", "Per reply.", min=1)] = None,
-    reasoning_budget: Annotated[int | None, _option("REASONING_BUDGET", "Tokens of thought per reply.", min=0)] = None,
+    name: Annotated[str | None, Flag("The model, if the API serves several.")] = None,
+    system: Annotated[str | None, Flag("A system message.")] = None,
+    grammar: Annotated[Path | None, Flag("A GBNF file that every answer obeys.")] = None,
+    schema: Annotated[Path | None, Flag("A JSON Schema file that every answer obeys.")] = None,
+    temperature: Annotated[float | None, Flag("0 is greedy.")] = None,
+    seed: Annotated[int | None, Flag("Makes replies repeatable.")] = None,
+    max_tokens: Annotated[int | None, Flag("Per reply.", min=1)] = None,
+    reasoning_budget: Annotated[int | None, Flag("Tokens of thought per reply.", min=0)] = None,
 ) -> None:
     """Chat with a running API. Ctrl-C cancels a reply, /new forgets the conversation, and Ctrl-D ends it."""
     if grammar and schema:
