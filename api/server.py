@@ -24,7 +24,7 @@ from bonsaiq.api.http.protocol import IDLE_S, BoundedProtocol
 from bonsaiq.api.service import Service
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.client import QueueClient
-from bonsaiq.queue.connection import probe_redis, redact
+from bonsaiq.queue.connection import wait_for_redis
 from bonsaiq.queue.scripts import stop_tasks
 
 log = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.s
         serving = asyncio.create_task(server.serve([listener]))
         upkeep = asyncio.create_task(service.keep_up())
         try:
-            await _await_redis(settings.redis_url, serving)
+            await asyncio.to_thread(wait_for_redis, settings.redis_url, unless=serving.done)
         except BonsaiqError:
             server.stop(0)
             raise
@@ -103,14 +103,6 @@ async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.s
             await serving
             await stop_tasks([upkeep])
             await service.close()
-
-
-async def _await_redis(url: str, serving: asyncio.Task[None]) -> None:
-    if outage := await asyncio.to_thread(probe_redis, url):
-        log.warning("Waiting for Redis at %s: %s", redact(url), outage)
-    while outage and not serving.done():
-        await asyncio.sleep(0.2)
-        outage = await asyncio.to_thread(probe_redis, url)
 
 
 class _Server(uvicorn.Server):

@@ -1,6 +1,5 @@
-"""The kinds of job. A new one is a subclass of `Job` that is listed here."""
+"""The kinds of job. A new one is a subclass of `Job` that joins this union."""
 
 from bonsaiq.protocol.generation import Generation
 
 AnyJob = Generation
-JOB_KINDS: dict[str, type[AnyJob]] = {job.kind: job for job in (Generation,)}

@@ -3,6 +3,7 @@
 import logging
 import re
 import time
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -95,11 +96,6 @@ def redact(url: str) -> str:
     return re.sub(r"(?<=password=)[^&]*", "***", re.sub(r"^(\w[\w+]*://)?.*@", r"\1***@", url))
 
 
-def is_outage(error: BaseException) -> bool:
-    """Whether the same call may work later."""
-    return fault_of(error) is not None
-
-
 def probe_redis(url: str) -> redis.RedisError | None:
     """The outage, if there is one. Waiting cannot cure a wrong password, missing rights or an unfit server."""
     with connect(url) as client:
@@ -121,10 +117,10 @@ def probe_redis(url: str) -> redis.RedisError | None:
     return None
 
 
-def wait_for_redis(url: str) -> None:
+def wait_for_redis(url: str, *, unless: Callable[[], bool] = lambda: False) -> None:
     if outage := probe_redis(url):
         log.warning("Waiting for Redis at %s: %s", redact(url), outage)
-    while outage:
+    while outage and not unless():
         time.sleep(0.2)
         outage = probe_redis(url)
 

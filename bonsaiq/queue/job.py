@@ -1,17 +1,17 @@
 """A job as RQ stores it. Nothing here unpickles, imports or calls what a job hash names."""
 
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import msgpack
 import redis
 from rq.job import Job
 from rq.queue import Queue
 
-from bonsaiq.protocol.jobs import JOB_KINDS, AnyJob
+from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import pack_fields, unpack_fields
 
 # RQ's function name tags a job's kind. It cannot be imported, so a stock RQ worker that is given the job fails it.
-_KIND_OF_FUNCTION = {f"bonsaiq.{kind}": job_class for kind, job_class in JOB_KINDS.items()}
+_KIND_OF_FUNCTION: dict[str, type[AnyJob]] = {f"bonsaiq.{job.kind}": job for job in get_args(AnyJob) or [AnyJob]}
 _HOOK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks", b"meta")
 
 
@@ -20,13 +20,8 @@ class ForeignJob(Exception):
 
 
 class MsgpackSerializer:
-    @staticmethod
-    def dumps(value: Any, /) -> bytes:
-        return msgpack.packb(value)
-
-    @staticmethod
-    def loads(packed: bytes, /) -> Any:
-        return msgpack.unpackb(packed)
+    dumps = staticmethod(msgpack.packb)
+    loads = staticmethod(msgpack.unpackb)
 
 
 class GenerationJob(Job):

@@ -12,7 +12,7 @@ from bonsaiq.protocol.events import Event, Progress, Tokens
 from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import unpack_fields
 from bonsaiq.queue.affinity import BLOCK_TOKENS, SLICE_BLOCKS
-from bonsaiq.queue.connection import is_outage
+from bonsaiq.queue.health import fault_of
 from bonsaiq.queue.job import ForeignJob, GenerationJob
 from bonsaiq.queue.keys import log_key, request_key
 from bonsaiq.queue.records import WorkerInfo
@@ -132,7 +132,7 @@ class Member:
             pipeline.time()
             replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
-            if isinstance(reply, redis.RedisError) and is_outage(reply):
+            if isinstance(reply, redis.RedisError) and fault_of(reply):
                 raise reply
         shared, fields, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
@@ -143,7 +143,7 @@ class Member:
             history = list(self._history(holding.job_id))
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
         except (KeyError, TypeError, ValueError, redis.ResponseError) as error:
-            if is_outage(error):
+            if fault_of(error):
                 raise
             raise ForeignJob("its log or its bookkeeping is not ours") from None
         noted = len(job.cost().cacheable) > SLICE_BLOCKS * BLOCK_TOKENS and SLICE_BLOCKS

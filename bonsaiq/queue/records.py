@@ -52,9 +52,8 @@ class JobStatus:
     model: str
     fingerprint: str
     priority: Priority
-    # Unix times on Redis's clock.
+    # Unix time on Redis's clock.
     created: float
-    started: float | None
     # The worker that holds the job, or that ended it.
     worker: str | None
     # A running job that has yielded its slot for now.

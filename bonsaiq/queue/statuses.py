@@ -16,7 +16,6 @@ def job_status(job: dict[str, Any]) -> JobStatus:
         fingerprint=job["fingerprint"],
         priority="background" if job["background"] else "interactive",
         created=job["created"],
-        started=job.get("started"),
         worker=job.get("worker"),
         parked=job["parked"],
         place=job.get("place"),

@@ -41,7 +41,6 @@ function transitions.claim(job, worker, execution)
   -- The first token fixes this, so that the reply ends at the same place on any worker.
   job.need = job.flexible and math.min(job.flexible, worker.context_limit) or job.need
   call('HSET', job.key, 'owner', execution, 'step', 0, 'reach', 0, 'context', job.need)
-  call('HSETNX', job.key, 'started', now)
   rq.start_execution(job)
   affinity.note_warm(worker, job, 0) -- the worker has the rest of a long prompt noted as it fetches the job
 end

@@ -22,7 +22,7 @@ local function place_of(job, last_places)
 end
 
 local function describe(job, last_places)
-  local f = call('HMGET', job.key, 'created', 'started', 'progress', 'final')
+  local f = call('HMGET', job.key, 'created', 'progress', 'final')
   local status = job.ended or job.execution and 'running' or 'queued'
   return {
     id = job.id, status = status, fingerprint = job.queue.model, model = fleet.name_of(job.queue.model),
@@ -30,7 +30,7 @@ local function describe(job, last_places)
     place = status == 'queued' and place_of(job, last_places) or nil,
     obstacle = status == 'queued' and fleet.obstacle(job) or nil,
     prompt_tokens = job.prompt_tokens, tokens = job.tokens, created = tonumber(f[1]) or store.now,
-    started = tonumber(f[2]), progress = f[3] or nil, final = f[4] or nil,
+    progress = f[2] or nil, final = f[3] or nil,
   }
 end
 
