@@ -24,7 +24,7 @@ class MsgpackSerializer:
     loads = staticmethod(msgpack.unpackb)
 
 
-class GenerationJob(Job):
+class RqJob(Job):
     """RQ falls back to pickle wherever a caller forgets the serializer, so this class ignores the argument."""
 
     def __init__(self, id: str | None = None, connection: redis.Redis | None = None, serializer: Any = None) -> None:
@@ -59,9 +59,9 @@ class GenerationJob(Job):
     func = success_callback = failure_callback = stopped_callback = property(_refuse)
 
 
-class GenerationQueue(Queue):
-    job_class = GenerationJob
+class RqQueue(Queue):
+    job_class = RqJob
 
     def __init__(self, name: str, connection: redis.Redis | None = None, **options: Any) -> None:
-        options.update(serializer=MsgpackSerializer, job_class=GenerationJob)
+        options.update(serializer=MsgpackSerializer, job_class=RqJob)
         super().__init__(name, connection, **options)

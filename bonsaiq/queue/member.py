@@ -13,7 +13,7 @@ from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import unpack_fields
 from bonsaiq.queue.affinity import BLOCK_TOKENS, SLICE_BLOCKS
 from bonsaiq.queue.health import fault_of
-from bonsaiq.queue.job import ForeignJob, GenerationJob
+from bonsaiq.queue.job import ForeignJob, RqJob
 from bonsaiq.queue.keys import log_key, request_key
 from bonsaiq.queue.records import WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
@@ -128,7 +128,7 @@ class Member:
         # A full Redis refuses MULTI. None is needed: only the job's owner adds to its log, and a former one is fenced.
         with self._connection.pipeline(transaction=False) as pipeline:
             pipeline.get(request_key(holding.job_id))  # first: it is whole if the job is still ours afterwards
-            pipeline.hgetall(GenerationJob.key_for(holding.job_id))
+            pipeline.hgetall(RqJob.key_for(holding.job_id))
             pipeline.time()
             replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
@@ -137,7 +137,7 @@ class Member:
         shared, fields, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
             return None
-        job = GenerationJob.job_in(holding.job_id, fields, shared, self._connection)
+        job = RqJob.job_in(holding.job_id, fields, shared, self._connection)
         try:
             context = int(fields[b"context"])
             history = list(self._history(holding.job_id))

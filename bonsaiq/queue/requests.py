@@ -8,7 +8,7 @@ import msgpack
 
 from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.queue.affinity import prefix_hashes
-from bonsaiq.queue.job import GenerationJob
+from bonsaiq.queue.job import RqJob
 
 # A smaller value lies in each job that has it.
 _INLINE_BYTES = 1024
@@ -56,7 +56,7 @@ class _Packer:
         return {
             "id": job_id,
             "kind": job.kind,
-            "data": GenerationJob.pack_data(job.kind, inline),
+            "data": RqJob.pack_data(job.kind, inline),
             "spans": msgpack.packb(spans) if spans else None,
             "prefixes": None if prefix_span else prefixes,
             "prefixes_at": prefix_span and "{} {}".format(*prefix_span),

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rq
 
-from bonsaiq.queue.job import GenerationJob, GenerationQueue
+from bonsaiq.queue.job import RqJob, RqQueue
 from tests.fleet.faulty_worker import POISON_SEED
 from tests.fleet.harness import SECRET, Fleet, reply_of, request, take_tokens
 from tests.support.lockstep import generation
@@ -123,10 +123,10 @@ def test_a_real_worker_outlives_forged_and_unfit_jobs(fleet, tmp_path):
     fleet.start_workers(1)
     [name] = [queue.name for queue in rq.Queue.all(fleet.redis.client)]
     pickled = rq.Queue(name, fleet.redis.client).enqueue("os.mkdir", str(tmp_path / SECRET), description="x")
-    queue = GenerationQueue(name, fleet.redis.client)
+    queue = RqQueue(name, fleet.redis.client)
     unfit = [queue.enqueue("bonsaiq.generate", job.pack()) for job in (generation(5, first=10**9), generation(10**9))]
     for job in unfit:
-        fleet.redis.client.hset(GenerationJob.key_for(job.id), "queued_at", 0)
+        fleet.redis.client.hset(RqJob.key_for(job.id), "queued_at", 0)
     for job, cause in zip([pickled, *unfit], ["not queued by bonsaiq", "not among", "context"], strict=True):
         assert cause in list(fleet.events(job.id))[-1][1]["error"]["message"]
     assert list(tmp_path.iterdir()) == []

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bonsaiq.queue.job import GenerationQueue
+from bonsaiq.queue.job import RqQueue
 from bonsaiq.queue.keys import OWN_PREFIX
 from bonsaiq.queue.records import Tenant
 from tests.support.fake_worker import hashed_tokens
@@ -132,7 +132,7 @@ async def test_rq_empty_leaves_no_prompt_and_no_index_behind(server, queue, subm
     sweep_all(server.client)
     before = set(server.client.keys())
     await submit("ann", *[without_limit(3000, prompt_tokens=2000)] * 100)
-    GenerationQueue(f"{worker.fingerprint}:ann", server.client).empty()
+    RqQueue(f"{worker.fingerprint}:ann", server.client).empty()
     sweep_all(server.client)
     assert set(server.client.keys()) - before == set()
     assert server.client.zcard(f"{OWN_PREFIX}due") == 0 and (await queue.routes())["fake"].jobs == 0

@@ -3,7 +3,7 @@
 import pytest
 
 from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound
-from bonsaiq.queue.job import GenerationQueue
+from bonsaiq.queue.job import RqQueue
 from bonsaiq.queue.keys import OWN_PREFIX, attachment_key, log_key
 from bonsaiq.queue.member import reset_fleet
 from bonsaiq.queue.records import Idempotency, Tenant
@@ -84,7 +84,7 @@ async def test_an_idempotency_key_is_free_again_after_rq_empty(server, queue, wo
         return await queue.enqueue(worker.fingerprint, Tenant(name="ann"), [generation(1)], idempotency=key)
 
     await send(b"first")
-    GenerationQueue(f"{worker.fingerprint}:ann", server.client).empty()
+    RqQueue(f"{worker.fingerprint}:ann", server.client).empty()
     again = await send(b"first")
     assert again.created and (await queue.status("ann", again.job_ids[0])).status == "queued"
     with pytest.raises(IdempotencyConflict):

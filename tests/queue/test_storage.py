@@ -11,7 +11,7 @@ import rq
 from rq.serializers import DefaultSerializer
 from rq.suspension import resume, suspend
 
-from bonsaiq.queue.job import ForeignJob, GenerationJob, GenerationQueue
+from bonsaiq.queue.job import ForeignJob, RqJob, RqQueue
 from bonsaiq.queue.keys import log_key
 from bonsaiq.queue.records import Idempotency, Tenant
 from tests.support.lockstep import LockstepWorker, generation, sweep
@@ -29,7 +29,7 @@ def worker(server):
 
 
 def rq_queue(server, worker, tenant="ann"):
-    return GenerationQueue(f"{worker.fingerprint}:{tenant}", server.client)
+    return RqQueue(f"{worker.fingerprint}:{tenant}", server.client)
 
 
 async def test_rq_reads_the_job_without_pickle(server, submit, worker, monkeypatch):
@@ -65,7 +65,7 @@ async def test_rqs_own_cancel_and_delete_free_the_slot(server, queue, submit, wo
     ids = await submit(Tenant(name="ann", max_slots=1), *[generation(9)] * 3)
     worker.step(2)
     for job_id in ids[:2]:
-        getattr(GenerationJob.fetch(job_id, server.client), action)()
+        getattr(RqJob.fetch(job_id, server.client), action)()
     worker.step()
     assert worker.running == ids[2:]
     for job_id in ids[:2]:
@@ -113,10 +113,10 @@ async def test_a_forged_job_is_failed_and_runs_nothing(server, queue, submit, wo
         ]
         ids = await submit("ann", *[generation(1)] * (len(forgeries) + 2))
         for job_id, fields in zip(ids, forgeries, strict=False):
-            server.client.hset(GenerationJob.key_for(job_id), mapping=fields)
+            server.client.hset(RqJob.key_for(job_id), mapping=fields)
         server.client.xadd(log_key(ids[-2]), {"e": b"junk"}, id="0-9")
         stock = rq.Queue(f"{worker.fingerprint}:eve", server.client).enqueue("os.mkdir", str(trace))
-        server.client.set(GenerationJob.key_for("text"), "not a hash")
+        server.client.set(RqJob.key_for("text"), "not a hash")
         server.client.lpush(rq_queue(server, worker).key, "text", "missing", b"\xff \n")
         sweep(server.client)
         worker.run_dry()
@@ -145,7 +145,7 @@ async def test_the_prompt_goes_when_the_job_ends_and_the_rest_after_its_lifetime
     worker.die()
     await queue.cancel("ann", ids[2])
     worker.run_dry()
-    assert [server.client.hget(GenerationJob.key_for(job_id), "data") for job_id in ids] == [b""] * 3
+    assert [server.client.hget(RqJob.key_for(job_id), "data") for job_id in ids] == [b""] * 3
 
     def left():
         sweep(server.client)

@@ -22,7 +22,7 @@ from rq.worker import BaseWorker
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.queue.connection import connect
 from bonsaiq.queue.health import Fault, fault_of
-from bonsaiq.queue.job import GenerationJob, GenerationQueue, MsgpackSerializer
+from bonsaiq.queue.job import MsgpackSerializer, RqJob, RqQueue
 from bonsaiq.queue.keys import default_queue_name
 from bonsaiq.queue.member import HandOver, Member
 from bonsaiq.queue.records import WorkerInfo
@@ -58,8 +58,8 @@ class SlotWorker(BaseWorker):
             [default_queue_name(version.fingerprint)],
             name=f"{re.sub(r'[^A-Za-z0-9_-]', '-', host)}-{pid}-{secrets.token_hex(3)}",
             connection=connect(config.redis_url),
-            queue_class=GenerationQueue,
-            job_class=GenerationJob,
+            queue_class=RqQueue,
+            job_class=RqJob,
             serializer=MsgpackSerializer,
             prepare_for_work=False,  # it would talk to a Redis that may not be up
         )

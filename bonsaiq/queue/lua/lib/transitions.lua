@@ -161,7 +161,7 @@ function transitions.fail_batch(set, code, message)
 end
 
 -- Does away with a batch of a dead API process's jobs, and after the last with the process.
-function transitions.dismiss_client(client)
+function transitions.remove_client(client)
   local set = own('attached', client)
   local batch = transitions.fail_batch(set, 'canceled', 'The API process that held the connection is gone.')
   for _, job in ipairs(batch) do
@@ -225,7 +225,7 @@ function transitions.held_jobs(worker)
 end
 
 -- Removes a worker and returns its jobs to the front of their queues. If it died, they may be the cause.
-function transitions.dismiss(name, died)
+function transitions.remove_worker(name, died)
   local worker = store.record('workers', name)
   if worker then
     call('ZREM', own('free', worker.model), name)
@@ -237,7 +237,7 @@ function transitions.dismiss(name, died)
       job.deaths = job.deaths + 1
       call('HSET', job.key, 'deaths', job.deaths)
     end
-    if placement.is_hopeless(job) then
+    if placement.must_fail(job) then
       transitions.fail(job, 'internal', 'Three workers died or hung on this job, the last while running nothing else.')
     else
       transitions.requeue(job)

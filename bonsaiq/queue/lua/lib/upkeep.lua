@@ -51,9 +51,9 @@ end
 
 -- Returns the successors of the versions that have no ready worker.
 local function tend_models(budget)
-  local models, staffed, successors = store.records('models'), {}, {}
+  local models, served, successors = store.records('models'), {}, {}
   for _, worker in ipairs(store.records('workers')) do
-    staffed[worker.model] = true
+    served[worker.model] = true
   end
   for _, model in ipairs(models) do
     mend_ready(model.fingerprint)
@@ -64,7 +64,7 @@ local function tend_models(budget)
     if not context then
       local successor, superseded = fleet.successor(model, models)
       successors[fingerprint], context = successor, successor and successor.context
-      if superseded and not successor and not staffed[fingerprint] and budget.jobs > 0 then
+      if superseded and not successor and not served[fingerprint] and budget.jobs > 0 then
         -- Somebody holds a connection open for each of these, and would be served at once by asking again.
         budget.jobs = budget.jobs - #transitions.fail_batch(own('awaited', fingerprint), 'unavailable',
           'The model was replaced by another while the request waited. Send it again.')
@@ -73,7 +73,7 @@ local function tend_models(budget)
     if context then
       shrink_flexible(fingerprint, context, budget)
     end
-    if not staffed[fingerprint] and now - model.seen > UNUSED_CARD_S and call('EXISTS', own('live', fingerprint)) == 0
+    if not served[fingerprint] and now - model.seen > UNUSED_CARD_S and call('EXISTS', own('live', fingerprint)) == 0
       and call('HGET', own('latest'), model.name) ~= fingerprint then
       retire(model)
     end

@@ -21,7 +21,7 @@ function placement.runs_alone(job)
   return job.deaths >= DEATHS_TO_RUN_ALONE
 end
 
-function placement.is_hopeless(job)
+function placement.must_fail(job)
   return job.deaths >= DEATHS_TO_FAIL
 end
 

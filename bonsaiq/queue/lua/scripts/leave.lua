@@ -4,6 +4,6 @@ local store, transitions = require('lib.store'), require('lib.transitions')
 
 return function(args)
   store.write_even_if_full()
-  transitions.dismiss(args.worker, args.died)
+  transitions.remove_worker(args.worker, args.died)
   return true
 end

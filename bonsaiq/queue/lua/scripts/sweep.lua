@@ -18,13 +18,13 @@ local function reap(connected_s)
   for _, name in ipairs(past(own('leases'), now)) do
     local worker = store.record('workers', name)
     if not worker or connected_s >= worker.lease_s then
-      transitions.dismiss(name, true)
+      transitions.remove_worker(name, true)
       reaped[#reaped + 1] = name
     end
   end
   local client = connected_s >= CLIENT_LEASE_S and past(own('clients'), now - CLIENT_LEASE_S)[1]
   if client then
-    transitions.dismiss_client(client)
+    transitions.remove_client(client)
   end
   return reaped, client
 end
