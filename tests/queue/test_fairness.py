@@ -347,3 +347,19 @@ async def test_short_jobs_that_are_slow_to_sample_keep_a_neighbour_out_for_no_lo
     await submit("heavy", *[generation(1, prompt_tokens=1)] * 50)
     turns = "".join("n" if (worker.step(), worker.running == [neighbour])[1] else "h" for _ in range(200))
     assert "h" in turns and "hhh" not in turns
+
+
+@pytest.mark.parametrize("slots", [2, 4])
+async def test_a_front_end_whose_users_fill_every_place_still_shares_with_a_latecomer(server, queue, submit, slots):
+    worker, job, served = LockstepWorker(server.url, slots=slots, parking_places=3), generation(400), Counter()
+    first = [(f"web.{number}", *await submit(f"web.{number}", job)) for number in range(slots + 4)]
+    worker.step(150)
+    assert len(worker.parked) == 3
+    await submit("bob", *[job] * 4)
+    for _ in range(200):
+        step_and_count(worker, served)
+        assert len(worker.parked) <= 3
+    assert 0.4 < served["bob"] / served.total() < 0.6
+    assert len(worker.stepper.started) <= 2 * slots + 4, "no job is read again and again"
+    worker.run_dry()
+    assert all([tokens_of(await log_of(queue, *each)) == hashed_tokens(job) for each in first])

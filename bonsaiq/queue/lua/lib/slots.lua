@@ -46,6 +46,31 @@ local function free_places(step)
   return step.worker.parking_places - #split_parked(step)
 end
 
+-- A front end's users displace each other, and so come to hold more jobs here than there are slots, as no single tenant
+-- does. The parked ones past that number have only borrowed their places. Oldest first.
+local function borrowers(step)
+  local held, found, waiting = {}, {}, split_parked(step)
+  table.sort(waiting, function(a, b) return a.execution < b.execution end)
+  for _, list in ipairs({ step.running, waiting }) do
+    for _, job in ipairs(list) do
+      local queue = job.queue
+      if queue.tenant ~= queue.account and not queue.background then
+        held[queue.account] = (held[queue.account] or 0) + 1
+        found[#found + 1] = held[queue.account] > step.worker.slots and job or nil
+      end
+    end
+  end
+  return found
+end
+
+local function of_others(list, account)
+  local found = {}
+  for _, job in ipairs(list) do
+    found[#found + 1] = job.queue.account ~= account and job or nil
+  end
+  return found
+end
+
 local function pause_if_overdrawn(step, job)
   local overdrawn_s = claims.overdrawn_s(step, job)
   if overdrawn_s > 0 then
@@ -74,20 +99,24 @@ local function may_take_last_place(step, queue)
 end
 
 local function preempt(step)
-  local running, places = {}, free_places(step)
+  local running, free, borrowed = {}, free_places(step), borrowers(step)
   for i, job in ipairs(step.running) do
     local standing = shares.standing(job.queue)
     standing.job, standing.background = job, job.queue.background
     standing.turn, standing.execution = job.turn, job.execution
     running[i] = standing
   end
-  for contender in contenders.against(step, running, step.taking and places > 0) do
-    local victim = fairness.victim(running, contender)
+  for contender in contenders.against(step, running, step.taking and free + #borrowed > 0) do
+    local victim, lent = fairness.victim(running, contender), of_others(borrowed, contender.account)
+    local places = free + #lent
     -- A parked job needs no free place: it trades with the victim.
     local job = victim and (contender.job
-      or (places > 1 or victim.background or may_take_last_place(step, contender.queue))
+      or places > 0 and (places > 1 or victim.background or may_take_last_place(step, contender.queue))
       and claims.first_of(step, contender.queue))
     if job and (job.parked and claims.may_resume(step, job) or not job.parked and not placement.runs_alone(job)) then
+      if not job.parked and free <= 0 then
+        transitions.requeue(remove(step.parked, lent[#lent]))
+      end
       park(step, victim.job)
       grant(step, job)
       return true
