@@ -61,7 +61,9 @@ def main() -> None:
     parser.add_argument("--model", default=SAPLING)
     model = parser.parse_args().model
     with RedisServer() as server, contextlib.ExitStack() as stack:
-        for worker in [stack.enter_context(Worker(server.url, model=model)) for _ in range(WORKERS)]:
+        for worker in [
+            stack.enter_context(Worker(server.url, "--cache-store=none", model=model)) for _ in range(WORKERS)
+        ]:
             worker.ready()
         print("| Tenants | Affinity | Later turns that reuse 90% | Their prompt tokens computed | All chats |")
         print("|---|---|---|---|---|")

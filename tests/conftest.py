@@ -12,9 +12,14 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.fixture(scope="session", autouse=True)
 def _data_dir_of_our_own(tmp_path_factory):
-    """So that no `serve` under test writes to the user's data folder."""
+    """So that no process under test writes to the user's data folder, or finds the prompts that another test stored."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("BONSAIQ_DATA_DIR", str(tmp_path_factory.mktemp("data")))
         yield
+
+
+_for_the_session, _for_a_module, _for_a_test = (
+    pytest.fixture(_data_dir_of_our_own, scope=scope, autouse=True, name=f"data_dir_of_the_{scope}")
+    for scope in ("session", "module", "function")
+)

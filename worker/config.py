@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from bonsaiq.native.engine import Device, KvType
 from bonsaiq.settings import Flag, ServiceConfig
+from bonsaiq.worker.cache.store.location import parse_location, parse_size
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 
 MODEL_FORMS = "A .gguf file, a Hugging Face folder, or owner/repo, to which @REVISION and :QUANT may be added."
@@ -49,6 +50,14 @@ class Sizing:
             check=_check_draft,
         ),
     ] = "auto"
+    cache_store: Annotated[
+        str | None,
+        Flag(
+            "Where prompts that were read are kept: a folder, or s3://BUCKET/PREFIX. Default: in --data-dir.",
+            metavar="URL|none",
+            check=parse_location,
+        ),
+    ] = None
     # How many workers share the machine's cores and memory.
     one_of: Annotated[int, Flag(min=1, hidden=True)] = 1
 
@@ -57,7 +66,9 @@ class Sizing:
         """The keyword arguments of `plan_memory` and `load`."""
         same = ("slots", "parking_places", "ctx_size", "threads", "kv_type", "device", "checkpoints")
         rows = MAX_DRAFT_ROWS if self.draft == "auto" else int(self.draft)
-        return {name: getattr(self, name) for name in same} | {"max_draft_rows": rows, "share": 1 / self.one_of}
+        stores = self.cache_store is None or parse_location(self.cache_store) is not None
+        derived = {"max_draft_rows": rows, "share": 1 / self.one_of, "stores": stores}
+        return {name: getattr(self, name) for name in same} | derived
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,5 +84,17 @@ class WorkerConfig(ServiceConfig, Sizing, _Source):
     lease_s: Annotated[float, Flag("Seconds until a dead or stuck worker's jobs go to another.", min=0.5, max=3600)] = (
         15
     )
+    data_dir: Annotated[
+        Path | None, Flag("Holds the prompt store, and the jobs of serve's Redis. Default: the user's data folder.")
+    ] = None
+    cache_store_size: Annotated[
+        str, Flag("The most that the prompt store holds.", metavar="SIZE", check=parse_size)
+    ] = "20GB"
+    cache_store_ttl_s: Annotated[
+        float, Flag("Seconds that a stored prompt stays after its last use.", min=1, max=1e9)
+    ] = 604_800
+    cache_store_secret: Annotated[
+        str, Flag("Workers with the same one share stored prompts. Default: one made in --data-dir.", secret=True)
+    ] = ""
     metrics_port: Annotated[int | None, Flag("Serve a worker's metrics and probes here.", min=1, max=65535)] = None
     metrics_host: Annotated[str, Flag("The address for --metrics-port.")] = "127.0.0.1"

@@ -11,8 +11,14 @@ from bonsaiq.models.identity import format1_weights, model_digest
 from bonsaiq.native.engine import NUMERICS_VERSION
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.queue.connection import probe_redis, wait_for_redis
+from bonsaiq.queue.data_folder import default_data_dir
+from bonsaiq.queue.records import StoreStatus
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.text.tokenizer import Tokenizer
+from bonsaiq.worker.cache.store.health import Health
+from bonsaiq.worker.cache.store.location import parse_size
+from bonsaiq.worker.cache.store.opening import open_store
+from bonsaiq.worker.cache.store.store import Store
 from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.fleet.probes import ProbeServer
 from bonsaiq.worker.fleet.rq_worker import SlotWorker
@@ -20,11 +26,14 @@ from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import LoadedModel, load
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from bonsaiq.worker.monitoring.model_metrics import ModelMetrics
+from bonsaiq.worker.monitoring.store_metrics import StoreMetrics
 
 log = logging.getLogger(__name__)
 
 # How long a thread that parses a large grammar may keep a step waiting for the interpreter.
 _SWITCH_INTERVAL_S = 0.0005
+# What the prompt store gets to catch up once the last job has left.
+_LAST_WRITES_S = 10.0
 
 
 def run(
@@ -32,21 +41,48 @@ def run(
 ) -> None:
     """Serves until it is stopped. `describe` finds the model; it and `announce` judge what only the API's code can."""
     probe_redis(config.redis_url)  # a bad URL or password should not wait for the model to load
+    health = Health()
+    store = _open_store(config, health)  # or a wrong store
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     metrics = WorkerMetrics()
     if config.metrics_port is not None:
         ProbeServer(config.metrics_host, config.metrics_port, metrics)
 
     loaded, card, version = _load(config, describe(config))
-    with contextlib.closing(loaded), contextlib.closing(Runner(loaded, fixed_drafts=config.draft != "auto")) as runner:
-        worker = SlotWorker(config, runner, card, version, metrics)
+    with contextlib.ExitStack() as stack:
+        stack.callback(loaded.close)
+        if store:
+            stack.callback(store.close)
+        # Less than the fingerprint, since a model's name and template change no KV.
+        identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
+        runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity)
+        stack.callback(runner.close)
+        worker = SlotWorker(config, runner, card, version, metrics, lambda: _store_status(store, health, runner))
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
         log.info("Worker %s serves %s: %d slots of %d tokens", worker.name, card.name, config.slots, card.context_limit)
         announce(card, loaded.tokenizer)
-        with metrics.collecting(ModelMetrics(loaded.engine, runner)):
+        with metrics.collecting(ModelMetrics(loaded.engine, runner)), metrics.collecting(StoreMetrics(store, health)):
             worker.work()
+        runner.write_out(_LAST_WRITES_S)
+
+
+def _open_store(config: WorkerConfig, health: Health) -> Store | None:
+    data_dir, size = config.data_dir or default_data_dir(), parse_size(config.cache_store_size)
+    return open_store(
+        config.cache_store, data_dir, config.cache_store_secret, health, size=size, ttl_s=config.cache_store_ttl_s
+    )
+
+
+def _store_status(store: Store | None, health: Health, runner: Runner) -> StoreStatus | None:
+    fault = next(iter(health.failing.copy().values()), "")
+    if not (store or fault):
+        return None
+    kind, used, size = (store.kind, store.quota.used_bytes, store.quota.size) if store else ("none", 0, 0)
+    return StoreStatus(
+        kind=kind, used_bytes=used, size_bytes=size, hit_tokens=runner.cache.tier.stats.fetched_tokens, fault=fault
+    )
 
 
 def _load(config: WorkerConfig, described: Model) -> tuple[LoadedModel, ModelCard, ModelVersion]:

@@ -37,5 +37,11 @@ class Stepper(Protocol):
 
     def step(self) -> list[Update]: ...
 
+    def write_out(self, timeout_s: float, *, stopping: bool = False) -> bool:
+        """Outside steps, lets the prompt store catch up. False if there is more to write.
+
+        `stopping` adds where each job stands, for the worker that takes it over.
+        """
+
     def progress(self) -> int:
         """A count that keeps rising during a step, unless the engine is stuck."""

@@ -83,7 +83,7 @@ async def status(request: Request) -> Response:
 def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
     """Anyone may see how busy the fleet is. Who keeps it busy is for admins."""
     workers = [
-        worker.model_dump(include={"name", "slots", "running", "parked", "context_limit", "draining"})
+        worker.model_dump(include={"name", "slots", "running", "parked", "context_limit", "draining", "store"})
         | {"model": snapshot.models.get(worker.model, worker.model), "fingerprint": worker.model}
         for worker in snapshot.workers
     ]

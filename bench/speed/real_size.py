@@ -93,5 +93,6 @@ def worker_plan(path: Path) -> MemoryPlan:
 
 def fullest_worker_bytes(fresh: Server, plan: MemoryPlan) -> int:
     """A worker that has run no job, plus what becomes resident only when used: all its KV pages, recurrent states,
-    checkpoints and scratch. Really filling them would take an hour."""
-    return int(worker_process(fresh).memory_info().rss) + plan.kv_bytes + plan.state_bytes + plan.sizes.scratch_bytes
+    checkpoints, scratch and the prompt store's buffers. Really filling them would take an hour."""
+    unused_bytes = plan.kv_bytes + plan.state_bytes + plan.sizes.scratch_bytes + plan.store_bytes
+    return int(worker_process(fresh).memory_info().rss) + unused_bytes

@@ -2,7 +2,7 @@
 
 import socket
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import redis
@@ -15,7 +15,7 @@ from bonsaiq.queue.affinity import BLOCK_TOKENS, SLICE_BLOCKS
 from bonsaiq.queue.health import fault_of
 from bonsaiq.queue.job import ForeignJob, RqJob
 from bonsaiq.queue.keys import log_key, request_key
-from bonsaiq.queue.records import WorkerInfo
+from bonsaiq.queue.records import StoreStatus, WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import Link, run_script
 
@@ -64,6 +64,7 @@ class Member:
         self.info = info
         # How long this worker takes to read a prompt token, which is what a cache miss is weighed by.
         self.prompt_token_s = _GUESSED_PROMPT_TOKEN_S
+        self.store_status: Callable[[], StoreStatus | None] = lambda: None
         self._connection = connection
         self._step_link = Link(connection, "step")
         self._version = version.model_dump()
@@ -89,7 +90,8 @@ class Member:
             self._announce(rq_fields=self._rq_fields, card=self._card.pack())
 
     def _announce(self, **arguments: Any) -> bool:
-        worker = self.info.model_dump()
+        store = self.store_status()
+        worker = self.info.model_dump() | ({"store": store.model_dump()} if store else {})
         return bool(run_script(self._connection, "register", worker=worker, model=self._version, **arguments))
 
     def leave(self, *, died: bool) -> None:

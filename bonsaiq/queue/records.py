@@ -74,6 +74,17 @@ class JobPage(NamedTuple):
     cursor: str | None
 
 
+class StoreStatus(Record):
+    """A worker's prompt store, as of its last heartbeat."""
+
+    kind: str
+    used_bytes: int
+    size_bytes: int
+    hit_tokens: int
+    # Empty while it works.
+    fault: str
+
+
 class WorkerInfo(Record):
     name: str
     # The fingerprint.
@@ -90,6 +101,7 @@ class WorkerInfo(Record):
 class WorkerLoad(WorkerInfo):
     running: int
     parked: int
+    store: StoreStatus | None = None
 
 
 class QueueLoad(Record):

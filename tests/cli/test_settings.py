@@ -27,7 +27,8 @@ def parse(settings_class, words, variables=None):
         got.append(settings)
 
     app.command()(with_flags(command))
-    result = CliRunner().invoke(app, words, env={"BONSAIQ_REDIS_URL": URL} | (variables or {}), catch_exceptions=False)
+    environment = {"BONSAIQ_REDIS_URL": URL, "BONSAIQ_DATA_DIR": None} | (variables or {})
+    result = CliRunner().invoke(app, words, env=environment, catch_exceptions=False)
     assert result.exit_code == (0 if got else 2)
     return got[0] if got else result.output
 

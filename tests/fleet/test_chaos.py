@@ -1,11 +1,15 @@
 """Seeded runs of many faults at once. The seed fixes the jobs and the faults, though not where each one lands."""
 
+import contextlib
+import os
 import random
+import shutil
 import signal
 import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -65,6 +69,20 @@ class Saboteur:
     def restart_redis(self):
         self.fleet.redis.restart()
 
+    def harm_store(self):
+        """Cuts, alters or deletes a part of its objects, or now and then deletes it whole."""
+        store = Path(os.environ["BONSAIQ_DATA_DIR"], "prompts-v1")
+        if self.draw.random() < 0.1:
+            shutil.rmtree(store, ignore_errors=True)
+        pick = random.Random(self.draw.random())
+        for path in [Path(folder, name) for folder, _, names in os.walk(store) for name in names]:
+            with contextlib.suppress(FileNotFoundError):
+                data = path.read_bytes()
+                if (harm := pick.random()) < 0.1:
+                    path.unlink()
+                elif harm < 0.4:
+                    path.write_bytes(data[:-1] if harm < 0.25 else data[::-1])
+
 
 def make_jobs(draw, count):
     jobs = []
@@ -106,6 +124,7 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
             futures += [pool.submit(run, len(futures) + offset) for offset in range(job_count // fault_count)]
             time.sleep(draw.uniform(0.15, 0.5))
             in_flight[fault] += not all(future.done() for future in futures)
+            saboteur.harm_store()
             getattr(saboteur, fault)()
 
         for future, reply, (_, tenant) in zip(futures, expected, jobs, strict=True):
@@ -125,5 +144,7 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
         assert in_flight.total() >= 0.8 * fault_count, "the faults must land while jobs are under way"
         resumes = sum(process.log.count("resumes at token") for process in fleet.processes)
         assert resumes >= fault_count // 5
-        print(f"{job_count} jobs, {dict(in_flight)}, {resumes} replies resumed")
+        lost = sum(process.log.count("is computed again") for process in fleet.processes)
+        assert lost >= fault_count // 25, "jobs must meet the harm to the store"
+        print(f"{job_count} jobs, {dict(in_flight)}, {resumes} replies resumed, {lost} stored objects lost")
         fleet.assert_clean_logs()

@@ -107,6 +107,9 @@ class FakeStepper:
                 self.release(job_id)
         return Update(job_id, events, prefilled)
 
+    def write_out(self, timeout_s, *, stopping=False):
+        return True
+
     def progress(self):
         return self.steps
 

@@ -6,6 +6,8 @@ from bonsaiq.native.engine import PAGE_TOKENS, Cells
 from bonsaiq.worker.cache.checkpoints import END_SLACK_TOKENS
 from bonsaiq.worker.cache.entry import Checkpoint, Entry, pages_for
 from bonsaiq.worker.cache.memory_tier import MemoryTier
+from bonsaiq.worker.cache.store.fetch import Fetch
+from bonsaiq.worker.cache.store.recording import Recording
 from bonsaiq.worker.cache.suffix import Move
 
 
@@ -13,7 +15,14 @@ class CacheHandle:
     """Nothing that it holds is evicted. A job uses the methods down to `close`; the others are for `PrefixCache`."""
 
     def __init__(
-        self, tier: MemoryTier, entry: Entry, checkpoints: Iterable[int], *, shared: bool, reuses_suffix: bool
+        self,
+        tier: MemoryTier,
+        entry: Entry,
+        checkpoints: Iterable[int],
+        partings: Iterable[int],
+        *,
+        shared: bool,
+        reuses_suffix: bool,
     ) -> None:
         self.entry = entry
         self.state = tier.states.take()
@@ -21,6 +30,11 @@ class CacheHandle:
         self.cached = self.moved = 0
         self.looked_up = not shared
         self.reuses_suffix = reuses_suffix
+        # From the store, before its look-up is done, and into the store, after that.
+        self.fetch: Fetch | None = None
+        self.recording: Recording | None = None
+        # Where later prompts are likeliest to part from this one.
+        self.partings = set(partings)
         self._tier = tier
         self._checkpoints_due = set(checkpoints)
         # Each with the donor's checkpoint at its end, on a recurrent model.
@@ -29,7 +43,11 @@ class CacheHandle:
 
     def window(self, length: int) -> range:
         """The positions below `length` that the next step may compute. Call `PrefixCache.prepare` first."""
-        pauses = [*self._checkpoints_due, *(move.to for move, _ in self._moves)]
+        pauses = [
+            *self._checkpoints_due,
+            *(move.to for move, _ in self._moves),
+            *(self.recording.pauses if self.recording else ()),
+        ]
         return range(self.entry.computed, min([length, *pauses]) if self.looked_up else 0)
 
     def pages(self, length: int) -> list[int]:
@@ -45,6 +63,11 @@ class CacheHandle:
         self.entry.computed = computed
 
     def close(self) -> None:
+        if self.fetch:
+            self.fetch.cancel()
+        if self.recording:
+            self.recording.note(stopping=True)
+            self.recording.ended = True
         self._tier.close(self.entry, self.state)
 
     @property
@@ -63,16 +86,34 @@ class CacheHandle:
         tier.pages.share(entry.pages)
         if length % PAGE_TOKENS:
             entry.pages[-1] = tier.unshare(entry.pages[-1])
-        entry.computed = length
-        self.cached = min(length, entry.prompt_length)
-        tier.stats.hit_tokens += self.cached
+        self._begin_at(length)
+
+    def borrow_pages(self, source: Entry, length: int) -> None:
+        """The whole pages of its first `length` tokens, which a fetch then need not read."""
+        self.entry.pages = source.pages[: length // PAGE_TOKENS]
+        self._tier.pages.share(self.entry.pages)
+
+    def keep_fetched(self, length: int) -> None:
+        """Begins with the first `length` tokens of what a fetch has brought, which may be none."""
+        self._tier.pages.give_back(self.entry.pages[pages_for(length) :])
+        del self.entry.pages[pages_for(length) :]
+        if length:
+            self._begin_at(length)
+            if self._tier.recurrent:
+                self._tier.states.save(self.entry, self.state)
+
+    def _begin_at(self, length: int) -> None:
+        self.entry.computed = length
+        self.cached = min(length, self.entry.prompt_length)
         self._checkpoints_due = {due for due in self._checkpoints_due if due > length}
 
     def checkpoint_near(self, position: int) -> None:
         """Makes sure that a checkpoint will lie at `position`, or shortly before."""
-        is_near = (position - END_SLACK_TOKENS <= due <= position for due in self._checkpoints_due)
-        if self._tier.recurrent and not any(is_near):
+        if self._tier.recurrent:
+            near = (due for due in self._checkpoints_due if position - END_SLACK_TOKENS <= due <= position)
+            position = max(near, default=position)
             self._checkpoints_due.add(position)
+        self.partings.add(position)
 
     def move_from(self, donor: Entry, moves: list[Move]) -> None:
         """Copies the cells now, while the donor is there. They lie past `computed`, where nothing reads them yet."""

@@ -24,9 +24,14 @@ class CacheStats:
     """Running totals."""
 
     queried_tokens: int = 0
-    hit_tokens: int = 0
+    memory_hit_tokens: int = 0
+    fetched_tokens: int = 0
     moved_tokens: int = 0
     evicted_pages: int = 0
+
+    @property
+    def hit_tokens(self) -> int:
+        return self.memory_hit_tokens + self.fetched_tokens
 
 
 class Match(NamedTuple):
@@ -59,7 +64,7 @@ class MemoryTier:
 
     def matches(self, asker: Entry, tokens: TokenArray) -> list[Match]:
         """The other entries of the asker's tenant that begin as `tokens` do, newest first."""
-        others = (entry for entry in reversed(self._shared[asker.tenant]) if entry is not asker)
+        others = (entry for entry in reversed(self._shared.get(asker.tenant, {})) if entry is not asker)
         return [Match(entry, common_prefix(entry.tokens, tokens)) for entry in others if entry.tokens[0] == tokens[0]]
 
     def touch(self, entry: Entry) -> None:

@@ -19,6 +19,9 @@ class StatePool:
         self._clock = 0.0
         self.checkpoints: dict[int, Checkpoint] = {}
         self.evictions = 0
+        # The checkpoint that the job which opened last will begin with.
+        self.wanted: Checkpoint | None = None
+        self._newest: Entry | None = None
 
     @property
     def free(self) -> int:
@@ -46,6 +49,7 @@ class StatePool:
 
     def retire(self, entry: Entry, state: int) -> None:
         """An ended job's state becomes its last checkpoint, with no copy."""
+        self._newest = entry
         if entry.computed in entry.checkpoints:
             self.give_back(state)
         else:
@@ -95,7 +99,11 @@ class StatePool:
     def _evict(self) -> bool:
         if not self.checkpoints:
             return False
-        victim = min(self.checkpoints.values(), key=_worth)
+        # A short chat is worth less than long old ones, and would never get as far as its second turn.
+        newest = self._newest.checkpoints if self._newest else {}
+        ends = (self._newest.prompt_length, self._newest.computed) if self._newest else ()
+        spared = [newest.get(max((at for at in newest if at <= end), default=0)) for end in ends]
+        victim = min(self.checkpoints.values(), key=lambda held: (held is self.wanted, held in spared, _worth(held)))
         self._clock = max(self._clock, _worth(victim))
         for entry in list(victim.holders):
             self._release(entry, victim)

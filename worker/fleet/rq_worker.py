@@ -12,6 +12,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -25,7 +26,7 @@ from bonsaiq.queue.health import Fault, fault_of
 from bonsaiq.queue.job import MsgpackSerializer, RqJob, RqQueue
 from bonsaiq.queue.keys import default_queue_name
 from bonsaiq.queue.member import HandOver, Member
-from bonsaiq.queue.records import WorkerInfo
+from bonsaiq.queue.records import StoreStatus, WorkerInfo
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.fleet.lease import LeaseKeeper, beat_s
@@ -38,6 +39,8 @@ log = logging.getLogger(__name__)
 
 _RETRY_S = 0.1
 _PING_S = 2.0
+# What the prompt store gets: before jobs are handed over, and between two looks for a new job.
+_LAST_WRITES_S, _IDLE_WRITES_S = 2.0, 0.01
 _HAND_OVER: dict[Life, HandOver] = {Life.HANDING_OVER: "resumable", Life.LEAVING: "all"}
 
 
@@ -52,6 +55,7 @@ class SlotWorker(BaseWorker):
         card: ModelCard,
         version: ModelVersion,
         metrics: WorkerMetrics | None = None,
+        store_status: Callable[[], StoreStatus | None] = lambda: None,
     ) -> None:
         host, pid = socket.gethostname(), os.getpid()
         super().__init__(
@@ -79,6 +83,9 @@ class SlotWorker(BaseWorker):
         self._metrics = metrics or WorkerMetrics()
         self._metrics.slots.labels(version.name, version.fingerprint).set(config.slots)
         self._member = Member(self.connection, info, version, card, self.serialize())
+        self._member.store_status = store_status
+        self._stepper = stepper
+        self._written_out_at: Life | None = None
         self._slots = Slots(stepper, self._member, self._metrics)
         self._turns = 0
         self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
@@ -130,6 +137,9 @@ class SlotWorker(BaseWorker):
         if time.monotonic() >= self._drain_ends_at:
             self._life.advance(Life.HANDING_OVER)
         stage = self._life.stage
+        if stage in _HAND_OVER and stage != self._written_out_at:  # first, since a successor looks at once
+            self._written_out_at = stage
+            self._stepper.write_out(min(_LAST_WRITES_S, beat_s(self._config.lease_s)), stopping=True)
         try:
             if stage >= Life.DRAINING and (self._fault or not self._member.info.draining):
                 self._member.register(draining=True)
@@ -151,9 +161,16 @@ class SlotWorker(BaseWorker):
         elif stage >= Life.DRAINING and not holdings:
             return False
         else:
-            with contextlib.suppress(queue.Empty):  # the timeout stands in for a wake-up that was lost
-                self._wakeups.get(timeout=beat_s(self._config.lease_s))
+            self._idle()
         return True
+
+    def _idle(self) -> None:
+        until = time.monotonic() + beat_s(self._config.lease_s)  # stands in for a wake-up that was lost
+        while not self._stepper.write_out(_IDLE_WRITES_S):
+            if not self._wakeups.empty() or time.monotonic() >= until:
+                return
+        with contextlib.suppress(queue.Empty):
+            self._wakeups.get(timeout=max(0, until - time.monotonic()))
 
     def _wait_out(self, error: redis.RedisError) -> None:
         """Nothing is computed during an outage, and nothing is dropped."""

@@ -14,6 +14,10 @@ from bonsaiq.worker.cache.checkpoints import message_boundaries
 from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.pages import PoolExhausted
 from bonsaiq.worker.cache.prefix_cache import PrefixCache
+from bonsaiq.worker.cache.store.layout import Layout
+from bonsaiq.worker.cache.store.link import Link
+from bonsaiq.worker.cache.store.store import Store
+from bonsaiq.worker.cache.store.tier import StoreTier
 from bonsaiq.worker.drafts.speculator import DraftCounts, Proposal, Speculator
 from bonsaiq.worker.generate.job import RunningJob, failure
 from bonsaiq.worker.generate.lane import Lane
@@ -25,6 +29,9 @@ from bonsaiq.worker.stepper import Update
 
 # How long a step waits for any job's work when it has nothing else to do.
 IDLE_WAIT_S = 0.02
+# A step with fewer rows says little about how fast prompts are read. Until there is one, the 27B's pace stands in.
+_TIMED_ROWS = 32
+_WEIGHT_BYTES_PER_THREAD_S = 35e9
 
 
 class Batch(NamedTuple):
@@ -37,8 +44,13 @@ class Batch(NamedTuple):
 class Runner:
     """A `Stepper`. Whatever goes wrong with one job fails that job alone; only the engine's errors are raised."""
 
-    def __init__(self, loaded: LoadedModel, *, fixed_drafts: bool = False) -> None:
-        """Drafts are as deep as pays, up to the plan's `max_draft_rows`; with `fixed_drafts`, always that deep."""
+    def __init__(
+        self, loaded: LoadedModel, *, fixed_drafts: bool = False, store: Store | None = None, identity: str = ""
+    ) -> None:
+        """Drafts are as deep as pays, up to the plan's `max_draft_rows`; with `fixed_drafts`, always that deep.
+
+        Runners with the same `identity`, which names the weights and the arithmetic, share what is in `store`.
+        """
         self._engine = loaded.engine
         self._vocab_size = loaded.card.vocab_size
         self._ctx_size = loaded.plan.ctx_size
@@ -52,7 +64,10 @@ class Runner:
         self._control_tokens = loaded.tokenizer.control_tokens
         plan = loaded.plan
         sizes = {"pages": plan.pages, "job_states": plan.states, "extra_states": plan.checkpoints}
-        self.cache = PrefixCache(MemoryTier(loaded.engine, recurrent=plan.recurrent, **sizes))
+        memory = MemoryTier(loaded.engine, recurrent=plan.recurrent, **sizes)
+        token_s = plan.weight_bytes / (plan.threads * _WEIGHT_BYTES_PER_THREAD_S)
+        link = store and Link(store, loaded.engine, memory, Layout(loaded.engine), plan.store_window_bytes, token_s)
+        self.cache = PrefixCache(memory, StoreTier(link, identity) if link else None)
         self._max_logit_rows = plan.max_logit_rows
         self._speculator = Speculator(loaded.engine, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts)
         # Of the last step.
@@ -96,13 +111,17 @@ class Runner:
         if batch.spans:
             updates = self._record(in_slots, batch, *self._run(batch))
         else:
-            wait([job.lane.last for job in in_slots], IDLE_WAIT_S, FIRST_COMPLETED)
+            if not self.cache.wait_for_fetches(IDLE_WAIT_S):
+                wait([job.lane.last for job in in_slots], IDLE_WAIT_S, FIRST_COMPLETED)
             updates = self._collect(in_slots)
         updates += self._refused.values()
         self._refused.clear()
         self.times.steps += 1
         self.times.step_s += time.perf_counter() - began
         return updates
+
+    def write_out(self, timeout_s: float, *, stopping: bool = False) -> bool:
+        return self.cache.write_out(timeout_s, [job.cache for job in self._jobs.values() if stopping and job.ready])
 
     def progress(self) -> int:
         return self._engine.progress()
@@ -170,6 +189,8 @@ class Runner:
         updates = self._collect(in_slots)
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
+        if (rows := sum(len(span.tokens) for span in batch.spans.values())) >= _TIMED_ROWS:
+            self.cache.note_prefill(engine_s / rows)
         batch.proposal.record(sum(len(_drawn(update.events)) for update in updates), engine_s)
         return updates
 

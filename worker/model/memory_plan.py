@@ -16,7 +16,7 @@ SMALLEST_DEFAULT_CONTEXT = 512
 PREFILL_ROWS = 256
 # Past this many, drafts cost more than they can gain.
 MOST_DRAFT_ROWS_IN_A_STEP = 256
-# By default, checkpoints grow with the context, and a model whose states are small gets many at any context.
+# By default each slot has a checkpoint, more come with the context, and a model whose states are small gets many.
 TOKENS_PER_CHECKPOINT = 8192
 CHEAP_CHECKPOINT_BYTES = 128 * 2**20
 MOST_DEFAULT_CHECKPOINTS = 256
@@ -24,6 +24,8 @@ MOST_DEFAULT_CHECKPOINTS = 256
 PROCESS_BYTES = 512 * 2**20
 # Of the vocabulary, for each job: one with a constraint may draw on a thread of its own.
 SAMPLER_BYTES_PER_TOKEN = 28
+# The prompt store holds one state and four windows: reads, writes, and the encrypted copies that its threads work on.
+STORE_WINDOW_BYTES, STORE_WINDOW_PAGES, STORE_WINDOWS = 32 * 2**20, 6, 4
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,15 @@ class MemoryPlan:
     @property
     def state_bytes(self) -> int:
         return (self.states + self.checkpoints) * self.sizes.state_bytes + self.states * self.sizes.draft_log_bytes
+
+    @property
+    def store_window_bytes(self) -> int:
+        return max(STORE_WINDOW_BYTES, STORE_WINDOW_PAGES * self.sizes.page_bytes)
+
+    @property
+    def store_bytes(self) -> int:
+        """Part of `process_bytes`, for a worker that has a prompt store."""
+        return self.sizes.state_bytes + STORE_WINDOWS * self.store_window_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -118,6 +129,7 @@ def plan_memory(
     max_draft_rows: int = 0,
     share: float = 1.0,
     device: Device = "cpu",
+    stores: bool = False,
 ) -> MemoryPlan:
     """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it."""
     model = model if max_draft_rows else without_draft_head(model)
@@ -143,10 +155,12 @@ def plan_memory(
         available_bytes=_available_bytes(device, share),
         device=device,
     )
+    if stores and device == "cpu":
+        plan = replace(plan, process_bytes=plan.process_bytes + plan.store_bytes)
     if ctx_size is None and not plan.fits:
         plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
     if checkpoints is None and plan.recurrent:
-        plan = replace(plan, checkpoints=_default_checkpoints(plan))
+        plan = replace(plan, checkpoints=_default_checkpoints(plan, slots))
     return plan
 
 
@@ -166,7 +180,7 @@ def _available_bytes(device: Device, share: float) -> int:
     return min(free_bytes, int(total_bytes * share))
 
 
-def _default_checkpoints(plan: MemoryPlan) -> int:
+def _default_checkpoints(plan: MemoryPlan, slots: int) -> int:
     each_bytes = plan.sizes.state_bytes
-    wanted = max(plan.states * (plan.ctx_size // TOKENS_PER_CHECKPOINT), CHEAP_CHECKPOINT_BYTES // each_bytes)
+    wanted = max(slots, plan.states * (plan.ctx_size // TOKENS_PER_CHECKPOINT), CHEAP_CHECKPOINT_BYTES // each_bytes)
     return max(0, min(wanted, MOST_DEFAULT_CHECKPOINTS, (plan.available_bytes - plan.total_bytes) // each_bytes))

@@ -15,6 +15,7 @@ class ModelMetrics(Collector):
     def __init__(self, engine: Engine, runner: Runner) -> None:
         self._engine = engine
         self._runner = runner
+        self._sizes = engine.part_sizes(engine.all_layers)
         self._build = {"version": version("bonsaiq"), "instruction_set": engine.instruction_set}
 
     def collect(self) -> Iterator[Metric]:
@@ -26,11 +27,24 @@ class ModelMetrics(Collector):
             "sampling": times.sample_s,
             "mask": times.mask_s,
             "draft": times.draft_s,
+            "store": self._runner.cache.store_s,
         }.items():
             stages.add_metric([stage], seconds)
         yield stages
 
         pages = cache.pages
+        store = self._runner.cache.store
+        hits = CounterMetricFamily(f"{PREFIX}cache_hit_tokens", "Prompt tokens found, by tier.", labels=["tier"])
+        hits.add_metric(["memory"], cache.stats.memory_hit_tokens)
+        hits.add_metric(["store"], cache.stats.fetched_tokens)
+        yield hits
+        held = GaugeMetricFamily(f"{PREFIX}cache_bytes", "What each tier holds.", labels=["tier"])
+        page_bytes, state_bytes = self._sizes.page_bytes, self._sizes.state_bytes
+        held.add_metric(
+            ["memory"], (pages.size - pages.free) * page_bytes + len(cache.states.checkpoints) * state_bytes
+        )
+        held.add_metric(["store"], store.link.store.quota.used_bytes if store else 0)
+        yield held
         for name, summary, count in (
             ("kv_cache_usage_perc", "The part of the KV pages that jobs hold, from 0 to 1.", cache.pages_of_jobs),
             ("kv_cache_filled_perc", "The part that jobs or the prefix cache hold.", pages.size - pages.free),

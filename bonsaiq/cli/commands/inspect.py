@@ -75,7 +75,7 @@ def _plan_table(plan: MemoryPlan) -> Table:
         f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
         f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
         "Scratch": plan.sizes.scratch_bytes,
-        "Graphs and the driver" if plan.device == "cuda" else "Python, samplers and grammars": plan.process_bytes,
+        "Graphs and the driver" if plan.device == "cuda" else "Python, samplers, grammars, store": plan.process_bytes,
         "Total": plan.total_bytes,
         "Available": plan.available_bytes,
     }

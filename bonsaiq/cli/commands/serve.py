@@ -42,9 +42,6 @@ def serve(
     api: ApiConfig,
     redis_url: Annotated[str, Flag(f"{REDIS_URLS}. Default: a private server.", metavar="URL")] = "",
     workers: Annotated[int, Flag("Workers, which share cores and memory.", min=1, max=256)] = 1,
-    data_dir: Annotated[
-        Path | None, Flag("Where the private Redis keeps jobs and replies. Default: the user's data folder.")
-    ] = None,
 ) -> None:
     """Run Redis, a worker and the API on this machine, and restart any that dies or freezes."""
     set_up_logging(api.log_format)
@@ -52,7 +49,7 @@ def serve(
     keeps_data = api.port and not redis_url
     api = replace(api, port=_free_port(api.host, api.port))
     worker = replace(worker, one_of=workers)
-    data = DataFolder(data_dir or default_data_dir(), api.port) if keeps_data else None
+    data = DataFolder(worker.data_dir or default_data_dir(), api.port) if keeps_data else None
     _refuse_early(worker, api)
     if redis_url:
         wait_for_redis(redis_url)
@@ -80,6 +77,10 @@ def _refuse_early(worker: WorkerConfig, api: ApiConfig) -> None:
         open_gpu()
     # Or each worker would fetch the model and report its faults. One alone does that seconds sooner by itself.
     if worker.one_of > 1:
+        if worker.cache_store:
+            from bonsaiq.worker.cache.store.opening import check_location  # slow to import
+
+            check_location(worker.cache_store)
         model = describe(worker)
         # Asking a card for its free memory takes some for good, so there the workers alone plan.
         if worker.device == "cpu":

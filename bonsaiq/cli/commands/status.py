@@ -49,6 +49,16 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Context=lambda worker: worker["context_limit"],
         State=lambda worker: "draining" if worker["draining"] else "ready",
     )
+    if fleet["workers"]:
+        print_table(
+            [worker["store"] | {"name": worker["name"]} for worker in fleet["workers"] if worker.get("store")],
+            "No worker has a prompt store.",
+            Worker=lambda store: store["name"],
+            Prompt_store=lambda store: store["kind"],
+            Used=lambda store: f"{store['used_bytes'] / 1e9:.2f} of {store['size_bytes'] / 1e9:.3g} GB",
+            Tokens_found=lambda store: f"{store['hit_tokens']:,}",
+            State=lambda store: store["fault"] or "working",
+        )
     print_table(
         fleet["queues"],
         "The queues are empty.",

@@ -215,3 +215,26 @@ def test_checkpoints_lie_at_messages_and_at_intervals_inside_long_ones():
     assert checkpoint_positions(2500, []) == [1024, 2048, 2499]
     assert checkpoint_positions(405, list(range(20, 401, 20))) == [20, 160, 300, 360, 380, 400]
     assert checkpoint_positions(1, []) == []
+
+
+def test_a_new_chat_keeps_its_last_checkpoint_in_a_pool_full_of_long_ones():
+    simulator = Simulator(recurrent=True, jobs=2, context=8192, checkpoints=2)
+    for seed in range(4):
+        simulator.run(text(1000, seed), HEADER)
+    chat = [text(100, "system"), text(20, "question")]
+    for turn in range(3):
+        reply = text(30, f"reply {turn}")
+        cached = simulator.run(*chat, HEADER, reply=reply).cached
+        assert cached == (sum(map(len, chat[:-1])) if turn else 0)
+        chat += [HEADER + reply, text(20, f"question {turn}")]
+        simulator.run(text(1000, f"another's {turn}"), HEADER)
+
+
+def test_a_job_never_evicts_the_checkpoint_that_it_is_about_to_begin_with():
+    simulator = Simulator(recurrent=True, jobs=2, context=8192, checkpoints=2)
+    for prompt in (text(900, 0), text(900, 1), text(40, 2), text(900, 3)):
+        simulator.run(prompt)
+    held = {checkpoint.position: checkpoint for checkpoint in simulator.tier.states.checkpoints.values()}
+    assert simulator.tier.states.free == 0 and min(held) < 900
+    (entry,) = held[min(held)].holders
+    assert simulator.run([*entry.tokens[: min(held)], 5, 5]).cached == min(held)

@@ -9,6 +9,7 @@ from bonsaiq.protocol.errors import ModelError
 from bonsaiq.worker.model import machine, memory_plan
 from bonsaiq.worker.model.loading import load
 from bonsaiq.worker.model.memory_plan import plan_memory
+from tests.support.bonsai_shape import bonsai_architecture
 from tests.support.paths import SAPLING
 from tests.support.random_models import llama
 
@@ -103,3 +104,12 @@ def test_inspect_shows_the_model_and_its_plan():
     assert "1 attention, 3 DeltaNet" in shown and "It fits." in shown
     assert f"2 x 1,024 tokens {2 * 1024 * 2 * 2 * 64 * 2:,}" in shown
     assert "does not fit here: use --ctx-size" in inspect("--ctx-size", "10000000000")
+
+
+def test_each_slot_has_a_checkpoint_however_large_a_state_and_short_the_context(with_memory):
+    with_memory(2**36)
+    shape = replace(LARGE, architecture=bonsai_architecture())
+    options = ONE_SLOT | {"slots": 2, "ctx_size": 4096}
+    plan = plan_memory(shape, **options)
+    assert plan.sizes.state_bytes > memory_plan.CHEAP_CHECKPOINT_BYTES and plan.checkpoints == 2
+    assert plan_memory(shape, stores=True, **options).total_bytes - plan.total_bytes == plan.sizes.state_bytes + 2**27
