@@ -15,7 +15,7 @@ RUN /opt/bonsaiq/bin/pip install --constraint constraints.txt .
 FROM debian:12-slim
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3 tini && rm -rf /var/lib/apt/lists
 COPY --from=build /opt/bonsaiq /opt/bonsaiq
-RUN install --directory --owner 10001 --group 10001 /models
+RUN install --directory --owner 10001 --group 10001 /models /data
 ENV PATH=/opt/bonsaiq/bin:/usr/bin:/bin
 ENV HOME=/models HF_HOME=/models/huggingface XDG_CACHE_HOME=/models/cache HF_HUB_DISABLE_TELEMETRY=1
 USER 10001:10001

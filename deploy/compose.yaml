@@ -54,12 +54,12 @@ services:
 
   worker:
     <<: *bonsaiq
-    command: [worker, --metrics-host=0.0.0.0, --metrics-port=9100, --drain-timeout=120]
+    command: [worker, --metrics-host=0.0.0.0, --metrics-port=9100, --drain-timeout=120, --data-dir=/data]
     env_file: secrets/private/redis.env
     environment:
       BONSAIQ_MODEL: *model
       HF_HUB_OFFLINE: "1"
-    volumes: ["models:/models:ro"]
+    volumes: ["models:/models:ro", "prompts:/data"]
     networks: [queue]
     depends_on:
       bonsaiq-redis: {condition: service_started}
@@ -107,6 +107,7 @@ networks:
 volumes:
   redis:
   models:
+  prompts:
   prometheus:
   grafana:
 

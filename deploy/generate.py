@@ -191,6 +191,19 @@ WORKERS = {
             },
         ),
     ],
+    "Does the prompt store pay?": [
+        Panel(
+            "Prompt tokens found, by tier", "none", {"{{tier}}": worker_rate("cache_hit_tokens", "tier")}, stacked=True
+        ),
+        Panel("Seconds saved a second", "none", each_worker("store_saved_seconds")),
+        Panel(
+            "Bytes held",
+            "bytes",
+            {"{{tier}}, {{instance}}": f"bonsaiq_worker_cache_bytes{{{WORKER}}}"},
+            "Workers that share a store each report all of it.",
+        ),
+        Panel("Store faults", "ops", {"{{fault}}": worker_rate("store_faults", "fault")}),
+    ],
     "Do drafts pay?": [
         Panel("Accepted, by source", "percentunit", acceptance("source")),
         Panel("Accepted, by depth", "percentunit", acceptance("depth")),

@@ -1,4 +1,4 @@
-# A StatefulSet, so that each worker keeps its copy of the model on ordinary ReadWriteOnce storage.
+# A StatefulSet, so that each worker keeps its copy of the model, and its prompt store, on ordinary ReadWriteOnce storage.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
@@ -60,12 +60,16 @@ spec:
             - --metrics-port=9100
             - --drain-timeout=120
             - --log-format=json
+            - --data-dir=/data
           envFrom:
             - configMapRef: {name: bonsaiq-worker}
           env:
             - name: BONSAIQ_REDIS_URL
               valueFrom:
                 secretKeyRef: {name: bonsaiq-redis, key: BONSAIQ_REDIS_URL}
+            - name: BONSAIQ_CACHE_STORE_SECRET
+              valueFrom:
+                secretKeyRef: {name: bonsaiq-redis, key: BONSAIQ_CACHE_STORE_SECRET, optional: true}
             - {name: HF_HUB_OFFLINE, value: "1"}
           ports:
             - {name: metrics, containerPort: 9100}
@@ -94,6 +98,7 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: tmp
@@ -105,6 +110,12 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 20Gi}  # two revisions of Bonsai 2 27B; it cannot be changed later
+    - metadata:
+        name: data
+      spec:
+        accessModes: [ReadWriteOnce]
+        resources:
+          requests: {storage: 24Gi}  # the prompt store's default size, and the tenth that it leaves free
 ---
 apiVersion: v1
 kind: Service

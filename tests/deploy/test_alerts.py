@@ -56,6 +56,7 @@ REDIS_UP = apis("bonsaiq_redis_up", "1x30", "1x30")
 OTHER_MODEL = {'bonsaiq_workers{instance="a", model="other"}': "1x30"}
 STUCK = 'bonsaiq_worker_state{instance="w", state="stuck"}'
 KV = 'bonsaiq_worker_kv_cache_usage_perc{instance="w"}'
+STORE = 'bonsaiq_worker_store_failing{instance="w"}'
 UNSERVED = 'bonsaiq_tenant_unserved_seconds{instance="a", tenant="t"}'
 ANSWERED = responses("/v1/completions", 200, "0+90x30")
 WHOLE, MODEL, WORKER = ({},), ({"model": "m"},), ({"instance": "w"},)
@@ -88,6 +89,9 @@ CASES = [
     Case("JobsFailing", "many are canceled", jobs(finished="0+9x30", failed="7x30", canceled="0+9x30")),
     Case("KvFull", "it stays full", {KV: "0.95x30"}, WORKER),
     Case("KvFull", "a peak", {KV: "0.5x25 0.95x4"}),
+    Case("StoreFailing", "it is down", {STORE: "0x10 1x19"}, WORKER),
+    Case("StoreFailing", "it comes and goes", {STORE: "1 1 0 " * 10 + "1"}, WORKER),
+    Case("StoreFailing", "a short outage", {STORE: "0x26 1x3"}),
     Case("TenantStarved", "others run", {UNSERVED: "0+60x30"} | fleet(num_requests_running="2x30"), ({"tenant": "t"},)),
     Case("TenantStarved", "nobody runs", {UNSERVED: "0+60x30"} | fleet(num_requests_running="0x30")),
     Case("TenantStarved", "short waits", {UNSERVED: "20x30"} | fleet(num_requests_running="2x30")),

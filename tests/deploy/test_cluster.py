@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from bonsaiq.models.load import load_model
+from bonsaiq.worker.cache.store.location import Bucket, parse_location
 from bonsaiq.worker.config import Sizing
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 from bonsaiq.worker.model.memory_plan import plan_memory
@@ -217,6 +218,16 @@ def test_an_external_redis_may_have_any_port_and_its_own_ca(checkout):
         assert mounts["redis-tls"] == "/etc/redis-tls"
 
 
+def test_workers_on_s3_share_a_secret_and_get_the_buckets_variables(checkout):
+    objects = checkout.render("overlays/s3")
+    (worker,) = pod_of(one(objects, "StatefulSet", "bonsaiq-worker"))["containers"]
+    (secret,) = (ref for ref in values_under(worker, "secretKeyRef") if ref["key"] == "BONSAIQ_CACHE_STORE_SECRET")
+    assert secret["optional"] is False and {"secretRef": {"name": "bonsaiq-s3"}} in worker["envFrom"]
+    assert isinstance(
+        parse_location(one(objects, "ConfigMap", "bonsaiq-worker")["data"]["BONSAIQ_CACHE_STORE"]), Bucket
+    )
+
+
 def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp_path):
     objects = checkout.render("overlays/bonsai-27b")
     settings = one(objects, "ConfigMap", "bonsaiq-worker")["data"]
@@ -229,6 +240,7 @@ def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp
         threads=int(limits["cpu"]),
         kv_type="q8",
         max_draft_rows=MAX_DRAFT_ROWS,
+        stores=True,
     )
     # A little over, so that a small change in the plan does not keep the workers from starting.
     assert math.ceil(plan.total_bytes / 2**30 + 0.25) == int(limits["memory"].removesuffix("Gi"))

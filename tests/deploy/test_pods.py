@@ -69,6 +69,7 @@ def test_the_base_starts_serves_survives_a_restart_of_redis_and_drains(node, che
     # With no worker left, a job waits in Redis's volume.
     assert [pod.terminate() for pod in workers] == [0, 0]
     logs = [pod.process.log for pod in workers]
+    assert all("Prompts are stored in" in log for log in logs)
     job_id = call("POST", "/v1/jobs", prompt=PROMPT, max_tokens=8, ignore_eos=True, seed=1, stop=STOP).json()["id"]
     assert redis.terminate() == 0
     assert redis.volume_holds("data", STOP)

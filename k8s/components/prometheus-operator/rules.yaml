@@ -102,6 +102,14 @@ spec:
             summary: Jobs hold over 90% of the KV pages of {{ $labels.instance }}.
             runbook: docs/monitoring.md#alerts
 
+        - alert: BonsaiqStoreFailing
+          expr: max by (namespace, instance) (avg_over_time(bonsaiq_worker_store_failing[10m])) > 0.5
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: The prompt store of {{ $labels.instance }} fails, so prompts are read again.
+            runbook: docs/monitoring.md#alerts
+
         - alert: BonsaiqTenantStarved
           expr: |
             max by (namespace, tenant) (bonsaiq_tenant_unserved_seconds) > 300
