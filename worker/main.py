@@ -62,6 +62,8 @@ def run(
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
         log.info("Worker %s serves %s: %d slots of %d tokens", worker.name, card.name, config.slots, card.context_limit)
+        if store:
+            _log_store(config)
         announce(card, loaded.tokenizer)
         with metrics.collecting(ModelMetrics(loaded.engine, runner)), metrics.collecting(StoreMetrics(store, health)):
             worker.work()
@@ -73,6 +75,12 @@ def _open_store(config: WorkerConfig, health: Health) -> Store | None:
     return open_store(
         config.cache_store, data_dir, config.cache_store_secret, health, size=size, ttl_s=config.cache_store_ttl_s
     )
+
+
+def _log_store(config: WorkerConfig) -> None:
+    log.info("Prompts are stored in %s", config.cache_store or config.data_dir or default_data_dir())
+    if config.cache_store and not config.cache_store_secret.strip():
+        log.info("Only workers with this --data-dir share them; give others the same --cache-store-secret")
 
 
 def _store_status(store: Store | None, health: Health, runner: Runner) -> StoreStatus | None:

@@ -1,7 +1,6 @@
 """Opens the store that the settings name."""
 
 import contextlib
-import logging
 import os
 import re
 import secrets
@@ -13,8 +12,6 @@ from bonsaiq.worker.cache.store.health import STORE_ERRORS, Health, cause_of, fa
 from bonsaiq.worker.cache.store.location import Bucket, parse_location
 from bonsaiq.worker.cache.store.objects import S3, Folder, Objects
 from bonsaiq.worker.cache.store.store import Store
-
-log = logging.getLogger(__name__)
 
 SECRET_FILE = "prompts-v1.secret"
 _ERRORS = (*STORE_ERRORS, ValueError, RuntimeError)
@@ -44,8 +41,6 @@ def open_store(
             raise _unusable(location, error) from None
         health.fail("write", fault_of(error), f"{_cause(error)}; choose another --data-dir or --cache-store")
         return None
-    shared = "" if secret.strip() else ", for workers with this --data-dir; others need one --cache-store-secret"
-    log.info("Prompts are stored in %s%s", location, shared if url else "")
     return Store(objects, key, health, size=size, ttl_s=ttl_s)
 
 
