@@ -11,7 +11,7 @@ from bonsaiq.worker.model.machine import usable_memory_bytes
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.skipif(usable_memory_bytes() < 10e9, reason="the 27B's shape needs 10 GB of memory")
-def test_the_27b_shape_streams_two_chats_in_under_9_gb_and_never_needs_over_9_5():
+def test_the_27b_shape_streams_two_chats_in_under_9_gb_and_needs_10_with_every_buffer_full():
     path = model_files.bonsai_full()
     assert round(path.stat().st_size / 1e9, 1) == 7.2
     plan = worker_plan(path)
@@ -27,5 +27,7 @@ def test_the_27b_shape_streams_two_chats_in_under_9_gb_and_never_needs_over_9_5(
     assert sum(bool(choice["delta"].get("content") or choice["delta"].get("reasoning_content")) for choice in first) > 1
     assert first[-1]["finish_reason"] == "length"
     assert path.stat().st_size < peak_bytes < MEMORY_TARGET_BYTES
-    # Two slots and three parking places, all full. The plan, by which a start is refused, must cover that.
-    assert peak_bytes < fullest_bytes < 9.5e9 and fullest_bytes <= plan.total_bytes
+    # Two slots, three parking places, their checkpoints and the store's buffers, all full: the figure in the manual.
+    assert fullest_bytes == pytest.approx(10e9, rel=0.01)
+    # The plan, by which a start is refused, must cover that.
+    assert fullest_bytes <= plan.total_bytes
