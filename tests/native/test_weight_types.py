@@ -85,6 +85,26 @@ def test_logits_are_equal_on_every_instruction_set_and_batch_shape(float_model, 
         assert logits(model, (14, 1, 2, 3, 4, 5, 7, 11), name).tobytes() == expected.tobytes(), name
 
 
+@pytest.mark.parametrize("kind", ["PQ2_0", "Q2_0", "TQ2_0"])
+def test_ternary_batches_give_the_bits_of_single_rows_beside_a_matrix_with_one_code_of_3(float_model, kind, tmp_path):
+    tensors = dict(float_model.tensors)
+    for name, like in float_model.tensors.items():
+        if like.rows > 1:
+            tensors[name] = random_tensor(tmp_path / name, kind, like)
+            blocks = np.memmap(tmp_path / name, np.uint8).reshape(-1, TensorType[kind].value[1])
+            codes = blocks[:, :-2] if kind == "TQ2_0" else blocks[:, 2:]
+            codes &= ~(codes >> 1 & 0x55)
+            if "ffn_gate" in name:
+                codes[-1, -1] |= 0xC0
+            blocks.flush()
+            tensors[name] = replace(tensors[name], file=ModelFile(tmp_path / name))
+    model = replace(float_model, tensors=tensors)
+    expected = logits(model, (1,) * len(TOKENS))
+    for name in instruction_sets():
+        for chunks in WHOLE, (13, 34):
+            assert logits(model, chunks, name).tobytes() == expected.tobytes(), (name, chunks)
+
+
 # PTQ1_0 is widened to two bits, which is quicker for several rows.
 @pytest.mark.parametrize("kind", [kind for kind in QUANTISED if kind != "PTQ1_0"])
 def test_repacking_adds_at_most_fifteen_percent(kind):

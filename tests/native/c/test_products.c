@@ -1,4 +1,5 @@
 // The integer products: every instruction set gives the same bits, and those agree with double precision.
+#include "backends/cpu/bands.h"
 #include "core/numbers.h"
 #include "kernel_checks.h"
 #include "model/panels/file_types.h"
@@ -155,6 +156,102 @@ static void check_panels(bq_format format, int panels, int tokens, bool cached) 
     free(weights), free(packed), free(activations), free(unused), free(together), free(alone);
 }
 
+// The definition of a large batch's product for one panel: the scalar kernel, a tile at a time. Fills `tiles` too.
+static float *expected_sums(uint8_t *tiles, const uint8_t *panel, const float *x, const float *initial,
+                            bq_format format, int columns, int tokens) {
+    const bq_kernel_table *scalar = bq_kernels_named("scalar");
+    const int groups = columns / format.group;
+    float *out = copy_of(initial, tokens * BQ_PANEL_ROWS * sizeof *out);
+    for (int first = 0; first < tokens; first += BQ_TILE_TOKENS) {
+        const int count = bq_min(BQ_TILE_TOKENS, tokens - first);
+        uint8_t *tile = tiles + groups * bq_tile_group_bytes(format.group, first);
+        for (int t = 0; t < count; t++)
+            scalar->quantize(tile, t, count, x + (first + t) * columns, columns, format.group, format.offset);
+        scalar->int_tile(&(bq_int_tile){.out = out + first * BQ_PANEL_ROWS,
+                                        .out_pitch = BQ_PANEL_ROWS,
+                                        .weights = panel,
+                                        .format = format,
+                                        .activations = tile,
+                                        .tokens = count,
+                                        .groups = groups});
+    }
+    return out;
+}
+
+static float *make_batch(bq_format format, int columns, int tokens) {
+    float *x = allocate(tokens * columns * sizeof *x);
+    for (int i = 0; i < tokens * columns; i++) x[i] = make_input(i / columns, i % columns / format.group);
+    return x;
+}
+
+static void check_long_tile(const bq_kernel_table *k, bq_format format, pattern kind, int tokens) {
+    const int columns = format.two_level || tokens % 2 ? BQ_LARGEST_BLOCK : 3 * format.group;
+    const int groups = columns / format.group;
+    uint8_t *panel = allocate(columns / bq_block_columns(format) * bq_block_bytes(format));
+    uint8_t *tiles = allocate(groups * bq_tile_group_bytes(format.group, tokens));
+    const size_t batch_bytes = bq_ceil_div(tokens, BQ_LONG_TOKENS) * groups * bq_long_group_bytes(format);
+    uint8_t *batch = memset(allocate(batch_bytes), 0x7F, batch_bytes); // the padding is stale
+    double *unused = allocate(BQ_PANEL_ROWS * columns * sizeof *unused);
+    make_weights(panel, unused, unused, format, columns, kind);
+    float *x = make_batch(format, columns, tokens), *out = random_floats(tokens * BQ_PANEL_ROWS, 0x1p-30f);
+    float *expected = expected_sums(tiles, panel, x, out, format, columns, tokens);
+    for (int t = 0; t < tokens; t++) k->quantize_long(batch, t, x + t * columns, columns, format);
+    k->long_tile(&(bq_long_tile){out, BQ_PANEL_ROWS, panel, format, batch, tokens, groups, groups, panel, 64});
+    CHECK(!memcmp(out, expected, tokens * BQ_PANEL_ROWS * sizeof *out));
+    free(panel), free(tiles), free(batch), free(unused), free(x), free(out), free(expected);
+}
+
+static void check_look_up(const bq_kernel_table *k, bq_format format, pattern kind, int tokens) {
+    enum { PANELS = 3, GROUPS = 3 };
+    const int columns = GROUPS * format.group;
+    const size_t block_bytes = bq_block_bytes(format);
+    static bq_look_up_buffers buffers;
+    uint8_t *tiles = allocate(GROUPS * bq_tile_group_bytes(format.group, tokens)), *panels[PANELS];
+    float *x = make_batch(format, columns, tokens), *zeros = allocate(tokens * BQ_PANEL_ROWS * sizeof *zeros);
+    float *expected[PANELS];
+    bq_look_up_band band = {&buffers, {0}, PANELS, format.group, GROUPS, tiles, 0, tokens};
+    for (int p = 0; p < PANELS; p++) {
+        band.panels[p] = panels[p] = allocate(GROUPS * block_bytes);
+        for (int i = 0; i < GROUPS * BQ_PANEL_ROWS; i++) {
+            bq_block_row row = {.scale = make_scale(kind)};
+            for (int c = 0; c < format.group; c++) row.codes[c] = (uint8_t)make_number(kind, 0, 2);
+            bq_block_write(panels[p] + i / BQ_PANEL_ROWS * block_bytes, format, i % BQ_PANEL_ROWS, &row, 0);
+        }
+        expected[p] = expected_sums(tiles, panels[p], x, zeros, format, columns, tokens);
+    }
+    for (; band.first_token < tokens; band.first_token += BQ_LOOK_UP_TOKENS) {
+        const size_t bytes = bq_min(BQ_LOOK_UP_TOKENS, tokens - band.first_token) * BQ_PANEL_ROWS * sizeof(float);
+        memset(&buffers, 0x7F, sizeof buffers);
+        k->look_up(&band);
+        for (int p = 0; p < PANELS; p++)
+            CHECK(!memcmp(buffers.out[p], expected[p] + band.first_token * BQ_PANEL_ROWS, bytes));
+    }
+    for (int p = 0; p < PANELS; p++) free(panels[p]), free(expected[p]);
+    free(tiles), free(x), free(zeros);
+}
+
+static void check_large_batches(bq_format format, pattern kind) {
+    static const int counts[] = {13, 16, 17, 30, 32, 33, 51};
+    const bq_kernel_table *k;
+    for (int set = 0; (k = instruction_set(set)); set++)
+        for (size_t i = 0; i < (kind == RANDOM ? sizeof counts / sizeof *counts : 3); i++) {
+            if (bq_takes_long_tiles(k, format, counts[i])) check_long_tile(k, format, kind, counts[i]);
+            if (k->look_up && format.packing == BQ_2_BITS) check_look_up(k, format, kind, counts[i]);
+        }
+}
+
+// Look-ups are chosen where their bands keep the threads busy, and a band never outgrows its buffers.
+static void check_bands(void) {
+    CHECK(!bq_best_bands(160, BQ_TILE_TOKENS, 2) && bq_best_bands(160, BQ_TILE_TOKENS + 1, 2) == 4);
+    CHECK(bq_best_bands(160, 256, 2) == 3 && bq_best_bands(160, 256, 64) == 8);
+    CHECK(!bq_best_bands(160, 16, 64) && !bq_best_bands(2, 256, 2) && !bq_best_bands(0, 256, 2));
+    for (int i = 0; i < 2000; i++) {
+        const int panels = 1 + random_bits() % 300, tokens = 1 + random_bits() % 300;
+        const int bands = bq_best_bands(panels, tokens, 1 + random_bits() % 100);
+        CHECK(!bands || (bands <= panels && bq_ceil_div(panels, bands) <= BQ_LOOK_UP_PANELS));
+    }
+}
+
 static void check_format(bq_format format, pattern kind) {
     // Past one piece of 256 columns, and where blocks allow, not a whole number of them.
     const int blocks = BQ_LARGEST_BLOCK / bq_block_columns(format) + 1, columns = blocks * bq_block_columns(format);
@@ -179,11 +276,13 @@ static void check_format(bq_format format, pattern kind) {
 int main(void) {
     for (bq_type type = BQ_Q8_0; bq_file_type_of(type); type++) {
         const bq_format format = bq_file_type_of(type)->format;
-        for (pattern kind = RANDOM; kind < PATTERNS; kind++) check_format(format, kind);
+        for (pattern kind = RANDOM; kind < PATTERNS; kind++)
+            check_format(format, kind), check_large_batches(format, kind);
         check_panels(format, 4, 1, false), check_panels(format, 3, 7, false);
         check_panels(format, 2, 11, true), check_panels(format, 3, 2, true);
     }
     for (int tokens = 1; tokens <= BQ_TILE_TOKENS; tokens++) // long groups have kernels for two panels
         check_panels(bq_file_type_of(BQ_PQ2_0)->format, 4, tokens, true);
+    check_bands();
     return 0;
 }

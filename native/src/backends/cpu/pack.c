@@ -9,7 +9,7 @@ typedef struct {
     const bq_tensor *tensor;
     const uint8_t *data;
     const bq_matrix *matrix;
-    _Atomic bool scales_differ;
+    _Atomic bool scales_differ, has_code_3;
 } packing;
 
 // The same stretch of columns in up to 32 rows of a file: whole blocks, of both the file and the panel.
@@ -69,9 +69,17 @@ static void convert_blocks(uint8_t *out, bq_format format, stretch from) {
     }
 }
 
+static bool has_code_3(const uint8_t *panel, const bq_matrix *matrix) {
+    const size_t block_bytes = bq_block_bytes(matrix->format);
+    uint8_t both_bits = 0;
+    for (const uint8_t *block = panel; block < panel + matrix->panel_bytes; block += block_bytes)
+        for (size_t i = BQ_PANEL_SCALE_BYTES; i < block_bytes; i++) both_bits |= block[i] & block[i] >> 1;
+    return both_bits & 0x55;
+}
+
 static void pack_panels(void *context, int begin, int end, int thread) {
     (void)thread;
-    const packing *job = context;
+    packing *job = context;
     const bq_matrix matrix = *job->matrix;
     const bq_type type = job->tensor->type;
     const int columns = bq_max(bq_file_type_of(type)->weights, bq_block_columns(matrix.format));
@@ -97,6 +105,7 @@ static void pack_panels(void *context, int begin, int end, int thread) {
             else
                 convert_blocks(out, matrix.format, from);
         }
+        if (matrix.format.packing == BQ_2_BITS && has_code_3(out - matrix.panel_bytes, &matrix)) job->has_code_3 = true;
     }
 }
 
@@ -122,6 +131,7 @@ bool bq_matrix_pack(bq_matrix *matrix, const bq_tensor *tensor, const uint8_t *d
     int panels = bq_panel_count(tensor->rows);
     if (!(packed.panels = bq_arena_take(arena, packed.panel_bytes * panels))) return false;
     bq_pool_run(pool, pack_panels, &job, panels);
+    packed.ternary = packed.format.packing == BQ_2_BITS && !job.has_code_3;
     *matrix = packed;
     return true;
 }

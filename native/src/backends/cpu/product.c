@@ -2,6 +2,7 @@
 // matrices that want it in the same form. Then threads share out the weight panels, and never a sum.
 #include "backends/cpu/product.h"
 
+#include "backends/cpu/bands.h"
 #include "backends/cpu/rows.h"
 
 enum {
@@ -10,10 +11,10 @@ enum {
     // Items shrink, down to one panel, until there are this many for each thread.
     ITEMS_PER_THREAD = 3,
     // A large batch is blocked for the caches. A slice of two panels stays in L1 while all tokens pass over it, and a
-    // band of the activations stays in L2 while a set of panels passes over that.
+    // stripe of the activations stays in L2 while a set of panels passes over that.
     SLICE_PANELS = 2,
     SLICE_COLUMNS = BQ_LARGEST_BLOCK,
-    BAND_BYTES = 256 << 10,
+    STRIPE_BYTES = 256 << 10,
     SET_PANELS = 8,
     // No format has more than one byte of scales for eight weights.
     UNPACKED_PANEL_BYTES = SLICE_COLUMNS * BQ_PANEL_ROWS * 9 / 8,
@@ -27,13 +28,15 @@ typedef struct {
     int count;
     uint8_t *forms[BQ_MAX_SHARED_INPUTS]; // each matrix's prepared input
     bool owns_form[BQ_MAX_SHARED_INPUTS];
-    int item_panels; // the most that a thread takes at a time
+    bool in_bands[BQ_MAX_SHARED_INPUTS]; // and so without items here
+    int item_panels;                     // the most that a thread takes at a time
     bq_output output;
     int out_columns[BQ_MAX_SHARED_INPUTS];
 } product;
 
 int bq_product_workspace_bytes(int rows, int columns) {
-    return bq_max(2 * columns, UNPACKED_BYTES / 4 + SET_PANELS * rows * BQ_PANEL_ROWS) * sizeof(float);
+    const int floats = bq_max(2 * columns, UNPACKED_BYTES / 4 + SET_PANELS * rows * BQ_PANEL_ROWS);
+    return bq_max(floats * sizeof(float), rows > BQ_TILE_TOKENS ? sizeof(bq_look_up_buffers) : 0);
 }
 
 static size_t form_row_bytes(const bq_matrix *matrix) {
@@ -61,7 +64,9 @@ static void prepare_row(const product *job, int token, float *workspace) {
             kernels->hadamard(workspace + columns, architecture->hadamard_block, columns);
             row = workspace + columns;
         }
-        if (matrix->format.packing) {
+        if (bq_takes_long_tiles(kernels, matrix->format, input->count)) {
+            kernels->quantize_long(job->forms[m], token, row, columns, matrix->format);
+        } else if (matrix->format.packing) {
             int first = token - token % BQ_TILE_TOKENS;
             kernels->quantize(job->forms[m] + first * form_row_bytes(matrix), token - first,
                               bq_min(BQ_TILE_TOKENS, input->count - first), row, columns, matrix->format.group,
@@ -170,38 +175,49 @@ static void multiply_slice(const panel_set *set, int panel, int column, const ui
     }
 }
 
+static void multiply_long_slice(const panel_set *set, int panel, int column, const uint8_t *next) {
+    const bq_format format = set->matrix->format;
+    const int columns = set->matrix->columns;
+    set->kernels->long_tile(
+        &(bq_long_tile){.out = panel_sums(set, panel),
+                        .out_pitch = BQ_PANEL_ROWS,
+                        .weights = weights_at(set, panel, column),
+                        .format = format,
+                        .activations = set->form + column / format.group * bq_long_group_bytes(format),
+                        .tokens = set->tokens,
+                        .groups = bq_min(SLICE_COLUMNS, columns - column) / format.group,
+                        .row_groups = columns / format.group,
+                        .ahead = next,
+                        .ahead_bytes = columns_bytes(format, SLICE_COLUMNS)});
+}
+
 static void multiply_many(const panel_set *set) {
-    const int columns = set->matrix->columns,
-              band = bq_max(BAND_BYTES / set->tokens / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
-    for (int start = 0; start < columns; start += band) {
-        const int end = bq_min(start + band, columns);
-        for (int panel = 0, later = SLICE_PANELS; panel < set->panels; panel = later, later += SLICE_PANELS)
+    const bool is_long = bq_takes_long_tiles(set->kernels, set->matrix->format, set->tokens);
+    const int columns = set->matrix->columns, step = is_long ? 1 : SLICE_PANELS;
+    const int column_bytes = set->tokens << (is_long && bq_unpacked(set->matrix->format.packing) == BQ_BYTES);
+    const int stripe = bq_max(STRIPE_BYTES / column_bytes / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
+    for (int start = 0; start < columns; start += stripe) {
+        const int end = bq_min(start + stripe, columns);
+        for (int panel = 0, later = step; panel < set->panels; panel = later, later += step)
             for (int column = start; column < end; column += SLICE_COLUMNS) {
                 const uint8_t *next = column + SLICE_COLUMNS < end ? weights_at(set, panel, column + SLICE_COLUMNS)
                                       : later < set->panels        ? weights_at(set, later, start)
                                       : end < columns              ? weights_at(set, 0, end)
                                                                    : weights_at(set, set->panels, 0);
-                multiply_slice(set, panel, column, next);
+                (is_long ? multiply_long_slice : multiply_slice)(set, panel, column, next);
             }
     }
 }
 
 static void write_sums(const product *job, const panel_set *set, int out_column) {
-    if (job->output.scale != 1)
-        set->kernels->scale(set->sums, set->sums, job->output.scale, set->panels * set->tokens * BQ_PANEL_ROWS);
     for (int token = 0; token < set->tokens; token++)
-        for (int panel = 0; panel < set->panels; panel++) {
-            const float *restrict sums = panel_sums(set, panel) + token * BQ_PANEL_ROWS;
-            float *restrict out = bq_row(job->output.rows, token) + out_column + panel * set->spacing * BQ_PANEL_ROWS;
-            if (job->output.adds)
-                for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i];
-            else
-                memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
-        }
+        for (int panel = 0; panel < set->panels; panel++)
+            bq_write_sums(job->output, token, out_column + panel * set->spacing * BQ_PANEL_ROWS,
+                          panel_sums(set, panel) + token * BQ_PANEL_ROWS);
 }
 
 static int items_of(const product *job, int m) {
-    return bq_ceil_div(bq_panel_count(job->matrices[m].rows), job->item_panels);
+    return job->in_bands[m] ? 0 : bq_ceil_div(bq_panel_count(job->matrices[m].rows), job->item_panels);
 }
 
 static void multiply_set(const product *job, int m, int first, int panels, int spacing, int thread) {
@@ -247,6 +263,21 @@ static void multiply_items(void *context, int begin, int end, int thread) {
         multiply_matrix_items(job, m, bq_max(begin, 0), bq_min(end, items_of(job, m)), thread);
 }
 
+// Takes the ternary matrices that share the first one's form, if look-ups are faster for them.
+static bq_bands choose_bands(product *job) {
+    bq_bands chosen = {.engine = job->engine, .tokens = job->input.count, .output = job->output};
+    if (!bq_kernels_of(job->engine)->look_up) return chosen;
+    for (int m = 0, count = 0; m < job->count; m++) {
+        if (!job->matrices[m].ternary || (count && job->forms[m] != chosen.form)) continue;
+        chosen.form = job->forms[m], chosen.panels += bq_panel_count(job->matrices[m].rows);
+        chosen.matrices[count] = &job->matrices[m], chosen.out_columns[count++] = job->out_columns[m];
+    }
+    chosen.bands = bq_best_bands(chosen.panels, chosen.tokens, job->engine->capacity.threads);
+    for (int m = 0; chosen.bands && m < job->count; m++)
+        job->in_bands[m] = job->matrices[m].ternary && job->forms[m] == chosen.form;
+    return chosen;
+}
+
 void bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_output output) {
     product job = {.engine = engine, .input = input, .matrices = matrices, .count = count, .output = output};
     int panels = 0;
@@ -258,10 +289,13 @@ void bq_product(bq_engine *engine, bq_input input, const bq_matrix *matrices, in
         job.out_columns[m] = panels * BQ_PANEL_ROWS;
         panels += bq_panel_count(matrices[m].rows);
     }
+    bq_bands bands = choose_bands(&job);
+    if (bands.bands) panels -= bands.panels;
     const int most = input.count <= BQ_TILE_TOKENS ? bq_best_reading().streams : SLICE_PANELS;
     job.item_panels = bq_max(1, bq_min(most, panels / (ITEMS_PER_THREAD * engine->capacity.threads)));
     int items = 0;
     for (int m = 0; m < count; m++) items += items_of(&job, m);
     bq_run(engine, BQ_STAGE_INPUTS, prepare_rows, &job, bq_ceil_div(input.count, TOKENS_PER_ITEM));
+    bq_multiply_bands(&bands);
     bq_run(engine, BQ_STAGE_PRODUCTS, multiply_items, &job, items);
 }

@@ -6,6 +6,7 @@
 
 // With more queries than one register tile holds, widening a KV tile once beats widening it in every register tile.
 enum { WIDEN_ABOVE_QUERIES = 12 };
+enum { SCORE_PITCH = sizeof((bq_segment_buffers *)0)->scores[0] / sizeof(float) };
 
 typedef struct {
     const bq_kernel_table *kernels;
@@ -22,6 +23,8 @@ void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, 
     const int first = index - index % BQ_TILE_TOKENS;
     if (engine->capacity.kv_type == BQ_KV_F16)
         memcpy(buffers->queries + index * size, query, size * sizeof *query);
+    else if (bq_takes_long_tiles(bq_kernels_of(engine), BQ_Q8_FORMAT, count))
+        bq_kernels_of(engine)->quantize_long((uint8_t *)buffers->queries, index, query, size, BQ_Q8_FORMAT);
     else
         bq_kernels_of(engine)->quantize((uint8_t *)buffers->queries + first * query_bytes(size), index - first,
                                         bq_min(BQ_TILE_TOKENS, count - first), query, size, BQ_Q8_GROUP, BQ_Q8_OFFSET);
@@ -35,12 +38,40 @@ static void multiply_by_tile(const segment *s, bq_float_tile product) {
     s->kernels->float_tile(&product);
 }
 
+// Each of these two takes one panel of q8 keys, to the scores from `column` on.
+static void score_tiles(const segment *s, const uint8_t *keys, int column) {
+    for (int query = 0; query < s->queries; query += BQ_TILE_TOKENS)
+        s->kernels->int_tile(
+            &(bq_int_tile){.out = s->buffers->scores[query] + column,
+                           .out_pitch = SCORE_PITCH,
+                           .weights = keys,
+                           .format = BQ_Q8_FORMAT,
+                           .activations = (uint8_t *)s->buffers->queries + query * query_bytes(s->head_size),
+                           .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
+                           .groups = s->head_size / BQ_Q8_GROUP,
+                           .ahead = query ? keys : NULL,
+                           .prefetch = bq_best_reading().prefetch});
+}
+
+static void score_long_tile(const segment *s, const uint8_t *keys, int column) {
+    const size_t panel_bytes = s->key_bytes * BQ_PANEL_ROWS / BQ_PAGE_TOKENS;
+    s->kernels->long_tile(&(bq_long_tile){.out = s->buffers->scores[0] + column,
+                                          .out_pitch = SCORE_PITCH,
+                                          .weights = keys,
+                                          .format = BQ_Q8_FORMAT,
+                                          .activations = (uint8_t *)s->buffers->queries,
+                                          .tokens = s->queries,
+                                          .groups = s->head_size / BQ_Q8_GROUP,
+                                          .row_groups = s->head_size / BQ_Q8_GROUP,
+                                          .ahead = keys + s->key_bytes,
+                                          .ahead_bytes = panel_bytes});
+}
+
 // Scores go to columns [first, first + length) of the buffer, and maybe beyond. The tile's values are prefetched.
 static void score_tile(const segment *s, const uint8_t *tile, int first, int length) {
-    const size_t pitch = sizeof s->buffers->scores[0] / sizeof(float);
     if (!s->q8) {
         multiply_by_tile(s, (bq_float_tile){.out = s->buffers->scores[0] + first,
-                                            .out_pitch = pitch,
+                                            .out_pitch = SCORE_PITCH,
                                             .left = s->buffers->queries,
                                             .left_pitch = s->head_size,
                                             .right = tile,
@@ -52,18 +83,9 @@ static void score_tile(const segment *s, const uint8_t *tile, int first, int len
                                             .ahead = tile + s->key_bytes});
         return;
     }
+    const bool is_long = bq_takes_long_tiles(s->kernels, BQ_Q8_FORMAT, s->queries);
     for (int row = 0; row < length; row += BQ_PANEL_ROWS)
-        for (int query = 0; query < s->queries; query += BQ_TILE_TOKENS)
-            s->kernels->int_tile(
-                &(bq_int_tile){.out = s->buffers->scores[query] + first + row,
-                               .out_pitch = pitch,
-                               .weights = tile + s->key_bytes * row / BQ_PAGE_TOKENS,
-                               .format = BQ_Q8_FORMAT,
-                               .activations = (uint8_t *)s->buffers->queries + query * query_bytes(s->head_size),
-                               .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
-                               .groups = s->head_size / BQ_Q8_GROUP,
-                               .ahead = query ? tile : NULL,
-                               .prefetch = bq_best_reading().prefetch});
+        (is_long ? score_long_tile : score_tiles)(s, tile + s->key_bytes * row / BQ_PAGE_TOKENS, first + row);
     memcpy(s->buffers->value_scales + first, tile + s->key_bytes, BQ_PAGE_TOKENS * sizeof(float));
 }
 
@@ -102,7 +124,7 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
         multiply_by_tile(&s, (bq_float_tile){.out = out.values,
                                              .out_pitch = s.head_size,
                                              .left = buffers->scores[0] + first,
-                                             .left_pitch = sizeof buffers->scores[0] / sizeof(float),
+                                             .left_pitch = SCORE_PITCH,
                                              .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
                                              .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
                                              .right_pitch = s.head_size,

@@ -13,6 +13,7 @@ typedef struct {
     bq_format format; // all 0 for floats
     bq_element element;
     const float *signs; // non-NULL if the input is to be multiplied by these and Hadamard-transformed
+    bool ternary;       // known to have 2-bit codes of which none is 3
 } bq_matrix;
 
 static inline int bq_panel_count(int rows) { return (rows + BQ_PANEL_ROWS - 1) / BQ_PANEL_ROWS; }

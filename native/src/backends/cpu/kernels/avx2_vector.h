@@ -10,7 +10,10 @@ typedef struct {
     __m256 low, high;
 } vec;
 
-enum { VEC_ACCUMULATORS = 6 };
+// Not 6: three rows of two vectors would leave too few registers for the operands.
+enum { VEC_ACCUMULATORS = 5 };
+
+void bq_avx2_float_tile(const bq_float_tile *tile);
 
 #define BOTH_HALVES(operation)                                                                                         \
     return (vec) { operation(a.low, b.low), operation(a.high, b.high) }

@@ -23,4 +23,4 @@ BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad,
 #include "backends/cpu/kernels/generic/int_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
 
-const bq_kernel_table bq_kernels_avx_vnni = {.name = "avx-vnni", GENERIC_KERNELS};
+const bq_kernel_table bq_kernels_avx_vnni = {.name = "avx-vnni", GENERIC_KERNELS, .float_tile = bq_avx2_float_tile};

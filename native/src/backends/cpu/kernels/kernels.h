@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "core/arena.h"
 #include "model/delta_state.h"
 #include "model/panels/layout.h"
 
@@ -37,6 +38,49 @@ typedef struct {
     size_t ahead_bytes;
     bq_prefetch prefetch; // of weights that come from memory
 } bq_int_tile;
+
+enum {
+    BQ_LOOK_UP_TOKENS = 2 * BQ_LANES,
+    BQ_LOOK_UP_PANELS = 64,
+    // A line for each byte up to that of four codes 2. This many also spreads the tables evenly over the sets of L1.
+    BQ_LOOK_UP_LINES = 173,
+};
+
+typedef struct {
+    _Alignas(BQ_CACHE_LINE) uint8_t tables[8][BQ_LOOK_UP_LINES * BQ_CACHE_LINE];
+    int16_t sums[BQ_LOOK_UP_PANELS * BQ_PANEL_ROWS * BQ_LOOK_UP_TOKENS];
+    float out[BQ_LOOK_UP_PANELS][BQ_LOOK_UP_TOKENS * BQ_PANEL_ROWS]; // the result: [panels][tokens][BQ_PANEL_ROWS]
+} bq_look_up_buffers;
+
+// Whole panels of 2-bit codes up to 2, with the offset 1, times up to BQ_LOOK_UP_TOKENS tokens of a batch.
+typedef struct {
+    bq_look_up_buffers *buffers;
+    const uint8_t *panels[BQ_LOOK_UP_PANELS];
+    int panel_count;
+    int group, groups;
+    const uint8_t *activations; // all the batch's tiles
+    int first_token, all_tokens;
+} bq_look_up_band;
+
+// The activations of a long tile lie in tiles of this many tokens, of which the last is padded. For weights of whole
+// bytes, each takes 16 bits.
+enum { BQ_LONG_TOKENS = 4 };
+
+static inline size_t bq_long_group_bytes(bq_format format) {
+    return bq_tile_group_bytes(format.group << (bq_unpacked(format.packing) == BQ_BYTES), BQ_LONG_TOKENS);
+}
+
+// Up to BQ_LARGEST_BLOCK columns of one panel, in groups of up to BQ_Q8_GROUP, times any number of tokens.
+typedef struct {
+    float *out; // [tokens][BQ_PANEL_ROWS], added to
+    size_t out_pitch;
+    const uint8_t *weights;
+    bq_format format;
+    const uint8_t *activations;     // at the first of these columns
+    int tokens, groups, row_groups; // the last are those of a whole row of activations
+    const uint8_t *ahead;           // prefetches are spread over `ahead_bytes` from here
+    size_t ahead_bytes;
+} bq_long_tile;
 
 // out[r][c] = fma(left[r][d], right[d][c], out[r][c]) for d ascending. Pitches count elements.
 typedef struct {
@@ -74,6 +118,12 @@ typedef struct {
     // Writes row `token` of an activation tile of `tokens` rows, for weights stored with `offset`.
     void (*quantize)(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset);
 
+    // Other ways to the same sums for large batches. They are NULL where they have not been timed to beat int_tile().
+    void (*look_up)(const bq_look_up_band *band);
+    void (*long_tile)(const bq_long_tile *tile);
+    // Writes row `token` of a batch's activations for long_tile().
+    void (*quantize_long)(uint8_t *batch, int token, const float *x, int n, bq_format format);
+
     void (*float_tile)(const bq_float_tile *tile);
     void (*widen)(float *out, const void *x, bq_element type, int n);
 
@@ -97,6 +147,10 @@ typedef struct {
     void (*convolve)(float *x, float *history, const float *weights, size_t pitch, int taps, int n);
     void (*delta_rule)(const bq_delta_head *head);
 } bq_kernel_table;
+
+static inline bool bq_takes_long_tiles(const bq_kernel_table *kernels, bq_format format, int tokens) {
+    return kernels->long_tile && format.packing && format.group <= BQ_Q8_GROUP && tokens > BQ_TILE_TOKENS;
+}
 
 // NULL, with the error set, if this CPU lacks the named set. No name means $BONSAIQ_ISA, or else the best.
 const bq_kernel_table *bq_kernels_named(const char *name);

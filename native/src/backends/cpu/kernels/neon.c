@@ -25,7 +25,8 @@ BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad,
     }
 }
 
+#include "backends/cpu/kernels/generic/float_tile.h"
 #include "backends/cpu/kernels/generic/int_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
 
-const bq_kernel_table bq_kernels_neon = {.name = "neon", GENERIC_KERNELS};
+const bq_kernel_table bq_kernels_neon = {.name = "neon", GENERIC_KERNELS, .float_tile = float_tile};

@@ -2,6 +2,7 @@
 #define BQ_SCALAR
 #include "backends/cpu/kernels/scalar_vector.h"
 
+#include "backends/cpu/kernels/generic/float_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
 #include "model/panels/block.h"
 
@@ -51,4 +52,4 @@ static void unpack(uint8_t *out, const uint8_t *panel, bq_format format, int blo
         }
 }
 
-const bq_kernel_table bq_kernels_scalar = {.name = "scalar", GENERIC_KERNELS};
+const bq_kernel_table bq_kernels_scalar = {.name = "scalar", GENERIC_KERNELS, .float_tile = float_tile};

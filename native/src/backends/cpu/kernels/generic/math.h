@@ -54,7 +54,7 @@ BQ_INLINE vec vec_times_sigmoid(vec numerator, vec x) {
     return vec_div(numerator, vec_add(vec_set(1), vec_exp(vec_sub(vec_set(0), x))));
 }
 
-static float max(const float *x, size_t n) {
+static inline float max(const float *x, size_t n) {
     vec even = vec_set(-INFINITY), odd = even;
     size_t i = 0;
     for (; i + 2 * BQ_LANES <= n; i += 2 * BQ_LANES) {
@@ -66,7 +66,7 @@ static float max(const float *x, size_t n) {
     return vec_largest(vec_max(even, odd));
 }
 
-static float exp_sum(float *out, const float *x, size_t n, float shift) {
+static inline float exp_sum(float *out, const float *x, size_t n, float shift) {
     vec sum = vec_set(0);
     size_t i = 0;
     for (; i + BQ_LANES <= n; i += BQ_LANES) {

@@ -72,20 +72,23 @@ static void hadamard(float *x, int block, int n) {
     }
 }
 
-static void quantize(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset) {
-    for (const float *end = x + n; x < end; x += group, tile += bq_tile_group_bytes(group, tokens)) {
-        vec magnitude = vec_set(0x1p-80f); // a floor, so that a group of zeros needs no special case
-        EACH_VECTOR (i, group) magnitude = vec_max(magnitude, vec_abs(vec_load(x + i)));
-        float largest = vec_largest(magnitude);
-        vec factor = vec_set(127 / largest), sum = vec_set(0);
-        EACH_VECTOR (i, group) {
-            vec rounded = vec_fma(vec_load(x + i), factor, vec_set(BQ_ROUNDER));
-            vec_store_low_bytes(tile + i * tokens + token * BQ_CHUNK_COLUMNS, rounded);
-            sum = vec_add(sum, vec_sub(rounded, vec_set(BQ_ROUNDER)));
-        }
-        bq_group_header *header = (bq_group_header *)(tile + group * tokens) + token;
-        header->scale = largest * (1.0f / 127);
-        header->sum = vec_sum(sum);
-        if (offset) header->start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * header->sum);
+BQ_INLINE void quantize_group(uint8_t *tile, int token, int tokens, const float *x, int group, int offset) {
+    vec magnitude = vec_set(0x1p-80f); // a floor, so that a group of zeros needs no special case
+    EACH_VECTOR (i, group) magnitude = vec_max(magnitude, vec_abs(vec_load(x + i)));
+    float largest = vec_largest(magnitude);
+    vec factor = vec_set(127 / largest), sum = vec_set(0);
+    EACH_VECTOR (i, group) {
+        vec rounded = vec_fma(vec_load(x + i), factor, vec_set(BQ_ROUNDER));
+        vec_store_low_bytes(tile + i * tokens + token * BQ_CHUNK_COLUMNS, rounded);
+        sum = vec_add(sum, vec_sub(rounded, vec_set(BQ_ROUNDER)));
     }
+    bq_group_header *header = (bq_group_header *)(tile + group * tokens) + token;
+    header->scale = largest * (1.0f / 127);
+    header->sum = vec_sum(sum);
+    if (offset) header->start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * header->sum);
+}
+
+static void quantize(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset) {
+    for (const float *end = x + n; x < end; x += group, tile += bq_tile_group_bytes(group, tokens))
+        quantize_group(tile, token, tokens, x, group, offset);
 }

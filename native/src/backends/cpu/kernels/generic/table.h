@@ -1,14 +1,12 @@
 // Every kernel that is written once for all instruction sets. Include it after the set's vector header. The table also
-// takes int_tile() and unpack(), which the SIMD sets get from int_tile.h.
+// takes int_tile() and unpack(), which the SIMD sets get from int_tile.h. Each set adds its float_tile().
 #pragma once
 
 #include "backends/cpu/kernels/generic/delta_net.h"
-#include "backends/cpu/kernels/generic/float_tile.h"
 #include "backends/cpu/kernels/generic/math.h"
 #include "backends/cpu/kernels/generic/rows.h"
 
 #define GENERIC_KERNELS                                                                                                \
-    .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .float_tile = float_tile, .widen = widen,            \
-    .dot = dot, .multiply = multiply, .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate,    \
-    .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve,          \
-    .delta_rule = delta_rule
+    .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .widen = widen, .dot = dot, .multiply = multiply,    \
+    .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate,        \
+    .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve, .delta_rule = delta_rule
