@@ -69,3 +69,8 @@ static inline bq_layers bq_trunk(const bq_engine *engine) { return (bq_layers){0
 static inline bool bq_is_trunk(const bq_engine *engine, bq_layers layers) {
     return !layers.first && layers.end == engine->architecture.layer_count;
 }
+
+// Whether the MTP head takes the hidden state of every row that has passed these layers.
+static inline bool bq_head_follows(const bq_engine *engine, bq_layers layers) {
+    return engine->architecture.draft_head && layers.end == engine->architecture.layer_count;
+}

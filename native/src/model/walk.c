@@ -52,10 +52,6 @@ static void follow_with_head(bq_engine *engine, const bq_batch *batch) {
     engine->backend->store_keys(engine, batch, layer);
 }
 
-static bool head_follows(const bq_engine *engine, bq_layers layers) {
-    return engine->architecture.draft_head && layers.end == engine->architecture.layer_count;
-}
-
 static void gather(bq_engine *engine, const bq_batch *batch, bq_rows rows) {
     if (batch->output_count && batch->output_count < batch->row_count) engine->backend->gather(engine, batch, rows);
 }
@@ -70,7 +66,7 @@ static void walk(bq_engine *engine, const bq_batch *batch) {
     }
     // After the last mixer, a row that does not leave has no further effect, unless the head wants its hidden state.
     mix(engine, batch, last);
-    if (head_follows(engine, batch->layers)) {
+    if (bq_head_follows(engine, batch->layers)) {
         feed_forward(engine, last, batch->row_count);
         follow_with_head(engine, batch);
         gather(engine, batch, engine->residual);
@@ -126,7 +122,7 @@ static bool run_trunk(bq_engine *engine, bq_batch *batch, const bq_span *spans, 
 
     *batch = bq_describe_spans(engine, spans, count, layers);
     batch->gives_logits = gives_logits;
-    for (int s = 0; head_follows(engine, layers) && s < count; s++)
+    for (int s = 0; bq_head_follows(engine, layers) && s < count; s++)
         route_hidden_rows(engine, &spans[s], batch->rows + batch->spans[s].first_row);
     if (!engine->backend->begin(engine, batch)) return false;
     for (int s = 0; s < count; s++) bq_state_enter(engine, &spans[s], layers);

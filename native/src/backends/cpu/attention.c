@@ -131,6 +131,17 @@ static query_place locate(const bq_attention_spec *a, const bq_query_block *bloc
     return (query_place){block->span->first_row + query / group, block->kv_head * group + query % group};
 }
 
+// After the batch's last layer, only the rows that leave are read.
+static bool is_read(const attention *job, const bq_query_block *block) {
+    const bq_batch *batch = job->batch;
+    if (job->layer != &job->engine->layers[batch->layers.end - 1] || bq_head_follows(job->engine, batch->layers))
+        return true;
+    const int first = locate(job->spec, block, 0).row, last = locate(job->spec, block, block->count - 1).row;
+    for (int i = 0; i < batch->output_count; i++)
+        if (batch->outputs[i] >= first && batch->outputs[i] <= last) return true;
+    return false;
+}
+
 static void write_outputs(const attention *job, const bq_query_block *block, bq_weighted_sum total) {
     const bq_engine *engine = job->engine;
     const int size = job->spec->head_size;
@@ -151,6 +162,7 @@ static void run_tasks(void *context, int begin, int end, int thread) {
     workspace *own = bq_workspace(engine, thread);
     for (const task *first = job->plan->tasks + begin, *next = first; next < job->plan->tasks + end; next++) {
         const bq_query_block *block = &next->block;
+        if (!is_read(job, block)) continue;
         const bool has_queries = next > first && next->start > 0; // from the block's previous segment
         for (int i = 0; !has_queries && i < block->count; i++) {
             query_place at = locate(a, block, i);
@@ -172,6 +184,7 @@ static void merge_splits(void *context, int begin, int end, int thread) {
     const attention *job = context;
     for (int split = begin; split < end; split++) {
         const task *first = job->plan->splits[split];
+        if (!is_read(job, &first->block)) continue;
         const int segments = bq_ceil_div(block_end(job->spec, &first->block), BQ_SEGMENT_TOKENS);
         for (int i = 1; i < segments; i++)
             bq_segment_merge(job->engine, sum_at(first->partial), sum_at(first[i].partial), first->block.count,
