@@ -199,6 +199,11 @@ class Engine(Handle):
     def instruction_set(self) -> str:
         return str(ffi.string(lib.bq_engine_instruction_set(self.pointer)).decode())
 
+    @property
+    def row_unit(self) -> int:
+        """The rows that one pass over the weights serves: AVX2's look-ups take 32, and a tile of dot products 12."""
+        return 32 if self.instruction_set == "avx2" else 12
+
 
 def _view_logits(vocab_size: int, values: Any, rows: int, pitch: int) -> NDArray[np.float32]:
     return np.frombuffer(ffi.buffer(values, 4 * rows * pitch), np.float32).reshape(rows, pitch)[:, :vocab_size]

@@ -14,18 +14,18 @@ REMEASURE_EVERY = 16
 # With nobody decoding, a step ends in about this time, so that a cancel or a newcomer is noticed.
 # Less would slow the 27B, which reads about 16 tokens a second on two cores and needs some 60 rows to do so.
 PREFILL_STEP_S = 4.0
-# Such a step reads a multiple of this many rows, which is what one pass over the weights serves.
-PREFILL_ROW_UNIT = 12
 
 
 class Scheduler:
-    def __init__(self, max_rows: int) -> None:
+    def __init__(self, max_rows: int, row_unit: int = 12) -> None:
+        """A step that only reads prompts takes a multiple of `row_unit` rows."""
         self._max_rows = max_rows
+        self._row_unit = row_unit
         self._decode_times_s: deque[float] = deque(maxlen=3)
         self._shared_streak = REMEASURE_EVERY
         # Prompt rows that fit a step, with and without decode rows. Each follows the times that `record` is given.
         self._shared_rows = 4.0
-        self._prefill_rows = 3.0 * PREFILL_ROW_UNIT
+        self._prefill_rows = 36.0
         self._turn = 0
         self._planned = (0, 0)
 
@@ -58,7 +58,7 @@ class Scheduler:
 
     def _allowance(self, decode_rows: int) -> int:
         if not decode_rows:
-            return max(int(self._prefill_rows) // PREFILL_ROW_UNIT, 1) * PREFILL_ROW_UNIT
+            return max(int(self._prefill_rows) // self._row_unit, 1) * self._row_unit
         return 0 if self._shared_streak >= REMEASURE_EVERY else round(self._shared_rows)
 
     def _adjust(self, allowance: float, used: int, headroom: float) -> float:

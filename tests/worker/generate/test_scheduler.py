@@ -48,10 +48,12 @@ def test_prefill_never_starves_however_dear_a_row_is():
 
 
 @pytest.mark.parametrize("cost", MACHINES.values(), ids=MACHINES)
-def test_prefill_alone_takes_the_largest_chunks_that_end_in_time(cost):
-    for (rows,) in run(Scheduler(128), [LONG], cost, 10)[3:]:
-        assert cost(rows) <= PREFILL_STEP_S or rows == 12
-        assert rows == 120 or cost(rows + 12) > PREFILL_STEP_S
+@pytest.mark.parametrize("unit", [12, 32])
+def test_prefill_alone_takes_the_largest_chunks_that_end_in_time(cost, unit):
+    for (rows,) in run(Scheduler(128, unit), [LONG], cost, 10)[3:]:
+        assert rows % unit == 0
+        assert cost(rows) <= PREFILL_STEP_S or rows == unit
+        assert rows + unit > 128 or cost(rows + unit) > PREFILL_STEP_S
 
 
 def test_short_prompts_do_not_shrink_the_chunk():
