@@ -13,5 +13,5 @@ class Probe(Handle):
         """In the faster of two orders."""
         return max(float(lib.bq_probe_read_rate(self.pointer, interleaved)) for interleaved in (False, True))
 
-    def multiply_adds_per_s(self) -> float:
-        return float(lib.bq_probe_product_rate(self.pointer))
+    def multiply_adds_per_s(self, *, large_batch: bool) -> float:
+        return float(lib.bq_probe_product_rate(self.pointer, large_batch))

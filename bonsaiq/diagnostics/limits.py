@@ -11,6 +11,7 @@ from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, withou
 from bonsaiq.worker.model.machine import usable_memory_bytes
 
 _PROBE_BYTES = 2**30
+_FEW_ROWS = 12
 # The last layer runs these only for the rows whose logits are wanted.
 _AFTER_THE_MIXER = ("attn_output", "ssm_out", "ffn_gate", "ffn_up", "ffn_down")
 
@@ -41,6 +42,8 @@ class StepCost:
 class Limits:
     read_bytes_per_s: float
     multiply_adds_per_s: float
+    # Of a step that is too small for table look-ups.
+    few_rows_multiply_adds_per_s: float
 
     def tokens_per_s(self, cost: StepCost) -> float:
         return cost.rows / max(self._seconds(cost).values())
@@ -50,10 +53,8 @@ class Limits:
         return max(seconds, key=seconds.__getitem__)
 
     def _seconds(self, cost: StepCost) -> dict[Bound, float]:
-        return {
-            "memory": cost.read_bytes / self.read_bytes_per_s,
-            "products": cost.multiply_adds / self.multiply_adds_per_s,
-        }
+        rate = self.multiply_adds_per_s if cost.rows > _FEW_ROWS else self.few_rows_multiply_adds_per_s
+        return {"memory": cost.read_bytes / self.read_bytes_per_s, "products": cost.multiply_adds / rate}
 
 
 def open_probe(threads: int, instruction_set: str | None = None) -> Probe:
@@ -63,7 +64,8 @@ def open_probe(threads: int, instruction_set: str | None = None) -> Probe:
 def measure_limits(probe: Probe, passes: int = 5) -> Limits:
     return Limits(
         statistics.median(probe.read_bytes_per_s() for _ in range(passes)),
-        statistics.median(probe.multiply_adds_per_s() for _ in range(passes)),
+        statistics.median(probe.multiply_adds_per_s(large_batch=True) for _ in range(passes)),
+        statistics.median(probe.multiply_adds_per_s(large_batch=False) for _ in range(passes)),
     )
 
 

@@ -13,5 +13,6 @@ void bq_probe_free(bq_probe *probe);
 // several in turn. Which is faster depends on the CPU's prefetchers.
 double bq_probe_read_rate(bq_probe *probe, bool interleaved);
 
-// Multiply-adds a second of the int8 product, with its weights and activations in each core's L1 cache.
-double bq_probe_product_rate(bq_probe *probe);
+// Multiply-adds a second of the fastest product, with its operands in each core's caches. That is the int8 product,
+// unless the instruction set has a faster way for a `large_batch`, of more than 12 rows.
+double bq_probe_product_rate(bq_probe *probe, bool large_batch);

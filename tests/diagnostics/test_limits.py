@@ -41,7 +41,8 @@ def test_a_draft_head_costs_nothing(tmp_path):
 
 
 def test_the_slower_of_memory_and_products_is_the_limit():
-    limits = Limits(read_bytes_per_s=100, multiply_adds_per_s=1000)
-    few, many = StepCost(4, 200, 1000), StepCost(40, 200, 10_000)
+    limits = Limits(read_bytes_per_s=100, multiply_adds_per_s=1000, few_rows_multiply_adds_per_s=500)
+    few, many = StepCost(4, 200, 900), StepCost(40, 200, 10_000)
     assert (limits.bound(few), limits.tokens_per_s(few)) == ("memory", 2)
     assert (limits.bound(many), limits.tokens_per_s(many)) == ("products", 4)
+    assert [limits.tokens_per_s(StepCost(rows, 1, 250 * rows)) for rows in (12, 13)] == [2, 4]

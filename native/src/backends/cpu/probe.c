@@ -16,6 +16,7 @@ enum {
     COLUMNS = 512,
     PRODUCTS_PER_ITEM = 64,
     ITEMS_PER_THREAD = 64,
+    LOOK_UP_COLUMNS = 8192,
 };
 
 static const bq_format TERNARY = {.packing = BQ_SMALL_BYTES, .offset = 1, .group = BQ_LARGEST_GROUP};
@@ -29,6 +30,8 @@ struct bq_probe {
     bq_arena memory;
     int threads, blocks;
     uint8_t *panel, *activations;
+    uint8_t *packed_panel, *zeros;       // the weights and activations of look-ups
+    bq_look_up_buffers *look_up_buffers; // one for each thread
 };
 
 static void fill_blocks(void *context, int begin, int end, int thread) {
@@ -78,6 +81,36 @@ static void multiply(void *context, int begin, int end, int thread) {
     for (int i = 0; i < (end - begin) * PRODUCTS_PER_ITEM; i++) probe->kernels->int_tile(&tile);
 }
 
+// A whole band, in which every panel is the same one.
+static void look_up(void *context, int begin, int end, int thread) {
+    const bq_probe *probe = context;
+    bq_look_up_band band = {.buffers = probe->look_up_buffers + thread,
+                            .panel_count = BQ_LOOK_UP_PANELS,
+                            .group = BQ_LARGEST_GROUP,
+                            .groups = LOOK_UP_COLUMNS / BQ_LARGEST_GROUP,
+                            .activations = probe->zeros,
+                            .all_tokens = BQ_LOOK_UP_TOKENS};
+    for (int p = 0; p < BQ_LOOK_UP_PANELS; p++) band.panels[p] = probe->packed_panel;
+    for (int i = begin; i < end; i++) probe->kernels->look_up(&band);
+}
+
+static bool make_look_up_operands(bq_probe *probe) {
+    const size_t groups = LOOK_UP_COLUMNS / BQ_LARGEST_GROUP;
+    const size_t block_bytes = bq_block_bytes((bq_format){.packing = BQ_2_BITS, .group = BQ_LARGEST_GROUP});
+    probe->packed_panel = bq_arena_take(&probe->memory, groups * block_bytes);
+    probe->zeros = bq_arena_take(&probe->memory, groups * bq_tile_group_bytes(BQ_LARGEST_GROUP, BQ_LOOK_UP_TOKENS));
+    probe->look_up_buffers = bq_arena_take(&probe->memory, probe->threads * sizeof *probe->look_up_buffers);
+    if (!probe->packed_panel || !probe->zeros || !probe->look_up_buffers) return false;
+    // The codes pick entries at random, as real weights do.
+    uint32_t state = 1;
+    for (size_t i = 0; i < groups * block_bytes; i++)
+        for (int shift = 0; shift < 8 && i % block_bytes >= BQ_PANEL_SCALE_BYTES; shift += 2) {
+            state = state * 1664525 + 1013904223;
+            probe->packed_panel[i] |= (state >> 16) % 3 << shift;
+        }
+    return true;
+}
+
 static bool make_operands(bq_probe *probe) {
     const size_t groups = COLUMNS / BQ_LARGEST_GROUP, group_bytes = bq_block_bytes(TERNARY);
     probe->panel = bq_arena_take(&probe->memory, groups * group_bytes);
@@ -104,12 +137,12 @@ static bool set_up(bq_probe *probe, int threads, uint64_t memory_bytes, const ch
     probe->threads = threads;
     probe->blocks = (int)(memory_bytes / BLOCK_BYTES);
     const size_t read_bytes = (size_t)probe->blocks * BLOCK_BYTES;
-    // One more block holds the product's operands.
+    const size_t operand_bytes = BLOCK_BYTES + threads * sizeof(bq_look_up_buffers);
     if (!(probe->kernels = bq_kernels_named(instruction_set)) || !(probe->pool = bq_pool_new(threads)) ||
-        !bq_arena_open(&probe->memory, read_bytes + BLOCK_BYTES) || !bq_arena_take(&probe->memory, read_bytes))
+        !bq_arena_open(&probe->memory, read_bytes + operand_bytes) || !bq_arena_take(&probe->memory, read_bytes))
         return false;
     bq_pool_run(probe->pool, fill_blocks, probe, probe->blocks);
-    return make_operands(probe);
+    return make_operands(probe) && make_look_up_operands(probe);
 }
 
 bq_probe *bq_probe_new(int32_t threads, uint64_t memory_bytes, const char *instruction_set) {
@@ -132,13 +165,20 @@ double bq_probe_read_rate(bq_probe *probe, bool interleaved) {
     return (double)probe->blocks * BLOCK_BYTES / (bq_seconds() - began);
 }
 
-double bq_probe_product_rate(bq_probe *probe) {
-    const int items = probe->threads * ITEMS_PER_THREAD;
+static double items_per_second(bq_probe *probe, bq_task *task, int items) {
     const double began = bq_seconds();
-    double products = 0, seconds;
+    double done = 0, seconds;
     do {
-        bq_pool_run(probe->pool, multiply, probe, items);
-        products += (double)items * PRODUCTS_PER_ITEM;
+        bq_pool_run(probe->pool, task, probe, items);
+        done += items;
     } while ((seconds = bq_seconds() - began) < PRODUCT_SECONDS);
-    return products * BQ_TILE_TOKENS * BQ_PANEL_ROWS * COLUMNS / seconds;
+    return done / seconds;
+}
+
+double bq_probe_product_rate(bq_probe *probe, bool large_batch) {
+    if (large_batch && probe->kernels->look_up)
+        return items_per_second(probe, look_up, 4 * probe->threads) * BQ_LOOK_UP_PANELS * BQ_PANEL_ROWS *
+               BQ_LOOK_UP_TOKENS * LOOK_UP_COLUMNS;
+    return items_per_second(probe, multiply, probe->threads * ITEMS_PER_THREAD) * PRODUCTS_PER_ITEM * BQ_TILE_TOKENS *
+           BQ_PANEL_ROWS * COLUMNS;
 }
