@@ -1,6 +1,7 @@
 .PHONY: bench bench-peers
 
 # Every speed workload, then the figures of docs/performance.md. `make bench ARGS=smollm` runs one and only prints.
+# `ARGS="--llama-bench PATH"` adds the workloads beside that program.
 bench: .venv/.dev build bench-peers
 	$(BIN)/python -m bench.speed $(or $(ARGS),--publish)
 

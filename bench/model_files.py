@@ -6,12 +6,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from bench.peers import BUILD, Peers
-from tests.support.bonsai_shape import LAYERS, VOCAB, write_bonsai_shape
+from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts, write_bonsai_shape
+from tests.support.gguf_writer import TERNARY, TensorRecord, write_gguf
 from tests.support.random_models import llama, write_random_gguf
 from tests.support.smollm_gguf import write_smollm_gguf
 
 FOLDER = Path(os.environ.get("BENCH_MODELS") or BUILD / "models")
+_IQ2_BN = 135
 
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:
@@ -35,8 +39,26 @@ def bonsai_full() -> Path:
 
 
 def bonsai_eighth(kind: str = "PQ2_0") -> Path:
-    """An eighth of its layers and of its vocabulary. llama.cpp reads the kinds Q2_0 and TQ2_0."""
+    """An eighth of its layers and of its vocabulary. llama.cpp reads Q2_0 and TQ2_0, and ik_llama.cpp IQ2_BN."""
+    if kind == "IQ2_BN":
+        return cached(f"eighth-{kind}.gguf", _write_iq2_bn_eighth)
     return cached(f"eighth-{kind}.gguf", lambda path: write_bonsai_shape(path, kind, LAYERS // 8, VOCAB // 8))
+
+
+def _write_iq2_bn_eighth(path: Path) -> None:
+    """For timing only. A row is one float scale and its 2-bit codes, and ik_llama.cpp leaves out the rotations."""
+
+    def retyped(tensor: TensorRecord) -> TensorRecord:
+        rows, columns = tensor.shape
+        codes = np.random.default_rng(0).integers(0, 3, (4, 64, columns // 4), np.uint8)
+        packed = codes[0] | codes[1] << 2 | codes[2] << 4 | codes[3] << 6
+        some_rows = np.hstack([np.full((64, 1), columns**-0.5, "<f4").view(np.uint8), packed])
+        row_bytes = some_rows.shape[1]
+        return TensorRecord(tensor.shape, _IQ2_BN, rows * row_bytes, lambda: np.resize(some_rows, (rows, row_bytes)))
+
+    metadata, tensors = bonsai_shape_parts("PQ2_0", LAYERS // 8, VOCAB // 8)
+    ternary = {name: retyped(tensor) for name, tensor in tensors.items() if tensor.type_id == TERNARY["PQ2_0"][0]}
+    write_gguf(path, metadata, tensors | ternary)
 
 
 def smollm(size: str = "360M", kind: str = "Q8_0") -> Path:

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import psutil
 
+from bench.llama_bench import LlamaBench
 from bench.peers import BUILD, Peers, add_peer_options
-from bench.speed import rates
+from bench.speed import program_peer, rates
 from bench.speed.chart import chart
 from bench.speed.chat import chat
 from bench.speed.contenders import THREADS, Settings
@@ -38,6 +39,7 @@ WORKLOADS: dict[str, Callable[[Settings], Result]] = {
     "overhead": overhead,
     "threads": threads,
     "real_size": real_size,
+    **program_peer.WORKLOADS,
 }
 
 
@@ -48,6 +50,14 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--no-avx2", action="store_true", help="on an AVX-512 CPU, leave out the AVX2 kernels")
     parser.add_argument("--saved", action="store_true", help="run nothing, and use the last result of each workload")
     parser.add_argument("--publish", action="store_true", help="write all workloads' last results into the docs")
+    parser.add_argument(
+        "--llama-bench",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="any build of it, for the peer_ workloads; on an AVX-512 CPU, a second one is the build for AVX2",
+    )
     add_peer_options(parser)
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -90,7 +100,8 @@ def saved(name: str) -> Result:
 
 
 def publish() -> None:
-    results = {name: saved(name) for name in WORKLOADS}
+    optional = {name for name in program_peer.WORKLOADS if not (SAVED / f"{name}.json").exists()}
+    results = {name: saved(name) for name in WORKLOADS if name not in optional}
     for name, result in results.items():
         if int(result.facts["Rounds"]) < PUBLISHED_ROUNDS:
             raise SystemExit(f"the last run of {name} had fewer than {PUBLISHED_ROUNDS} rounds: run it again")
@@ -105,11 +116,13 @@ def publish() -> None:
 
 def main() -> None:
     options = parse_options()
-    names = options.workloads or list(WORKLOADS)
+    names = options.workloads or [
+        name for name in WORKLOADS if options.llama_bench or name not in program_peer.WORKLOADS
+    ]
     best = instruction_sets()[0]
     timed_sets = [best, "avx2"] if best == "avx512" and not options.no_avx2 else [best]
     for name in [] if options.saved else names:
-        run(name, Settings(Peers.of(options), options.rounds, timed_sets))
+        run(name, Settings(Peers.of(options), options.rounds, timed_sets, list(map(LlamaBench, options.llama_bench))))
 
     texts = sections([saved(name) for name in names])
     titles = {"setup": "", "rates": "Tokens a second (share of the limit)\n", "avx2": "With AVX2 alone\n", "checks": ""}

@@ -29,7 +29,7 @@ def chart(comparisons: Sequence[Comparison], subtitle: str) -> str:
         parts.append(_text(_MARGIN, top + _BAR + 5, model, size=13))
         for measure, comparison in measures.items():
             parts += _pair(lefts[measure], top, comparison)
-    legend = {"bonsaiq, through HTTP": _OURS, "llama.cpp, bare library": _THEIRS, "this machine's limit": _EMPTY}
+    legend = {"bonsaiq, through HTTP": _OURS, "the fastest peer": _THEIRS, "this machine's limit": _EMPTY}
     for left, (label, colour) in zip(lefts.values(), legend.items(), strict=True):
         parts += _box(left, height - 30, 12, 12, colour), _text(left + 18, height - 20, label, _FAINT)
     return "\n".join([*parts, "</svg>\n"])

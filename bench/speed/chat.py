@@ -1,4 +1,4 @@
-"""Eight chat clients at once, beside llama-server with as many slots and threads."""
+"""Eight chat clients at once, beside the best that llama.cpp's library could do for them."""
 
 import itertools
 import random
@@ -10,8 +10,8 @@ from functools import partial
 import numpy as np
 
 from bench import model_files
-from bench.servers import Json, Server, Stream, llama_server
-from bench.speed.contenders import THREADS, Contender, Lengths, Settings, interleave, library, our_server
+from bench.servers import Json, Server, Stream
+from bench.speed.contenders import Contender, Lengths, Settings, interleave, library, our_server
 from bench.speed.results import Check, Result
 
 CLIENTS, REQUESTS_EACH, CTX_SIZE = 8, 2, 1024
@@ -54,54 +54,27 @@ REPLY_TOKENS = sum(request["max_tokens"] for request in REQUESTS)
 
 def chat(settings: Settings) -> Result:
     path = model_files.smollm()
-    # Saving idle slots to memory would cost llama-server time, for a cache that these requests do not use.
-    flags = ("--threads", THREADS, "--parallel", CLIENTS, "--ctx-size", CLIENTS * CTX_SIZE, "--cache-ram", 0)
     with (
         our_server(path, slots=CLIENTS, ctx_size=CTX_SIZE) as ours,
-        llama_server(settings.peers, path, *flags) as peer,
         library(settings.peers.python(), path, "f16", Lengths(0, stream_steps=12, streams=CLIENTS)) as bare,
     ):
-        peer.stream(ROUTE, REQUESTS[0] | {"max_tokens": 2})
         prompt_tokens = sum(_usage(ours.stream(ROUTE, r | {"max_tokens": 1}))["prompt_tokens"] for r in REQUESTS)
-        contenders = {
-            "ours": partial(_load, ours),
-            "library": partial(_library_at_best, bare, prompt_tokens),
-            "peer": partial(_load, peer),
-        }
+        contenders = {"ours": partial(_load, ours), "library": partial(_library_at_best, bare, prompt_tokens)}
         samples = interleave(contenders, ["chat"], settings.rounds)
 
-    def medians(measure: str) -> tuple[float, float]:
-        return statistics.median(samples["ours"][measure]), statistics.median(samples["peer"][measure])
-
     def wait(what: str, measure: str) -> Check:
-        our_s, their_s = medians(measure)
-        return Check(
-            what=f"{CLIENTS} chat clients: {what}, p95",
-            figure=f"{1000 * our_s:,.0f} ms; llama-server {1000 * their_s:,.0f} ms",
-            target="lower",
-            met=our_s < their_s,
-        )
+        seconds = statistics.median(samples["ours"][measure])
+        return Check(what=f"{CLIENTS} chat clients: {what}, p95", figure=f"{1000 * seconds:,.0f} ms")
 
-    our_rate, their_rate = medians("tokens_per_s")
+    our_rate, bound = (statistics.median(samples[name]["tokens_per_s"]) for name in contenders)
     throughput = Check(
-        what=f"{CLIENTS} chat clients: reply tokens a second",
-        figure=f"{our_rate:.0f}; llama-server {their_rate:.0f} ({our_rate / their_rate:.2f}×)",
-        target=f"{THROUGHPUT_TARGET}×",
-        met=our_rate >= THROUGHPUT_TARGET * their_rate,
-    )
-    bound = statistics.median(samples["library"]["tokens_per_s"])
-    beside_the_library = Check(
-        what=f"{CLIENTS} chat clients: the same beside the bare library at best",
+        what=f"{CLIENTS} chat clients: reply tokens a second, beside the bare library at best",
         figure=f"{our_rate:.0f}; library {bound:.0f} ({our_rate / bound:.2f}×)",
+        target=f"{THROUGHPUT_TARGET}×",
+        met=our_rate >= THROUGHPUT_TARGET * bound,
     )
     return Result(
-        checks=[
-            throughput,
-            beside_the_library,
-            wait("time to the first token", "first_s"),
-            wait("time between tokens", "between_s"),
-        ],
-        facts={"Server peer": settings.peers.server_version()},
+        checks=[throughput, wait("time to the first token", "first_s"), wait("time between tokens", "between_s")]
     )
 
 
@@ -128,8 +101,7 @@ def _load(server: Server, _trial: str) -> dict[str, float]:
 
 
 def _library_at_best(bare: Contender, prompt_tokens: int, _trial: str) -> dict[str, float]:
-    """conda-forge's llama-server is not compiled for this CPU. This estimates one that is, costs nothing itself, and
-    always has every slot decoding."""
+    """Estimates a server around it that costs nothing itself, and always has every slot decoding."""
     seconds = prompt_tokens / bare("prefill")["prefill"] + REPLY_TOKENS / bare("streams")["streams"]
     return {"tokens_per_s": REPLY_TOKENS / seconds}
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from bench.llama_bench import LlamaBench
 from bench.peers import Peers
 from bench.servers import Json, Server, Stream, Word, bonsaiq_server
 from bonsaiq.diagnostics.limits import Limits, StepShape, measure_limits, step_cost
@@ -34,6 +35,8 @@ class Settings:
     rounds: int
     # The CPU's best, and after AVX-512 also AVX2.
     instruction_sets: Sequence[str]
+    # Built for those instruction sets, in their order.
+    llama_benches: Sequence[LlamaBench] = ()
 
     def peer_python(self, instruction_set: str) -> Path:
         """The one whose llama.cpp is compiled for the same instructions."""

@@ -23,7 +23,7 @@ def by_instruction_set(results: Iterable[Result]) -> list[list[Comparison]]:
 
 
 def against_the_fastest(comparisons: Iterable[Comparison]) -> dict[str, dict[str, Comparison]]:
-    """By model and measure. Where llama.cpp ran several files, its best figure is the one kept."""
+    """By model and measure. Of several peers or files, the one with the best figure is kept."""
     models: dict[str, dict[str, Comparison]] = {}
     for comparison in comparisons:
         measures = models.setdefault(comparison.model, {})
@@ -91,7 +91,7 @@ def _headline(comparisons: Sequence[Comparison]) -> str:
         for model, measures in against_the_fastest(comparisons).items()
         if model != EIGHTH  # no user gets its rates
     ]
-    return _table(("Tokens a second (over llama.cpp)", *MEASURES.values()), rows)
+    return _table(("Tokens a second (over the fastest peer)", *MEASURES.values()), rows)
 
 
 def _rates(comparisons: Sequence[Comparison]) -> str:
@@ -107,7 +107,7 @@ def _rates(comparisons: Sequence[Comparison]) -> str:
         )
         for c in comparisons
     ]
-    return _table(("Model", "Measure", "bonsaiq", "llama.cpp", "Limit", "Ratio", "Target"), rows)
+    return _table(("Model", "Measure", "bonsaiq", "Peer", "Limit", "Ratio", "Target"), rows)
 
 
 def _checks(checks: Sequence[Check]) -> str:

@@ -4,8 +4,6 @@ import statistics
 
 from pydantic import BaseModel
 
-# Decode cannot outrun the memory, so at this share of the limit it has met any target.
-ENOUGH_OF_THE_BANDWIDTH = 0.85
 EIGHTH = "An eighth of the 27B"
 
 
@@ -20,6 +18,8 @@ class Comparison(BaseModel):
     peer_samples: list[float]
     limit_samples: list[float]
     target: float | None
+    # Decode cannot outrun the memory, so at this share of the limit it has met any target.
+    enough_share: float = 0.85
 
     @property
     def ours(self) -> float:
@@ -47,7 +47,7 @@ class Comparison(BaseModel):
             return ""
         if self.ratio >= self.target:
             return "met"
-        return "met by share" if self.measure == "decode" and self.share >= ENOUGH_OF_THE_BANDWIDTH else "missed"
+        return "met by share" if self.measure == "decode" and self.share >= self.enough_share else "missed"
 
 
 class Check(BaseModel):

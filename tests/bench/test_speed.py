@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bench.llama_bench import LlamaBench
 from bench.speed.chart import chart
 from bench.speed.contenders import Lengths, combined_rate, interleave, our_server, through_http
 from bench.speed.report import fill_in, sections
@@ -39,6 +40,7 @@ def test_streams_count_only_while_all_of_them_run():
         ({"ours": (1, 20, 21)}, "met"),
         ({"ours": (19, 19.9, 99)}, "missed"),
         ({"ours": (17,), "limit": (20,)}, "met by share"),
+        ({"ours": (17,), "limit": (20,), "enough_share": 0.9}, "missed"),
         ({"ours": (16.9,), "limit": (20,)}, "missed"),
         ({"ours": (17,), "limit": (20,), "measure": "streams"}, "missed"),
     ],
@@ -74,6 +76,26 @@ def test_publishing_replaces_the_figures_and_nothing_else():
     assert "Waiting" not in emptied
     assert emptied == fill_in(page, sections([]))
     assert re.findall("^#.*", emptied, re.MULTILINE) == re.findall("^#.*", page, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("usage", "name", "flags"),
+    [("-rtr, --run-time-repack", "ik_llama.cpp", "-rtr 1 -p 0 -n 0 -gp 99,8"), ("", "llama-bench", "-p 0 -n 8 -d 99")],
+)
+def test_each_kind_of_llama_bench_gets_its_own_flags(usage, name, flags, tmp_path):
+    path = tmp_path / "llama-bench"
+    report = 'Repacked [3] tensors\n[\n{"build_commit": "abc", "avg_ts": 12.5}\n]'
+    path.write_text(f"#!/bin/sh\necho \"$@\" > \"$0.flags\"\necho '{usage}'\necho '{report}'\n")
+    path.chmod(0o755)
+    program = LlamaBench(path)
+    assert program.decode_rate(SAPLING, "q8_0", 2, steps=8, depth=99) == 12.5
+    assert path.with_suffix(".flags").read_text().endswith(f"-ctk q8_0 -ctv q8_0 -fa 1 {flags}\n")
+    assert (program.name, program.commit) == (name, "abc")
+
+
+def test_a_missing_llama_bench_is_named(tmp_path):
+    with pytest.raises(SystemExit, match=r"cannot run .*absent: No such file"):
+        LlamaBench(tmp_path / "absent").prefill_rate(SAPLING, "f16", 2, 8)
 
 
 @pytest.mark.slow
