@@ -22,6 +22,10 @@ TENANTS = ("ann", "bob", "cat")
 CACHING_TENANT = "cat"
 
 
+def store_folder():
+    return Path(os.environ["BONSAIQ_DATA_DIR"], "prompts-v1")
+
+
 class Saboteur:
     def __init__(self, fleet, draw, workers):
         self.fleet, self.draw = fleet, draw
@@ -71,7 +75,7 @@ class Saboteur:
 
     def harm_store(self):
         """Cuts, alters or deletes a part of its objects, or now and then deletes it whole."""
-        store = Path(os.environ["BONSAIQ_DATA_DIR"], "prompts-v1")
+        store = store_folder()
         if self.draw.random() < 0.02:
             shutil.rmtree(store, ignore_errors=True)
         pick = random.Random(self.draw.random())
@@ -107,10 +111,19 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
     jobs = make_jobs(draw, job_count)
     with Fleet(kind, durable=True, apis=2) as fleet, ThreadPoolExecutor(job_count) as pool:
         calm = fleet.start_worker("--slots", 8, step_s=0).ready()
+        witness = request(0, prompt="A stored prompt. " * 40)
+        witness_reply = fleet.run(witness)
+        witness_pages = wait_until(lambda: list(store_folder().glob("*/64/*.kv")))
         expected = list(ThreadPoolExecutor(8).map(lambda job: fleet.run(*job), jobs))
         calm.signal(signal.SIGTERM)
+        assert calm.wait() == 0
 
         saboteur = Saboteur(fleet, draw, workers=2)
+        # Whether a job meets the later harm is up to timing. This one must, since no worker has it in memory.
+        for page in witness_pages:
+            page.write_bytes(page.read_bytes()[::-1])
+        assert fleet.run(witness) == witness_reply
+        wait_until(lambda: any("is damaged, and is computed again" in worker.log for worker in saboteur.workers))
         kinds = ["kill_worker", "freeze_worker", "restart_api", "drop_connections", "restart_redis"]
         faults = draw.sample(kinds * (fault_count // 5), fault_count)
 
@@ -145,6 +158,5 @@ def test_every_job_ends_as_in_an_undisturbed_run(kind, seed, job_count, fault_co
         resumes = sum(process.log.count("resumes at token") for process in fleet.processes)
         assert resumes >= fault_count // 5
         lost = sum(process.log.count("is computed again") for process in fleet.processes)
-        assert lost >= fault_count // 50, "jobs must meet the harm to the store"
         print(f"{job_count} jobs, {dict(in_flight)}, {resumes} replies resumed, {lost} stored objects lost")
         fleet.assert_clean_logs()
