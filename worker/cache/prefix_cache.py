@@ -17,6 +17,8 @@ from bonsaiq.worker.cache.suffix import best_reuse
 WORTH_WAITING_TOKENS = 32
 # A folder says within this time that it has nothing, and then the job need not miss a step.
 _QUICK_ANSWER_S = 0.003
+# A step with fewer rows says little about how fast prompts are read.
+_TIMED_ROWS = 32
 
 
 class PrefixCache:
@@ -40,6 +42,8 @@ class PrefixCache:
 
     def prepare(self, handles: Sequence[CacheHandle]) -> None:
         """Before each step, for the jobs that may be in it: does the checkpoints, splices and look-ups that are due."""
+        if self.store:
+            self.store.link.is_idle = False
         for handle in handles:
             handle.do_what_is_due()
         self._advance_store(handles)
@@ -59,26 +63,28 @@ class PrefixCache:
 
     def write_out(self, timeout_s: float, stopping: Sequence[CacheHandle] = ()) -> bool:
         """Lets the store catch up, also with where the `stopping` jobs stand. False if the time did not suffice."""
-        until = time.monotonic() + timeout_s
+        if not self.store:
+            return True
+        until, self.store.link.is_idle = time.monotonic() + timeout_s, True
         self._advance_store(stopping, stopping=True)
-        while self.store and self.store.is_writing:
+        while self.store.is_writing:
             if not self.store.wait(until):
                 return False
             self._advance_store(stopping)
         return True
 
-    def note_prefill(self, token_s: float) -> None:
-        """What a prompt token takes, which is what a fetch and an entry's place in the store are weighed against."""
+    def note_step(self, rows: int, engine_s: float) -> None:
+        """A fetch, a write and an entry's place in the store are weighed against what computing takes."""
         if self.store:
-            self.store.link.token_s += (token_s - self.store.link.token_s) / 4
+            link = self.store.link
+            link.earn(engine_s)
+            if rows >= _TIMED_ROWS:
+                link.token_s += (engine_s / rows - link.token_s) / 4
 
     def _advance_store(self, between_steps: Sequence[CacheHandle] = (), *, stopping: bool = False) -> None:
         if self.store:
             began = time.perf_counter()
-            recordings = [handle.recording for handle in between_steps if handle.recording]
-            for recording in recordings:
-                recording.note(stopping=stopping)
-            self.store.advance(recordings)
+            self.store.advance([handle.recording for handle in between_steps if handle.recording], stopping=stopping)
             self.store_s += time.perf_counter() - began
 
     def _matches(self, entry: Entry) -> list[Match]:

@@ -29,8 +29,7 @@ from bonsaiq.worker.stepper import Update
 
 # How long a step waits for any job's work when it has nothing else to do.
 IDLE_WAIT_S = 0.02
-# A step with fewer rows says little about how fast prompts are read. Until there is one, the 27B's pace stands in.
-_TIMED_ROWS = 32
+# Until a prompt has been timed, the 27B's pace stands in.
 _WEIGHT_BYTES_PER_THREAD_S = 35e9
 
 
@@ -189,8 +188,7 @@ class Runner:
         updates = self._collect(in_slots)
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
-        if (rows := sum(len(span.tokens) for span in batch.spans.values())) >= _TIMED_ROWS:
-            self.cache.note_prefill(engine_s / rows)
+        self.cache.note_step(sum(len(span.tokens) for span in batch.spans.values()), engine_s)
         batch.proposal.record(sum(len(_drawn(update.events)) for update in updates), engine_s)
         return updates
 

@@ -7,6 +7,11 @@ from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.store.layout import Layout
 from bonsaiq.worker.cache.store.store import Store
 
+# While jobs run, states that can wait in memory get this share of the steps' time, of which a few writes are saved up.
+_STATE_SHARE, _MOST_SAVED_STATES = 0.015, 3
+# How fast one core copies, encrypts and writes.
+_WRITTEN_BYTES_PER_S = 400e6
+
 
 @dataclass
 class Link:
@@ -22,6 +27,20 @@ class Link:
     token_s: float
     reading_bytes: int = 0
     writing_bytes: int = 0
+    # No step is to come, so a write holds nobody up.
+    is_idle: bool = False
+    _earned_bytes: float = 0
+
+    @property
+    def affords_a_state(self) -> bool:
+        return self.is_idle or self._earned_bytes >= self.layout.state_bytes
+
+    def earn(self, step_s: float) -> None:
+        earned = self._earned_bytes + step_s * _STATE_SHARE * _WRITTEN_BYTES_PER_S
+        self._earned_bytes = min(earned, _MOST_SAVED_STATES * self.layout.state_bytes)
+
+    def pay_for_a_state(self) -> None:
+        self._earned_bytes = max(0, self._earned_bytes - self.layout.state_bytes)
 
     def _has_room(self, size: int, own: int, others: int) -> bool:
         return own + size <= self.window_bytes + max(0, self.layout.state_bytes - max(0, others - self.window_bytes))

@@ -1,6 +1,7 @@
 """Copies what one job computes into the store: each page once it is whole, and entries to go on from.
 
-It pins nothing. While the store lags, what is still to be written waits in the memory tier, and may be evicted there.
+It pins nothing. While the store lags, or a state would take too much of the steps' time, what is still to be written
+waits in the memory tier, and may be evicted there.
 """
 
 from collections import deque
@@ -49,6 +50,7 @@ class Recording:
         self._next_page = self._start // PAGE_TOKENS
         self._pages: deque[int] = deque()
         self._stops: deque[_Stop] = deque()
+        self._put_off: deque[_Stop] = deque()
         self._stored: set[int] = set()
         self._writes: list[_Write] = []
         # No sequence may push all others out, or its own start.
@@ -71,7 +73,7 @@ class Recording:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._pages or self._stops or self._writes or self._survey)
+        return not (self._pages or self._stops or self._put_off or self._writes or self._survey)
 
     def note(self, *, stopping: bool = False) -> None:
         """Queues what the job has computed since the last call. `stopping` says that it may go no further here."""
@@ -91,7 +93,6 @@ class Recording:
         """With `between_steps` the job's own state stands at `entry.computed`, and has no drafts to settle."""
         if self.is_idle:
             return
-        self._collect()
         link = self._link
         if link.store.health.rests("write"):
             if self.ended:
@@ -104,14 +105,21 @@ class Recording:
             if holder := next(iter(self._holders(end)), None):
                 self._write(end, [self._page(holder, end)], page_end=end)
 
+    def catch_up(self) -> None:
+        """Writes the states that were put off, as far as the steps have paid for them."""
+        while self._put_off and self._link.affords_a_state and self._may_stop():
+            self._write_stop(self._put_off.popleft(), between_steps=False)
+
     def abandon(self) -> None:
         self._pages.clear()
         self._stops.clear()
+        self._put_off.clear()
 
     def _may_stop(self) -> bool:
         return not self._link.store.health.rests("write") and self._link.may_write(self._link.layout.size(1))
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Takes the results of what has finished, which frees its memory for all recordings."""
         for write in [write for write in self._writes if write.future.done()]:
             self._writes.remove(write)
             self._link.writing_bytes -= write.size
@@ -133,6 +141,9 @@ class Recording:
             return
         holders = self._holders(position)
         states = [holder.checkpoints[position].state for holder in holders if position in holder.checkpoints]
+        if states and not link.affords_a_state and position - self._last_stop < PROGRESS_TOKENS:
+            self._put_off.append(stop)
+            return
         if between_steps and self._entry.computed == position:
             states.append(self._state)
         if not holders or (link.layout.state_parts and not states):
@@ -142,6 +153,7 @@ class Recording:
             (name, link.engine.export_state(states[0], layers, position)) for name, layers, _ in link.layout.state_parts
         ]
         self._write(position, [*parts, use])
+        link.pay_for_a_state()
         self._stored.add(position)
         self._last_stop = max(self._last_stop, position)
 

@@ -49,11 +49,17 @@ class StoreTier:
         self._recordings.append(Recording(self.link, self._chain(entry), entry, state, wanted))
         return self._recordings[-1]
 
-    def advance(self, between_steps: Collection[Recording] = ()) -> None:
+    def advance(self, between_steps: Collection[Recording] = (), *, stopping: bool = False) -> None:
+        for recording in self._recordings:
+            recording.collect()
+        for recording in between_steps:
+            recording.note(stopping=stopping)
         for fetch in self._fetches:
             fetch.advance()
         for recording in self._recordings:
             recording.advance(between_steps=recording in between_steps)
+        for recording in self._recordings:  # last, since these states can wait and a running job's own cannot
+            recording.catch_up()
         self._fetches = [fetch for fetch in self._fetches if not fetch.done]
         self._recordings = [each for each in self._recordings if not (each.ended and each.is_idle)]
 

@@ -1,16 +1,19 @@
 """What one worker has read, the next need not, and no bit of a reply changes."""
 
 import struct
+from concurrent.futures import wait
 from dataclasses import replace
 
 import pytest
 
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import PAGE_TOKENS, instruction_sets
-from bonsaiq.worker.cache.store import layout
+from bonsaiq.worker.cache.entry import Entry
+from bonsaiq.worker.cache.store import layout, link
 from bonsaiq.worker.cache.store.recording import PROGRESS_TOKENS
 from bonsaiq.worker.model.loading import build_engine
 from tests.support.paths import SAPLING
+from tests.support.redis_server import wait_until
 from tests.worker.cache.conversations import header, message, prose
 from tests.worker.cache.store.workers import chat, computed, files, load_kind, request, worker
 
@@ -168,3 +171,51 @@ def test_a_worker_with_no_room_for_checkpoints_still_stores(tmp_path):
     with load_kind("hybrid q8", tmp_path, slots=1, parking_places=0, checkpoints=0) as loaded:
         prompt = chat(loaded, 300)
         assert [computed(loaded, tmp_path, prompt) <= 16 for _ in range(2)] == [False, True]
+
+
+def test_short_requests_states_wait_until_steps_have_paid_for_them_or_none_come(tmp_path, monkeypatch):
+    def states_once_settled():
+        wait_until(lambda: cache.prepare([]) or not cache.store.is_writing)
+        return len(files(tmp_path, "*.state-1-*"))
+
+    with load_kind("hybrid q8", tmp_path, checkpoints=12) as loaded:
+        prompts = [chat(loaded, 100, seed=seed) for seed in range(3)]
+        with worker(loaded, tmp_path) as driver:
+            cache = driver.runner.cache
+            monkeypatch.setattr(link, "_WRITTEN_BYTES_PER_S", 1)
+            for prompt in prompts:
+                driver.run(request(prompt))
+            assert states_once_settled() == 0 and files(tmp_path, "*.kv")
+            cache.note_step(1, 1.5 * loaded.plan.sizes.state_bytes / link._STATE_SHARE)
+            assert states_once_settled() == 1
+            assert driver.runner.write_out(60)
+        assert all(computed(loaded, tmp_path, prompt) <= 16 for prompt in prompts)
+
+
+def test_a_long_prefills_states_never_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(link, "_WRITTEN_BYTES_PER_S", 1)
+    with load_kind("hybrid q8", tmp_path) as loaded:
+        prompt = chat(loaded, 100) + prose(loaded.tokenizer, 3500, 3)
+        with worker(loaded, tmp_path) as driver:
+            cache, log = driver.runner.cache, driver.start("job", request(prompt))
+            while not log or log[-1].processed < 3300:
+                driver.step()
+                wait_until(lambda: cache.prepare([driver.runner._jobs["job"].cache]) or not cache.store.is_writing)
+        assert computed(loaded, tmp_path, prompt) - (len(prompt) - log[-1].processed) <= PROGRESS_TOKENS
+
+
+def test_a_neighbours_state_that_is_written_by_now_does_not_cost_a_prefill_its_own(tmp_path):
+    with load_kind("hybrid q8", tmp_path) as loaded:
+        prompt = prose(loaded.tokenizer, 1500, 3)
+        with worker(loaded, tmp_path) as driver:
+            cache, log = driver.runner.cache, driver.start("job", request(prompt))
+            cache.store.link.window_bytes = 4 * loaded.plan.sizes.page_bytes  # so that one state fits, as on the 27B
+            while not log or log[-1].processed < PROGRESS_TOKENS:
+                assert driver.runner.write_out(60)
+                driver.step()
+            neighbour = cache.store.record(Entry("tenant", [1] * 64, 64), 0, set())
+            neighbour._write(64, [("kv", bytes(cache.store.link.layout.size(4)))])
+            wait(neighbour.awaited)
+            driver.step()
+            assert driver.runner.write_out(60)
+        assert computed(loaded, tmp_path, prompt) == len(prompt) - PROGRESS_TOKENS
