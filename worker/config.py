@@ -66,7 +66,7 @@ class Sizing:
         """The keyword arguments of `plan_memory` and `load`."""
         same = ("slots", "parking_places", "ctx_size", "threads", "kv_type", "device", "checkpoints")
         rows = MAX_DRAFT_ROWS if self.draft == "auto" else int(self.draft)
-        stores = self.cache_store is None or parse_location(self.cache_store) is not None
+        stores = None if self.cache_store is None else parse_location(self.cache_store) is not None
         derived = {"max_draft_rows": rows, "share": 1 / self.one_of, "stores": stores}
         return {name: getattr(self, name) for name in same} | derived
 

@@ -51,8 +51,18 @@ def run(
     loaded, card, version = _load(config, describe(config))
     with contextlib.ExitStack() as stack:
         stack.callback(loaded.close)
+        if store and not loaded.plan.stores:
+            store.close()
+            store = None
+            log.warning(
+                "No prompts are stored, since the context leaves less than the %d MB that this takes; "
+                "lower --ctx-size, or name a --cache-store",
+                loaded.plan.store_bytes / 1e6,
+            )
         if store:
             stack.callback(store.close)
+            if config.device == "cpu":
+                store.keep_within(loaded.plan.available_bytes - loaded.plan.total_bytes)
         # Less than the fingerprint, since a model's name and template change no KV.
         identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
         runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity)

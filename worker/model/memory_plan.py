@@ -47,6 +47,8 @@ class MemoryPlan:
     available_bytes: int
     # Whose memory all these bytes are.
     device: Device = "cpu"
+    # Whether there is room for a prompt store's buffers.
+    stores: bool = False
 
     @property
     def recurrent(self) -> bool:
@@ -129,9 +131,12 @@ def plan_memory(
     max_draft_rows: int = 0,
     share: float = 1.0,
     device: Device = "cpu",
-    stores: bool = False,
+    stores: bool | None = False,
 ) -> MemoryPlan:
-    """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it."""
+    """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it.
+
+    With `stores` None it has a prompt store if that takes nothing from the context.
+    """
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
     decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
@@ -155,8 +160,9 @@ def plan_memory(
         available_bytes=_available_bytes(device, share),
         device=device,
     )
-    if stores and device == "cpu":
-        plan = replace(plan, process_bytes=plan.process_bytes + plan.store_bytes)
+    storing = replace(plan, stores=True, process_bytes=plan.process_bytes + plan.store_bytes * (device == "cpu"))
+    if stores or (stores is None and (storing.fits or device != "cpu")):
+        plan = storing
     if ctx_size is None and not plan.fits:
         plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
     if checkpoints is None and plan.recurrent:

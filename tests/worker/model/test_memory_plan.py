@@ -113,3 +113,15 @@ def test_each_slot_has_a_checkpoint_however_large_a_state_and_short_the_context(
     plan = plan_memory(shape, **options)
     assert plan.sizes.state_bytes > memory_plan.CHEAP_CHECKPOINT_BYTES and plan.checkpoints == 2
     assert plan_memory(shape, stores=True, **options).total_bytes - plan.total_bytes == plan.sizes.state_bytes + 2**27
+
+
+@pytest.mark.parametrize("ctx_size", [None, 2048])
+def test_only_a_store_that_was_asked_for_takes_memory_from_the_context(with_memory, ctx_size):
+    with_memory(plan_memory(LARGE, ctx_size=2048, **ONE_SLOT).total_bytes)
+    without, default, named = (
+        plan_memory(LARGE, ctx_size=ctx_size, **ONE_SLOT, stores=stores) for stores in (False, None, True)
+    )
+    assert default == without and default.fits and default.ctx_size == 2048 and not default.stores
+    assert named.stores and (named.ctx_size < 2048 or not named.fits)
+    with_memory(10**12)
+    assert plan_memory(LARGE, ctx_size=ctx_size, **ONE_SLOT, stores=None).stores

@@ -21,6 +21,7 @@ ABANDONED_S = 60.0
 # A store leaves a tenth of its disk free, or this much if that is less.
 _MOST_RESERVED_BYTES = 5 * 2**30
 _DELETED_AT_ONCE = 1000
+_MOUNTS = Path("/proc/self/mountinfo")
 _ENDPOINT = re.compile(r"https?://([\w.-]+|\[[\da-fA-F:]+\])(:\d{1,5})?(/[\w./-]*)?", re.ASCII)
 # With none of these the client would ask a metadata address that nobody named.
 _CREDENTIALS = (
@@ -40,6 +41,7 @@ class Listed(NamedTuple):
 
 class Objects:
     kind: str
+    is_in_memory = False
 
     def __init__(self, client: LocalStore | S3Store) -> None:
         self._client = client
@@ -85,6 +87,7 @@ class Folder(Objects):
     def __init__(self, parent: Path) -> None:
         self._path = parent / FORMAT
         self._make()
+        self.is_in_memory = _is_in_memory(self._path)
         super().__init__(LocalStore(self._path, automatic_cleanup=True))
 
     def _make(self) -> None:
@@ -113,6 +116,13 @@ class Folder(Objects):
             if not names and folder != str(self._path):
                 with contextlib.suppress(OSError):  # it is not empty
                     Path(folder).rmdir()
+
+
+def _is_in_memory(folder: Path) -> bool:
+    """Whether its files take memory, which a cgroup counts and cannot reclaim."""
+    device = folder.stat().st_dev
+    mount = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (tmpfs|ramfs) "
+    return _MOUNTS.exists() and bool(re.search(mount, _MOUNTS.read_text(errors="replace"), re.MULTILINE))
 
 
 class S3(Objects):

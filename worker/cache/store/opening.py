@@ -72,13 +72,17 @@ def _objects(location: Path | Bucket) -> Objects:
 def _own_secret(data_dir: Path) -> str:
     """Of workers that start together, one makes it and all read it."""
     path = data_dir / SECRET_FILE
-    if not path.exists():
-        data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=data_dir) as file, contextlib.suppress(FileExistsError):
-            file.write(secrets.token_hex(32))
-            file.flush()
-            os.fsync(file.fileno())
-            os.link(file.name, path)
-    if not (secret := path.read_text().strip()):
+    try:
+        if not path.exists():
+            data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=data_dir) as file, contextlib.suppress(FileExistsError):
+                file.write(secrets.token_hex(32))
+                file.flush()
+                os.fsync(file.fileno())
+                os.link(file.name, path)
+        secret = path.read_text().strip()
+    except (OSError, UnicodeError) as error:
+        raise ValueError(f"no --cache-store-secret is set, and {path} cannot hold one: {_cause(error)}") from None
+    if not secret:
         raise ValueError(f"{path} is empty; delete it to start afresh")
     return secret

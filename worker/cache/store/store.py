@@ -63,6 +63,11 @@ class Store:
         for pool in (self._readers, self._writers, self._finders, self._probes):
             pool.shutdown(wait=False, cancel_futures=True)
 
+    def keep_within(self, spare_memory_bytes: int) -> None:
+        """A folder on tmpfs could otherwise grow until the worker is killed. Redis and the API need memory too."""
+        if self._objects.is_in_memory:
+            self.quota.size = min(self.quota.size, spare_memory_bytes // 2)
+
     def read_s(self, size: int) -> float:
         """How long reading this much would take, by recent reads."""
         seconds, read, at = self._speed

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.worker.cache.store import objects
 from bonsaiq.worker.cache.store.health import Health
 from bonsaiq.worker.cache.store.location import Bucket, parse_location, parse_size
 from bonsaiq.worker.cache.store.opening import SECRET_FILE, open_store
@@ -91,6 +92,26 @@ def test_only_a_folder_that_was_asked_for_stops_a_worker(tmp_path):
         opened(str(file), tmp_path)
     health = Health()
     assert opened(None, file, health=health) is None and health.faults.total() == 1
+
+
+@pytest.mark.parametrize(("kind", "size"), [("tmpfs", 500), ("ext4", 2**20)])
+def test_a_folder_in_memory_takes_half_of_what_the_plan_leaves(tmp_path, monkeypatch, kind, size):
+    device = tmp_path.stat().st_dev
+    (tmp_path / "mounts").write_text(
+        "20 1 999:1 / /run rw - tmpfs tmpfs rw\n"
+        f"21 1 {os.major(device)}:{os.minor(device)} / /data rw shared:1 - {kind} none rw\n"
+    )
+    monkeypatch.setattr(objects, "_MOUNTS", tmp_path / "mounts")
+    store = opened(None, tmp_path)
+    store.keep_within(1000)
+    assert store.quota.size == size
+
+
+def test_a_store_with_no_place_for_its_secret_names_the_flag(tmp_path):
+    (file := tmp_path / "file").touch()
+    with pytest.raises(BonsaiqError, match=r"no --cache-store-secret is set, and .*prompts-v1.secret cannot"):
+        opened(str(tmp_path), file)
+    assert opened(str(tmp_path), file, "given").secret == "given"
 
 
 @pytest.mark.parametrize(("status", "code"), [(404, "NoSuchBucket"), (403, "AccessDenied"), (301, "PermanentRedirect")])
