@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import httpx
+from obstore.store import S3Store
 
 from tests.support.paths import ROOT
 from tests.support.redis_server import free_port
@@ -51,6 +52,9 @@ class S3Server(Process):
         self.wait_until(lambda: _status("POST", f"{filer}/") == 201, "the bucket")
         self.wait_until(lambda: _status("PUT", f"{filer}/ready", content=bytes(10**5)) == 201, "a volume")
         self.wait_until(lambda: _status("GET", f"{self.url}/{BUCKET}") == 403, "the S3 port")
+        # The first write sets off more volumes, and the next waits up to 20 s for them: longer than a stopping worker.
+        config = {"access_key_id": keys["accessKey"], "secret_access_key": keys["secretKey"], "endpoint": self.url}
+        S3Store(BUCKET, config=config, client_options={"allow_http": True, "timeout": "90s"}).put("ready", bytes(10**5))
 
     def freeze(self):
         self.signal(signal.SIGSTOP)
