@@ -2,11 +2,13 @@
 
 import json
 import re
+import time
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from bonsaiq.api.http.errors import ApiError
+from bonsaiq.api.http.uploads import HUGE_BODY_BYTES
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_DEPTH = 200
@@ -17,6 +19,7 @@ MAX_VALUES = 500_000
 _TOKEN_FIELDS = ("prompt", "tokens")
 # As strings, these hold JSON or a list that is parsed later.
 _PACKED_FIELDS = frozenset({"arguments", "dry_sequence_breakers", "samplers"})
+_TOKEN_TURNS_S = 0.005
 
 JsonObject = dict[str, Any]
 
@@ -62,14 +65,19 @@ def parse_json(body: bytes) -> JsonObject:
     """Refuses NaN, invalid UTF-8, lone surrogates, deep nesting and numbers past 4,300 digits."""
     _check_part_count(body)
     try:
+        _let_streams_run(body)
+        text = body.decode("utf-8-sig")
+        _let_streams_run(body)
         # A parser that stays in C holds the interpreter, and so every stream, for 0.1 s. Each hook lets others run.
         fields = json.loads(
-            body.decode("utf-8-sig"),
+            text,
             parse_int=_parse_integer,
             parse_float=lambda digits: float(digits),
             parse_constant=_refuse_constant,
             object_hook=lambda fields: fields,
         )
+        del text
+        _let_streams_run(body)
         values = _count_values(fields)
     except json.JSONDecodeError as error:
         is_trailing = error.doc.startswith(("}", "]"), error.pos) and error.doc[: error.pos].rstrip().endswith(",")
@@ -90,6 +98,12 @@ def parse_json(body: bytes) -> JsonObject:
             raise ApiError(413, f"the request body has more than {MAX_VALUES:,} values, with those in calls' arguments")
         return fields
     raise InvalidRequest(f"the request body is not valid JSON: {cause}")
+
+
+def _let_streams_run(body: bytes) -> None:
+    """Between two long calls into C. A token takes the event loop several turns, and each would wait for one."""
+    if len(body) > HUGE_BODY_BYTES:
+        time.sleep(_TOKEN_TURNS_S)
 
 
 def _check_part_count(body: bytes) -> None:
