@@ -88,7 +88,7 @@ def test_a_wheel(clone, python):
     names = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name and name[-1] != "/"}
     sources = run("git", "ls-files", "bonsaiq", "api", "worker", ":(glob)native/*.py", cwd=clone).split()
     wanted = {f"bonsaiq/{name.removeprefix('bonsaiq/')}" for name in sources if not (clone / name).is_symlink()}
-    assert {"bonsaiq/queue/lua/lib/base.lua", "bonsaiq/api/web/index.html"} < wanted
+    assert {"bonsaiq/queue/lua/scripts/step.lua", "bonsaiq/api/web/index.html"} < wanted
     assert wanted - names == set()
     (extension,) = names - wanted
     assert extension.startswith("bonsaiq/native/_native.")
