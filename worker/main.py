@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable
 
@@ -49,6 +50,8 @@ def run(
         ProbeServer(config.metrics_host, config.metrics_port, metrics)
 
     loaded, card, version = _load(config, describe(config))
+    if config.cache_store is None:
+        os.umask(0o077)  # all in the data folder is private, and the store's library takes no mode
     with contextlib.ExitStack() as stack:
         stack.callback(loaded.close)
         if store and not loaded.plan.stores:

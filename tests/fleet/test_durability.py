@@ -69,7 +69,7 @@ def test_jobs_replies_and_debts_outlive_a_kill_and_prompts_do_not_outlive_their_
     take_tokens(machine.events(begun), 3)
     machine.stop(signal.SIGKILL)
     assert files_holding(machine.data, PRIVATE)
-    [folder] = machine.data.glob("*/*")
+    [folder] = machine.data.glob("queue-v1/*")
     (folder / "temp-rewriteaof-1.aof").write_text(PRIVATE)  # as a kill in mid-rewrite leaves it
 
     machine.environment["REWRITE_EVERY_S"] = "1"

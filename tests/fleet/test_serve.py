@@ -156,10 +156,10 @@ def test_the_version_names_the_kernels_in_use():
     assert done.stdout == f"bonsaiq {importlib.metadata.version('bonsaiq')} (scalar)\n"
 
 
-def test_the_address_is_announced_only_once_all_is_ready_and_port_0_keeps_nothing(tmp_path):
+def test_the_address_is_announced_only_once_all_is_ready_and_port_0_keeps_no_queue(tmp_path):
     with Serve("--threads", 1, "--data-dir", tmp_path) as serve:
         assert "http://127.0.0.1" in serve.log and "Listening" not in serve.log
-        assert "no job outlives" in serve.log and not any(tmp_path.iterdir())
+        assert "no job outlives" in serve.log and not any(tmp_path.glob("queue*"))
 
 
 def test_a_worker_waits_for_redis_serves_metrics_and_sleeps_when_idle():
