@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakValueDictionary
@@ -27,6 +26,7 @@ from bonsaiq.api.http.pacing import Pacer
 from bonsaiq.api.http.uploads import Uploads
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.request.generations import GenerationRequest
+from bonsaiq.api.threads import Threads
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
@@ -38,10 +38,6 @@ MAX_JOB_READERS = 1024
 MAX_HELD_BYTES = 128 << 20
 # A Python integer and the place that points to it.
 _TOKEN_BYTES = 40
-_THREADS = 8
-_THREADS_PER_TENANT = 2
-# For a front end's users together.
-_THREADS_PER_ACCOUNT = 4
 _UPKEEP_S = 0.5
 
 P = ParamSpec("P")
@@ -65,9 +61,7 @@ class Service:
             f"This tenant's open requests already hold {MAX_HELD_BYTES >> 20} MiB. Jobs hold none: see /v1/jobs.",
         )
         self._defaults = Preset(suffix_reuse=settings.suffix_reuse)
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="prepare")
-        self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._account_turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+        self._threads = Threads()
         self._pacers: WeakValueDictionary[str, Pacer] = WeakValueDictionary()
         self._releases: set[asyncio.Task[None]] = set()
 
@@ -76,10 +70,7 @@ class Service:
         return self.watcher.current
 
     async def compute(self, caller: Caller, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-        """Run slow work off the event loop. One tenant's flood of it leaves threads for the others."""
-        turn = self._turns.setdefault(caller.tenant, asyncio.Semaphore(_THREADS_PER_TENANT))
-        async with turn, self._account_turns.setdefault(caller.account, asyncio.Semaphore(_THREADS_PER_ACCOUNT)):
-            return await asyncio.get_running_loop().run_in_executor(self._threads, lambda: function(*args, **kwargs))
+        return await self._threads.run(caller, lambda: function(*args, **kwargs))
 
     def memory(self, caller: Caller, body: bytes, tokens: int) -> AbstractContextManager[None]:
         """Counts what a request keeps while its client waits or reads."""
@@ -171,7 +162,7 @@ class Service:
             await asyncio.wait(self._releases, timeout=2)
         for task in self._releases:
             task.cancel()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._threads.close()
 
 
 def service_of(request: Request) -> Service:
