@@ -1,5 +1,8 @@
 """What an API needs to know of a model, so that it needs no model file."""
 
+from pydantic import Field
+
+from bonsaiq.protocol.encoder import Encoder, Task
 from bonsaiq.protocol.record import Record
 
 
@@ -20,3 +23,9 @@ class ModelCard(Record):
     trained_context: int
     # Prompt plus reply, per request. A worker lowers it to what it planned memory for.
     context_limit: int
+    # For a model that embeds or reranks. Others store no such field, so that the first release can read their cards.
+    encoder: Encoder | None = Field(None, exclude_if=lambda encoder: encoder is None)
+
+    @property
+    def task(self) -> Task:
+        return self.encoder.task if self.encoder else "generate"

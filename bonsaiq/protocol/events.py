@@ -1,4 +1,4 @@
-"""What a job's log holds: any number of Progress and Tokens events, then one Done or Failed."""
+"""What a job's log holds: any number of Progress, Tokens and Vectors events, then one Done or Failed."""
 
 from typing import Annotated, Literal
 
@@ -43,6 +43,13 @@ class Tokens(Record):
     elapsed_ms: float | None = None
 
 
+class Vectors(Record):
+    """All that an encode job gives: a row of little-endian float32 for each text. A score is a row of one."""
+
+    kind: Literal["vectors"] = "vectors"
+    rows: bytes
+
+
 class Done(Record):
     kind: Literal["done"] = "done"
     reason: Literal["eos", "word", "limit"]
@@ -67,7 +74,7 @@ class Failed(Record):
     message: str
 
 
-Event = Progress | Tokens | Done | Failed
+Event = Progress | Tokens | Vectors | Done | Failed
 _EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])
 
 

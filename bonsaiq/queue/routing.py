@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 
 from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.encoder import Task
 from bonsaiq.protocol.record import Record
 
 # The card's fields that turn a request into tokens, and the others that a reply depends on. Both lists are sorted. A
@@ -33,6 +34,7 @@ class ModelVersion(Record):
     # The fingerprint that the first release gave this very version. Its jobs are ours, begun or not.
     replaces: str | None
     context_limit: int
+    task: Task = "generate"
 
     @classmethod
     def of(
@@ -48,6 +50,10 @@ class ModelVersion(Record):
         """`format1_weights` is how the first release described the same weights."""
         fields = {name: getattr(card, name) for name in _FAMILY_FIELDS + _OTHER_FIELDS}
         fields["sampling_defaults"] = sorted(card.sampling_defaults.items())
+        family = [fields[name] for name in _FAMILY_FIELDS]
+        if card.encoder:
+            fields["encoder"] = card.encoder.model_dump(exclude_defaults=True)
+            family += [fields["encoder"], weights]  # one request's vectors must all come from the same weights
         # The readable part is for people who look at queue names.
         label = re.sub(r"[^A-Za-z0-9._-]+", "-", card.name)[-48:] or "model"
 
@@ -57,10 +63,11 @@ class ModelVersion(Record):
         return cls(
             name=card.name,
             fingerprint=fingerprint(weights),
-            family=_digest([fields[name] for name in _FAMILY_FIELDS]),
+            family=_digest(family),
             weights=_digest(weights),
             replaces=format1_weights and fingerprint(format1_weights),
             context_limit=card.context_limit,
+            task=card.task,
         )
 
 
@@ -78,6 +85,7 @@ class Route:
     context_limits: tuple[int, ...]
     # Its workers are of the first release, which cannot read our jobs. Those wait, and move to the first new worker.
     outdated: bool = False
+    task: Task = "generate"
 
     @property
     def ready(self) -> bool:
@@ -107,6 +115,7 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
             jobs=model["jobs"],
             context_limits=tuple(sorted({source["context_limit"] for source in ready or [model]})),
             outdated=outdated,
+            task=model.get("task", "generate"),
         )
         if ready or model["latest"]:
             ranked.append(((route.name, not route.ready, route.jobs / max(route.slots, 1), route.fingerprint), route))

@@ -34,6 +34,10 @@ def _sentencepiece_piece(token: str) -> bytes:
     return bytes.fromhex(token[3:5]) if _BYTE_TOKEN.fullmatch(token) else token.replace("▁", " ").encode()
 
 
+def _word_piece(token: str) -> bytes:
+    return (token[2:] if token.startswith("##") else " " + token).encode()
+
+
 class Tokenizer:
     """Immutable, and safe to share among threads. Raises ValueError for a tokenizer that it cannot use."""
 
@@ -45,8 +49,10 @@ class Tokenizer:
             self._piece = _byte_level_piece
         elif "▁" in decoder:
             self._piece = _sentencepiece_piece
+        elif "WordPiece" in decoder:
+            self._piece = _word_piece
         else:
-            raise ValueError("its decoder is neither byte-level nor SentencePiece")
+            raise ValueError("its decoder is neither byte-level nor SentencePiece nor WordPiece")
 
         self._compiled = source.compile()
         self._ids = self._compiled.get_vocab()
@@ -103,6 +109,11 @@ class Tokenizer:
     def frames_text_with(self, token: int) -> bool:
         """Whether the tokenizer.json asks for `token` in front of every text, as it does for a BOS."""
         return self._compiled.encode("").ids[:1] == [token]
+
+    def framed(self, first: str, second: str | None = None) -> tuple[list[int], list[int]]:
+        """A text or a pair with the tokens that the tokenizer.json puts around it, and the type of each token."""
+        encoding = self._compiled.encode(first if second is None else (first, second))
+        return encoding.ids, encoding.type_ids
 
     def token_id(self, text: str) -> int | None:
         """The one token whose piece is `text`, if there is one."""
