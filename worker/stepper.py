@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from bonsaiq.protocol.events import Event, Tokens
-from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import AnyJob
 
 
 class Update(NamedTuple):
@@ -21,10 +21,10 @@ class Update(NamedTuple):
 class Stepper(Protocol):
     """Runs the jobs that hold slots. All calls but `progress` come from one thread."""
 
-    def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
+    def start(self, job_id: str, tenant: str, job: AnyJob, history: Sequence[Tokens]) -> None:
         """Give a job a slot. `history` is its log from earlier attempts, which is never emitted again.
 
-        A job that cannot start gets a Failed event from the next step.
+        A job that cannot start, as one of a kind that this model does not run, gets a Failed event from the next step.
         """
 
     def park(self, job_id: str) -> None:

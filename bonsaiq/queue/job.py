@@ -11,7 +11,7 @@ from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import pack_fields, unpack_fields
 
 # RQ's function name tags a job's kind. It cannot be imported, so a stock RQ worker that is given the job fails it.
-_KIND_OF_FUNCTION: dict[str, type[AnyJob]] = {f"bonsaiq.{job.kind}": job for job in get_args(AnyJob) or [AnyJob]}
+_KIND_OF_FUNCTION: dict[str, type[AnyJob]] = {f"bonsaiq.{job.kind}": job for job in get_args(AnyJob)}
 _HOOK_FIELDS = (b"success_callback_name", b"failure_callback_name", b"stopped_callback_name", b"webhooks", b"meta")
 
 

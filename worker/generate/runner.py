@@ -10,6 +10,7 @@ from bonsaiq.native.sampler import Logits
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.worker.cache.checkpoints import message_boundaries
 from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.pages import PoolExhausted
@@ -74,16 +75,20 @@ class Runner:
         self.draft_counts = DraftCounts()
         self.times = self._tools.times
 
-    def start(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
+    def start(self, job_id: str, tenant: str, job: AnyJob, history: Sequence[Tokens]) -> None:
         self.release(job_id)
-        tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
         try:
-            self._check(generation, tokens)
-            boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
-            cache = self.cache.open(tenant, generation, tokens, boundaries)
+            if not isinstance(job, Generation):
+                raise InvalidRequest(f"this model generates text, and runs no job of the kind `{job.kind}`")
+            self._start_generation(job_id, tenant, job, history)
         except (InvalidRequest, PoolExhausted) as error:
             self._refused[job_id] = Update(job_id, [failure(job_id, error)])
-            return
+
+    def _start_generation(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
+        tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
+        self._check(generation, tokens)
+        boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
+        cache = self.cache.open(tenant, generation, tokens, boundaries)
         # There are as many lanes as states. A free one may still be at work for a job that has gone.
         taken = {job.lane for job in self._jobs.values()}
         lane = max((lane for lane in self._lanes if lane not in taken), key=lambda lane: lane.idle)
