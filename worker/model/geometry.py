@@ -1,11 +1,14 @@
 """A model's description, in the engine's terms."""
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
-from bonsaiq.models.architecture import Architecture, Attention, LayerSpec
+from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, Experts, LayerSpec, ShortConv
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import ACTIVATIONS, MIXERS, Geometry, TensorLayout
+
+_MIXER_NAMES = {Attention: "attention", DeltaNet: "delta_net", ShortConv: "short_conv"}
+_ENUMS = {"activation": ACTIVATIONS, "norm_place": {"before": 0}}
 
 
 def engine_geometry(model: Model) -> Geometry:
@@ -16,25 +19,39 @@ def engine_geometry(model: Model) -> Geometry:
 
 def geometry_of(a: Architecture, hadamard_block: int = 0, grouped_values: bool = False) -> Geometry:
     """The header's structs have the fields of the records, so one that it lacks is an error and never ignored."""
-    fields = {name: value for name, value in vars(a).items() if name != "family"}
-    return fields | {
+    return _fields(replace(a, family="", layers=(), draft_head=None)) | {
         "layers": [_layer_fields(layer) for layer in a.all_layers],
         "layer_count": len(a.layers),
         "draft_head": bool(a.draft_head),
-        "output_norm": vars(a.output_norm),
         "hadamard_block": hadamard_block,
         "grouped_values": grouped_values,
     }
 
 
 def _layer_fields(layer: LayerSpec) -> dict[str, Any]:
-    kind, mixer = "delta_net", vars(layer.mixer)
-    if isinstance(layer.mixer, Attention):
-        rope = dict(vars(layer.mixer.rope))
-        rope |= vars(scaling) if (scaling := rope.pop("scaling")) else {}
-        kind, mixer = "attention", mixer | {"rope": rope, "score_scale": layer.mixer.score_scale or 0.0}
-    ffn = vars(layer.ffn) | {"activation": ACTIVATIONS[layer.ffn.activation]}
-    return vars(layer) | {"mixer": MIXERS[kind], kind: mixer, "ffn": ffn, "norm": vars(layer.norm)}
+    fields, mixer = _fields(layer), _MIXER_NAMES[type(layer.mixer)]
+    if isinstance(layer.ffn, Experts):
+        # The shared expert runs as the layer's dense FFN.
+        experts = fields["experts"] = fields.pop("ffn")
+        fields["ffn"] = {"width": experts.pop("shared_width", 0), "activation": ACTIVATIONS[layer.ffn.activation]}
+    return fields | {"mixer": MIXERS[mixer], mixer: fields["mixer"]}
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    """What is left out is zero in the struct."""
+    fields: dict[str, Any] = {}
+    for name, value in vars(record).items():
+        if name == "scaling" and value:
+            fields |= _fields(value)
+        elif plain := _ENUMS[name][value] if name in _ENUMS else _plain(value):
+            fields[name] = plain
+    return fields
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return _fields(value) if is_dataclass(value) else value
 
 
 def tensor_layout(model: Model, name: str) -> TensorLayout:

@@ -211,7 +211,7 @@ def test_a_rotated_embedding_is_tied_only_in_version_2(edited, refusal):
         ({"llama.attention.head_count_kv": 3}, "evenly among 3 KV heads"),
         ({"llama.attention.head_count_kv": 4}, "attn_k.weight has shape [96, 64], but the settings call for [96, 128]"),
         ({"llama.attention.value_length": 64}, "value_length = 64 is not supported"),
-        ({"llama.attention.key_length": 512, "llama.attention.value_length": 512}, "head size is 512"),
+        ({"llama.attention.key_length": 544, "llama.attention.value_length": 544}, "head size is 544"),
         ({"llama.feed_forward_length": 100}, "feed-forward width is 100"),
         ({"llama.rope.dimension_count": 64}, "RoPE turns 64 values"),
         ({"llama.rope.freq_base": float("nan")}, "freq_base is nan"),
