@@ -27,10 +27,12 @@ from bonsaiq.api.http.uploads import Uploads
 from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.threads import Threads
+from bonsaiq.protocol.encoder import Task
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.records import Accepted, Idempotency
+from bonsaiq.queue.routing import LOAD_FAILED
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +86,13 @@ class Service:
         """For JSON that may be large."""
         return await stream_json(paced_json(content, self.pacer(caller)), self.connections)
 
-    async def find_model(self, name: str | None) -> ServedModel:
-        return await self.catalog.find(name, self.config.names)
+    async def find_model(self, name: str | None, task: Task | None = None) -> ServedModel:
+        return await self.catalog.find(name, self.config.names, task)
 
     async def resolve(self, request: RequestT) -> tuple[RequestT, ServedModel]:
         """Fill in what the request leaves out, from its preset and then from this server's defaults."""
         config = self.config
-        model = await self.catalog.find(request.model, config.names)
+        model = await self.catalog.find(request.model, config.names, "generate")
         if model.name in config.presets:
             request = config.presets[model.name].apply(request)
         return self._defaults.apply(request), model
@@ -105,6 +107,8 @@ class Service:
         attached: bool = False,
         idempotency: Idempotency | None = None,
     ) -> Accepted:
+        if model.route.state == "failed":
+            raise Unavailable(LOAD_FAILED)
         accepted = await self.queue.enqueue(
             model.route.fingerprint,
             caller.policy(),

@@ -6,6 +6,7 @@ import time
 
 from bonsaiq.api.catalog.names import Names
 from bonsaiq.api.chat.model import ModelText, ServedModel
+from bonsaiq.protocol.encoder import Task
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.routing import Route
 
@@ -26,8 +27,8 @@ class Catalog:
     async def models(self) -> list[ServedModel]:
         return [await self._load(route) for route in (await self._queue.routes()).values()]
 
-    async def find(self, name: str | None, names: Names) -> ServedModel:
-        route, preset = names.resolve(name, await self._queue.routes())
+    async def find(self, name: str | None, names: Names, task: Task | None = None) -> ServedModel:
+        route, preset = names.resolve(name, await self._queue.routes(), task)
         return ServedModel((await self._load(route)).text, route, preset)
 
     async def report_faults(self, names: Names) -> None:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.http.errors import ApiError
+from bonsaiq.protocol.encoder import Task
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.routing import Route
@@ -13,6 +14,8 @@ from bonsaiq.queue.routing import Route
 NO_WORKER = "No worker is ready to serve a model yet."
 # Matching takes longer with a longer name, and no client's name comes near this.
 _MAX_ALIASED_CHARS = 1000
+_VERBS = {"generate": "write text", "embed": "embed", "rerank": "rerank"}
+_KINDS = {"generate": "a chat model", "embed": "an embedding model", "rerank": "a reranker"}
 
 Routes = Mapping[str, Route]
 
@@ -22,21 +25,31 @@ class Names:
     presets: Mapping[str, Preset]
     aliases: Mapping[str, str]
 
-    def resolve(self, name: str | None, routes: Routes) -> tuple[Route, str | None]:
-        """The model's route and the preset's name. A preset comes before a model, and both before an alias."""
+    def resolve(self, name: str | None, routes: Routes, task: Task | None = None) -> tuple[Route, str | None]:
+        """The route of a model that can do `task`, and the preset's name."""
         if not routes:
             raise Unavailable(NO_WORKER)
+        route, preset = self._named(name, routes, task)
+        if task and route.task != task:
+            able = [other.name for other in routes.values() if other.task == task]
+            advice = f"use {' or '.join(able)}" if able else f"{_KINDS[task]} can, but none is served"
+            raise InvalidRequest(f"model: {route.name} is {_KINDS[route.task]}, and cannot {_VERBS[task]}; {advice}")
+        return route, preset
+
+    def _named(self, name: str | None, routes: Routes, task: Task | None) -> tuple[Route, str | None]:
+        """A preset comes before a model, and both before an alias."""
+        able = _able(routes, task or "generate")
         if not name:
-            return _default_route(routes), None
+            return next(iter(routes.values())) if task and not able else _default_route(able or routes), None
         if name not in self.presets and name not in routes:
-            name = self._alias_target(name, routes) or name
+            name = self._alias_target(name, routes, task) or name
         if name in self.presets:
             return self._preset_route(name, routes), name
         if name in routes:
             return routes[name], None
         # Only here can a mistyped name not be taken for something else that the client might have meant.
-        if len(routes) == 1 and not self.presets:
-            return _default_route(routes), None
+        if len(able or routes) == 1 and not (self.presets and task in (None, "generate")):
+            return _default_route(able or routes), None
         raise _not_found(f"there is no {name!r:.100}; the names are {self._listing(routes)}")
 
     def faults(self, routes: Routes) -> Iterator[str]:
@@ -48,9 +61,14 @@ class Names:
                 except ApiError as error:
                     yield str(error).removeprefix("model: ")
 
-    def _alias_target(self, name: str, routes: Routes) -> str | None:
-        """An exact name wins, and then the first pattern in the file."""
-        patterns = (pattern for pattern in self.aliases if fnmatchcase(name[:_MAX_ALIASED_CHARS], pattern))
+    def _alias_target(self, name: str, routes: Routes, task: Task | None) -> str | None:
+        """An exact name wins, and then the first pattern in the file that does not lead to another kind of model."""
+        patterns = (
+            pattern
+            for pattern, target in self.aliases.items()
+            if fnmatchcase(name[:_MAX_ALIASED_CHARS], pattern)
+            and task in (None, routes[target].task if target in routes else "generate")
+        )
         pattern = name if name in self.aliases else next(patterns, None)
         return pattern and self._checked_target(pattern, routes)
 
@@ -66,16 +84,21 @@ class Names:
             return route
         if model:
             raise _not_found(f"the preset {name!r} is for {model!r}, but the models are {models}")
-        if len(routes) > 1:
+        if len(able := _able(routes, "generate") or routes) > 1:
             raise _not_found(f"the preset {name!r} needs a `model` in --config, as there are several: {models}")
-        return _default_route(routes)
+        return _default_route(able)
 
     def _listing(self, routes: Routes) -> str:
         return ", ".join(dict.fromkeys([*routes, *self.presets]))
 
 
+def _able(routes: Routes, task: Task) -> Routes:
+    return {name: route for name, route in routes.items() if route.task == task}
+
+
 def _default_route(routes: Routes) -> Route:
-    candidates = [route for route in routes.values() if route.ready] or list(routes.values())
+    """A model that was retired keeps its name in Redis, and must not make the choice ambiguous."""
+    candidates = [route for route in routes.values() if route.state != "unavailable"] or list(routes.values())
     if len(candidates) > 1:
         raise InvalidRequest(f"model: is required, since there are several: {', '.join(routes)}")
     return candidates[0]

@@ -15,7 +15,7 @@ _THINKING = {"enable_thinking", "reasoning_effort"}
 
 
 class Preset(SettingFields, ThinkingFields):
-    """Without a `model` it means the only one."""
+    """Without a `model` it means the only chat model."""
 
     model_config = ConfigDict(extra="forbid")
 

@@ -163,6 +163,7 @@ def _summary(job: JobStatus) -> JsonObject:
         "worker": job.worker,
         "queue_position": None if job.place is None else job.place + 1,
         "blocked": job.blocked,
+        "loading": job.loading,
         "progress": job.progress and _progress(job.progress),
         "finish_reason": done and finish_reason(done),
         "usage": usage([done]) if done else token_usage(job.prompt_tokens, job.completion_tokens),

@@ -18,6 +18,8 @@ from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
 
 _STARTED = int(time.time())
+# A capability by Ollama's name, and a modality by OpenRouter's.
+_TASKS = {"generate": ("completion", "text"), "embed": ("embedding", "embeddings"), "rerank": ("rerank", "rerank")}
 
 router = APIRouter()
 
@@ -43,14 +45,18 @@ async def get_model(request: Request, name: str) -> Response:
 def _describe(service: Service, model: ServedModel) -> JsonObject:
     preset = service.config.presets.get(model.name)
     card, context_limit = model.card, model.route.context_limit
+    capability, output = _TASKS[card.task]
+    meta = {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size}
     return {
         "id": model.name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "bonsaiq",
+        "state": model.route.state,
+        "capabilities": [capability],
         "max_model_len": context_limit,
-        "meta": {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size},
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "meta": meta | ({"n_embd": card.encoder.dimensions} if card.encoder and card.task == "embed" else {}),
+        "architecture": {"input_modalities": ["text"], "output_modalities": [output]},
         "constraint": next(iter(preset.given_constraints()), None) if preset else None,
         # Anthropic's names.
         "type": "model",

@@ -19,6 +19,8 @@ from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import Snapshot
 
 _OK = {"status": "ok"}
+# A model that a supervisor loads on demand answers too.
+_SERVES = ("ready", "loading", "idle")
 
 router = APIRouter()
 
@@ -31,7 +33,7 @@ async def health(request: Request) -> Response:
     if fault := await service.queue.fault():
         raise Unavailable(fault.message)
     # This also builds the tokenizers, so that the first request does not wait for them.
-    if not any(model.route.ready for model in await service.catalog.models()):
+    if not any(model.route.state in _SERVES for model in await service.catalog.models()):
         raise Unavailable(NO_WORKER)
     return json_response(_OK)
 
@@ -107,4 +109,5 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
         | {"queued": queued_by_tenant[tenant.name], "share": recent_tokens and tenant.recent_tokens / recent_tokens}
         for tenant in visible
     )
-    return {"workers": workers, "queues": queues, "tenants": tenants}
+    models = [{"name": name, "state": route.state, "jobs": route.jobs} for name, route in snapshot.routes.items()]
+    return {"models": models, "workers": workers, "queues": queues, "tenants": tenants}

@@ -149,6 +149,8 @@ async def _frames(
         async for index, update in updates:
             match update:
                 case None:
+                    if dialect.model.route.state in ("idle", "loading"):
+                        yield b": loading\n\n"
                     frames = dialect.opening_frames()
                 case Delta():
                     frames = dialect.delta_frames(index, update)

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveInt
 
 from bonsaiq.protocol.events import Done, Event, Failed, Progress
 from bonsaiq.protocol.record import Record
+from bonsaiq.queue.routing import Route
 
 Priority = Literal["interactive", "background"]
 Status = Literal["queued", "running", "finished", "failed", "canceled"]
@@ -62,6 +63,8 @@ class JobStatus:
     place: int | None
     # While queued: why no worker can take it as the fleet stands, for the user.
     blocked: str | None
+    # While queued: a supervisor is bringing its model into memory.
+    loading: bool
     progress: Progress | None
     prompt_tokens: int
     completion_tokens: int
@@ -144,6 +147,7 @@ class Snapshot:
     # Fingerprint to name, for every version that Redis knows.
     models: dict[str, str]
     # By name.
+    routes: dict[str, Route]
     totals: dict[str, ModelTotals]
     workers: list[WorkerLoad]
     queues: list[QueueLoad]

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgpack
 
@@ -16,6 +16,10 @@ from bonsaiq.protocol.record import Record
 # field that is on neither can be added to the card without splitting a fleet.
 _FAMILY_FIELDS = ("add_bos", "bos_token", "chat_template", "end_tokens", "eos_token", "tokenizer_json", "vocab_size")
 _OTHER_FIELDS = ("name", "sampling_defaults", "trained_context")
+
+# idle: a supervisor will load it for the next job. unavailable: it has no worker, and nobody is known to start one.
+ModelState = Literal["ready", "loading", "idle", "failed", "unavailable"]
+LOAD_FAILED = "The model cannot be loaded. The server's log says why."
 
 
 def _digest(*parts: object) -> str:
@@ -86,6 +90,12 @@ class Route:
     # Its workers are of the first release, which cannot read our jobs. Those wait, and move to the first new worker.
     outdated: bool = False
     task: Task = "generate"
+    # What a supervisor says of it.
+    offer: ModelState = "unavailable"
+
+    @property
+    def state(self) -> ModelState:
+        return "ready" if self.ready else "loading" if self.offer == "idle" and self.jobs else self.offer
 
     @property
     def ready(self) -> bool:
@@ -116,6 +126,7 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
             context_limits=tuple(sorted({source["context_limit"] for source in ready or [model]})),
             outdated=outdated,
             task=model.get("task", "generate"),
+            offer=model.get("offer", "unavailable"),
         )
         if ready or model["latest"]:
             ranked.append(((route.name, not route.ready, route.jobs / max(route.slots, 1), route.fingerprint), route))

@@ -4,11 +4,15 @@ from typing import Any
 
 from bonsaiq.protocol.events import Done, Failed, Progress, unpack_event
 from bonsaiq.queue.records import JobStatus, ModelTotals, QueueLoad, Snapshot, TenantLoad, WorkerLoad
+from bonsaiq.queue.routing import LOAD_FAILED, choose_routes
 from bonsaiq.queue.scripts import AsyncScripts, as_bytes
+
+_LOADING = "The model is loading."
 
 
 def job_status(job: dict[str, Any]) -> JobStatus:
     progress, final = (unpack_event(as_bytes(job[name])) if name in job else None for name in ("progress", "final"))
+    blocked = _blocked(**job["obstacle"]) if "obstacle" in job else None
     return JobStatus(
         id=job["id"],
         status=job["status"],
@@ -19,7 +23,8 @@ def job_status(job: dict[str, Any]) -> JobStatus:
         worker=job.get("worker"),
         parked=job["parked"],
         place=job.get("place"),
-        blocked=_blocked(**job["obstacle"]) if "obstacle" in job else None,
+        blocked=blocked,
+        loading=blocked == _LOADING,
         progress=progress if isinstance(progress, Progress) else None,
         prompt_tokens=job["prompt_tokens"],
         completion_tokens=job["tokens"],
@@ -27,7 +32,9 @@ def job_status(job: dict[str, Any]) -> JobStatus:
     )
 
 
-def _blocked(need: int, context: int | None = None) -> str:
+def _blocked(need: int, context: int | None = None, offer: str | None = None) -> str:
+    if offer:
+        return LOAD_FAILED if offer == "failed" else _LOADING
     if context is None:
         return "No worker serves the version of the model that this job was queued for."
     return f"The job needs {need} tokens of context, and no worker has more than {context}."
@@ -47,6 +54,7 @@ async def take_snapshot(scripts: AsyncScripts, *, backlog: bool) -> Snapshot:
         cursors = page["cursors"]
     return Snapshot(
         models={model["fingerprint"]: model["name"] for model in fleet["models"]},
+        routes=choose_routes(fleet["models"], fleet["workers"]),
         totals={model["name"]: _totals(model["totals"]) for model in fleet["models"]},
         workers=sorted(map(WorkerLoad.from_stored, fleet["workers"]), key=lambda worker: worker.name),
         queues=list(queues.values()),

@@ -40,6 +40,13 @@ def status(
 
 def _show(fleet: dict[str, list[Row]]) -> None:
     print_table(
+        fleet.get("models", []),
+        "No model is listed.",
+        Model=lambda model: model["name"],
+        State=lambda model: model["state"],
+        Jobs=lambda model: model["jobs"],
+    )
+    print_table(
         fleet["workers"],
         "No worker is running.",
         Worker=lambda worker: worker["name"],

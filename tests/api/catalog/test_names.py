@@ -70,3 +70,42 @@ def test_a_second_model_shows_the_presets_that_it_breaks():
     assert list(names.faults(ONE)) == []
     [fault] = names.faults(TWO)
     assert fault.startswith("the preset 'quick' needs a `model`")
+
+
+def with_encoders(served, **tasks):
+    return served | {name: Route(name, f"{name}@1", 0, 0, (512,), task=task) for name, task in tasks.items()}
+
+
+MIXED = with_encoders(ONE, mini="embed", marco="rerank")
+
+
+@pytest.mark.parametrize("name", [None, "some-clients-default"])
+@pytest.mark.parametrize(
+    ("task", "meant"), [(None, "oak"), ("generate", "oak"), ("embed", "mini"), ("rerank", "marco")]
+)
+def test_a_request_goes_to_the_only_model_that_can_do_it(name, task, meant):
+    assert Names({}, {}).resolve(name, MIXED, task)[0].name == meant
+
+
+def test_a_model_of_another_kind_names_one_that_can():
+    names = Names(QUICK, {})
+    for name, served, task, message in [
+        ("oak", MIXED, "embed", "oak is a chat model, and cannot embed; use mini"),
+        ("quick", MIXED, "rerank", "oak is a chat model, and cannot rerank; use marco"),
+        ("mini", MIXED | TWO, "generate", "mini is an embedding model, and cannot write text; use oak or elm"),
+        (None, TWO, "rerank", "a reranker can, but none is served"),
+        ("text-embedding-3-small", with_encoders(ONE, e5="embed", mini="embed"), "embed", "the names are"),
+    ]:
+        with pytest.raises((InvalidRequest, ApiError), match=message):
+            names.resolve(name, served, task)
+
+
+def test_a_pattern_catches_only_requests_that_its_model_can_do():
+    names = Names({}, {"*": "elm", "text-*": "e5"})
+    served = with_encoders(TWO, e5="embed", mini="embed")
+    assert [names.resolve("text-3", served, task)[0].name for task in ("generate", "embed")] == ["elm", "e5"]
+
+
+def test_a_model_that_is_not_loaded_still_makes_no_name_ambiguous():
+    with pytest.raises(InvalidRequest, match="model: is required"):
+        resolve(None, ONE | {"elm": Route("elm", "elm@1", 0, 0, (1024,), offer="idle")})

@@ -32,6 +32,12 @@ function fleet.note_peers(model, since)
   end
 end
 
+-- Whether version `heir` may take over the unstarted jobs of `model`, which has the same name.
+function fleet.may_succeed(heir, model)
+  return heir.family == model.family
+    and (heir.weights == model.weights or call('SISMEMBER', own('peers', model.fingerprint), heir.fingerprint) == 1)
+end
+
 -- The ready version that may take over this one's unstarted jobs, and whether any other has its name. With `is_same`
 -- it differs only in how its fingerprint was made, and may take every job.
 function fleet.successor(model, models)
@@ -42,20 +48,19 @@ function fleet.successor(model, models)
     superseded = superseded or context and true
     if context and other.replaces == model.fingerprint then
       return { fingerprint = other.fingerprint, context = context, is_same = true }, true
-    elseif context and other.family == model.family and context > (found and found.context or 0)
-      and (other.weights == model.weights or call('SISMEMBER', own('peers', model.fingerprint), other.fingerprint) == 1)
-    then
+    elseif context and context > (found and found.context or 0) and fleet.may_succeed(other, model) then
       found = { fingerprint = other.fingerprint, context = context }
     end
   end
   return found, superseded
 end
 
--- Nil if a worker could take the queued job. Else what it needs, and the largest context if there is a worker.
+-- Nil if a worker could take the queued job. Else what it needs, and the largest context if there is a worker, or else
+-- what a supervisor says of the model.
 function fleet.obstacle(job)
   local need, context = job.flexible and job.prompt_tokens + 1 or job.need, fleet.ready_context(job.queue.model)
   if need > (context or -1) then
-    return { need = need, context = context }
+    return { need = need, context = context, offer = not context and call('GET', own('offer', job.queue.model)) or nil }
   end
 end
 

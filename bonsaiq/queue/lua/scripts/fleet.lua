@@ -8,6 +8,7 @@ return function(args)
   for _, model in ipairs(models) do
     model.jobs = call('SCARD', own('live', model.fingerprint))
     model.latest = call('HGET', own('latest'), model.name) == model.fingerprint
+    model.offer = call('GET', own('offer', model.fingerprint)) or nil
     model.totals = args.whole and call('HGETALL', own('totals', model.name)) or nil
   end
   for _, worker in ipairs(args.whole and workers or {}) do

@@ -1,0 +1,54 @@
+"""The queue as a supervisor sees it: the models that it can load, and the work that waits for them.
+
+Calls raise redis.RedisError in an outage, and are all safe to repeat.
+"""
+
+import socket
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import redis
+
+from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.queue.scripts import run_script
+
+# An offer that is not renewed lapses, so that a dead supervisor's models stop looking as if they would load.
+OFFER_TTL_S = 30
+
+OfferState = Literal["idle", "loading", "failed"]
+
+
+class Demand(NamedTuple):
+    """Whether queued jobs could start on a worker of the model."""
+
+    interactive: bool
+    # Background jobs, and those of an earlier version.
+    other: bool
+    # Jobs that have ended. It shows work that came and went between two looks.
+    ended: int
+
+
+class LocalWorker(NamedTuple):
+    fingerprint: str
+    holds_jobs: bool
+
+
+def offer(connection: redis.Redis, version: ModelVersion, packed_card: bytes, state: OfferState) -> None:
+    arguments = {"model": version.model_dump(), "state": state, "ttl_s": OFFER_TTL_S}
+    if not run_script(connection, "offer", **arguments):
+        run_script(connection, "offer", **arguments, card=packed_card)
+
+
+def turn_away(connection: redis.Redis, fingerprint: str, message: str, *, withdraw: bool = False) -> None:
+    while run_script(connection, "turn_away", fingerprint=fingerprint, message=message, withdraw=withdraw):
+        pass
+
+
+def demand(connection: redis.Redis, versions: Sequence[ModelVersion]) -> tuple[list[Demand], dict[int, LocalWorker]]:
+    """That of each version, and this machine's listed workers by pid."""
+    reply, host = (
+        run_script(connection, "demand", models=[each.model_dump() for each in versions]),
+        socket.gethostname(),
+    )
+    workers = {w["pid"]: LocalWorker(w["model"], w["holds_jobs"]) for w in reply["workers"] if w["host"] == host}
+    return [Demand(**model) for model in reply["models"]], workers
