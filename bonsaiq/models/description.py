@@ -30,6 +30,9 @@ class TensorType(Enum):
     Q4_0 = (32, 18, "linear")
     IQ4_NL = (32, 18, "table")
     IQ4_XS = (256, 136, "")
+    MXFP4 = (32, 17, "")
+    Q3_K = (256, 110, "")
+    Q2_K = (256, 84, "")
     Q2_0 = (64, 18, "")
     # First-generation Q2_0 has the same bytes, and is read as this type.
     PQ2_0 = (128, 34, "")

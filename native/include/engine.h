@@ -29,7 +29,10 @@ typedef enum {
     BQ_Q5_K,
     BQ_Q6_K,
     BQ_IQ4_NL,
-    BQ_IQ4_XS
+    BQ_IQ4_XS,
+    BQ_Q2_K,
+    BQ_Q3_K,
+    BQ_MXFP4
 } bq_type;
 
 typedef enum { BQ_KV_Q8, BQ_KV_F16 } bq_kv_type;

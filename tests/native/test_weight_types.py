@@ -17,7 +17,7 @@ from tests.support.reference_model import dequantise
 QUANTISED = [kind.name for kind in TensorType if kind.value[0] > 1]
 # Where a block keeps its f16 scales, if it is not just one at the start.
 SCALE_OFFSETS = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "PTQ1_0": (26,)}
-SCALE_OFFSETS |= {"TQ1_0": (52,), "TQ2_0": (64,)}
+SCALE_OFFSETS |= {"TQ1_0": (52,), "TQ2_0": (64,), "Q2_K": (80, 82), "Q3_K": (108,), "MXFP4": ()}
 # The vocabulary ends inside a panel, and the feed-forward width inside a slice of a large batch.
 SHAPE = llama(1, width=512, ffn_width=768, head_size=64, vocab_size=777)
 TOKENS = [776, *range(0, 776, 17)]
@@ -35,6 +35,8 @@ def random_tensor(path, kind, like):
     blocks = rng.integers(0, 256, (like.rows * like.columns // block_weights, block_bytes), np.uint8)
     for offset in SCALE_OFFSETS.get(kind, (0,)):
         blocks[:, offset : offset + 2] = rng.normal(0, 2e-4, (len(blocks), 1)).astype("<f2").view(np.uint8)
+    if kind == "MXFP4":
+        blocks[:, 0] = rng.integers(104, 122, len(blocks))
     blocks.tofile(path)
     return Tensor(TensorType[kind], like.rows, like.columns, ModelFile(path), 0)
 

@@ -30,6 +30,8 @@ TYPE_IDS = {
     TensorType.Q5_0: 6,
     TensorType.Q5_1: 7,
     TensorType.Q8_0: 8,
+    TensorType.Q2_K: 10,
+    TensorType.Q3_K: 11,
     TensorType.Q4_K: 12,
     TensorType.Q5_K: 13,
     TensorType.Q6_K: 14,
@@ -38,6 +40,7 @@ TYPE_IDS = {
     TensorType.BF16: 30,
     TensorType.TQ1_0: 34,
     TensorType.TQ2_0: 35,
+    TensorType.MXFP4: 39,
     TensorType.Q1_0: 41,
     TensorType.Q2_0: 42,
     TensorType.PQ2_0: 142,
@@ -45,8 +48,6 @@ TYPE_IDS = {
 }
 # Type id: name, weights per block, bytes per block. Unsupported types are here to be named, and stepped over.
 _TYPES = {type_id: (kind.name, *kind.value[:2]) for kind, type_id in TYPE_IDS.items()} | {
-    10: ("Q2_K", 256, 84),
-    11: ("Q3_K", 256, 110),
     15: ("Q8_K", 256, 292),
     16: ("IQ2_XXS", 256, 66),
     17: ("IQ2_XS", 256, 74),
@@ -60,7 +61,6 @@ _TYPES = {type_id: (kind.name, *kind.value[:2]) for kind, type_id in TYPE_IDS.it
     27: ("I64", 1, 8),
     28: ("F64", 1, 8),
     29: ("IQ1_M", 256, 56),
-    39: ("MXFP4", 32, 17),
     40: ("NVFP4", 64, 36),
 }
 _Q2_0, _PQ2_0 = TYPE_IDS[TensorType.Q2_0], TYPE_IDS[TensorType.PQ2_0]

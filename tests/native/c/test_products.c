@@ -9,8 +9,9 @@ typedef enum { RANDOM, LOWEST, HIGHEST, ODD_SCALES, PATTERNS } pattern;
 enum { OUT_PITCH = BQ_PANEL_ROWS + 3 };
 
 static int highest_index(bq_packing packing) {
-    static const int highest[] = {[BQ_BINARY] = 2,  [BQ_TRITS] = 2,   [BQ_2_BITS] = 3,  [BQ_4_BITS] = 15,
-                                  [BQ_LEVELS] = 15, [BQ_5_BITS] = 31, [BQ_6_BITS] = 63, [BQ_BYTES] = 255};
+    static const int highest[] = {[BQ_BINARY] = 2,  [BQ_TRITS] = 2,  [BQ_2_BITS] = 3,  [BQ_3_BITS] = 7,
+                                  [BQ_4_BITS] = 15, [BQ_FP4] = 15,   [BQ_LEVELS] = 15, [BQ_5_BITS] = 31,
+                                  [BQ_6_BITS] = 63, [BQ_BYTES] = 255};
     return highest[packing];
 }
 
@@ -26,18 +27,21 @@ static int make_number(pattern kind, int lowest, int highest) {
 // Fills a panel, and gives each weight's two terms: weight = scaled + minimum.
 static void make_weights(uint8_t *panel, double *scaled, double *minima, bq_format format, int columns, pattern kind) {
     const int width = bq_block_columns(format);
+    const bool shared = bq_shares_factors(format);
+    const uint8_t *levels = bq_levels(format.packing);
     for (int first = 0; first < columns; first += width, panel += bq_block_bytes(format))
         for (int r = 0; r < BQ_PANEL_ROWS; r++) {
             bq_block_row row = {.scale = make_scale(kind)};
             row.minimum = make_scale(kind);
             for (int g = 0; g < BQ_MOST_BLOCK_GROUPS; g++) {
-                row.scale_factors[g] = (int8_t)make_number(kind, -128, 127);
-                row.minimum_factors[g] = (int8_t)make_number(kind, 0, 63);
+                row.scale_factors[g] = (int8_t)make_number(kind, shared ? 0 : -128, shared ? 15 : 127);
+                row.minimum_factors[g] = (int8_t)make_number(kind, 0, shared ? 15 : 63);
             }
             for (int i = 0; i < width; i++) {
                 row.codes[i] = (uint8_t)make_number(kind, 0, highest_index(format.packing));
                 if (format.packing == BQ_BINARY) row.codes[i] = row.codes[i] ? 2 : 0;
-                const int code = format.packing == BQ_LEVELS ? BQ_LEVEL_CODES[row.codes[i]] : row.codes[i];
+                if (format.packing == BQ_FP4 && kind == LOWEST) row.codes[i] = 7; // its largest level
+                const int code = levels ? levels[row.codes[i]] : row.codes[i];
                 const int g = i / format.group, at = r * columns + first + i;
                 scaled[at] = (double)(code - format.offset) * bq_from_f16(row.scale);
                 minima[at] = format.minima ? bq_from_f16(row.minimum) : 0;
@@ -236,7 +240,7 @@ static void check_large_batches(bq_format format, pattern kind) {
     for (int set = 0; (k = instruction_set(set)); set++)
         for (size_t i = 0; i < (kind == RANDOM ? sizeof counts / sizeof *counts : 3); i++) {
             if (bq_takes_long_tiles(k, format, counts[i])) check_long_tile(k, format, kind, counts[i]);
-            if (k->look_up && format.packing == BQ_2_BITS) check_look_up(k, format, kind, counts[i]);
+            if (k->look_up && format.packing == BQ_2_BITS && !format.minima) check_look_up(k, format, kind, counts[i]);
         }
 }
 

@@ -69,6 +69,8 @@ static void convert_blocks(uint8_t *out, bq_format format, stretch from) {
     }
 }
 
+static bool may_be_ternary(bq_format format) { return format.packing == BQ_2_BITS && format.offset == 1; }
+
 static bool has_code_3(const uint8_t *panel, const bq_matrix *matrix) {
     const size_t block_bytes = bq_block_bytes(matrix->format);
     uint8_t both_bits = 0;
@@ -105,7 +107,7 @@ static void pack_panels(void *context, int begin, int end, int thread) {
             else
                 convert_blocks(out, matrix.format, from);
         }
-        if (matrix.format.packing == BQ_2_BITS && has_code_3(out - matrix.panel_bytes, &matrix)) job->has_code_3 = true;
+        if (may_be_ternary(matrix.format) && has_code_3(out - matrix.panel_bytes, &matrix)) job->has_code_3 = true;
     }
 }
 
@@ -131,7 +133,7 @@ bool bq_matrix_pack(bq_matrix *matrix, const bq_tensor *tensor, const uint8_t *d
     int panels = bq_panel_count(tensor->rows);
     if (!(packed.panels = bq_arena_take(arena, packed.panel_bytes * panels))) return false;
     bq_pool_run(pool, pack_panels, &job, panels);
-    packed.ternary = packed.format.packing == BQ_2_BITS && !job.has_code_3;
+    packed.ternary = may_be_ternary(packed.format) && !job.has_code_3;
     *matrix = packed;
     return true;
 }

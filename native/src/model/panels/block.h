@@ -9,7 +9,7 @@ enum { BQ_MOST_BLOCK_GROUPS = BQ_LARGEST_BLOCK / BQ_CHUNK_COLUMNS };
 typedef struct {
     uint16_t scale, minimum; // f16
     int8_t scale_factors[BQ_MOST_BLOCK_GROUPS], minimum_factors[BQ_MOST_BLOCK_GROUPS];
-    uint8_t codes[BQ_LARGEST_BLOCK]; // for BQ_LEVELS, those of BQ_LEVEL_CODES when read, and their indices when written
+    uint8_t codes[BQ_LARGEST_BLOCK]; // with levels, those of bq_levels() when read, and their indices when written
 } bq_block_row;
 
 // Writes the block that begins at column `first` of `source`.

@@ -78,6 +78,22 @@ static void read_k_scales(bq_block_row *out, const uint8_t *block) {
     }
 }
 
+static void read_q2_k(bq_block_row *out, const uint8_t *block) {
+    out->scale = bq_read16(block + 80), out->minimum = bq_read16(block + 82) ^ 0x8000;
+    for (int g = 0; g < 16; g++) out->scale_factors[g] = block[g] & 15, out->minimum_factors[g] = block[g] >> 4;
+    read_fields(out->codes, 256, block + 16, 32, 2);
+}
+
+static void read_q3_k(bq_block_row *out, const uint8_t *block) {
+    out->scale = bq_read16(block + 108);
+    uint8_t factors[16];
+    read_fields(factors, 16, block + 96, 8, 4);
+    add_fields(factors, 4, block + 104, 4, 2);
+    for (int g = 0; g < 16; g++) out->scale_factors[g] = (int8_t)(factors[g] - 32);
+    read_fields(out->codes, 256, block + 32, 32, 2);
+    add_fields(out->codes, 2, block, 32, 1);
+}
+
 static void read_q4_k(bq_block_row *out, const uint8_t *block) {
     read_k_scales(out, block);
     read_fields(out->codes, 256, block + 16, 32, 4);
@@ -101,6 +117,12 @@ static void read_iq4_xs(bq_block_row *out, const uint8_t *block) {
     const uint32_t high = bq_read16(block + 2), low = bq_read32(block + 4);
     for (int g = 0; g < 8; g++) out->scale_factors[g] = (int8_t)((low >> 4 * g & 15) | (high >> 2 * g & 3) << 4) - 32;
     read_fields(out->codes, 256, block + 8, 16, 4);
+}
+
+// The scale is half a power of two, since the codes are doubled. f16 holds those from 2^-24 to 2^15.
+static void read_mxfp4(bq_block_row *out, const uint8_t *block) {
+    out->scale = bq_to_f16(ldexpf(1, block[0] - 128));
+    read_fields(out->codes, 32, block + 1, 16, 4);
 }
 
 static void read_q1_0(bq_block_row *out, const uint8_t *block) {
@@ -151,6 +173,9 @@ static const bq_file_type TYPES[] = {
     [BQ_Q6_K] = {256, 210, FORMAT(BQ_6_BITS, 32, 16, .two_level = true), read_q6_k},
     [BQ_IQ4_NL] = {32, 18, FORMAT(BQ_LEVELS, 128, 32), read_q4_0},
     [BQ_IQ4_XS] = {256, 136, FORMAT(BQ_LEVELS, 128, 32, .two_level = true), read_iq4_xs},
+    [BQ_Q2_K] = {256, 84, FORMAT(BQ_2_BITS, 0, 16, .minima = true, .two_level = true), read_q2_k},
+    [BQ_Q3_K] = {256, 110, FORMAT(BQ_3_BITS, 4, 16, .two_level = true), read_q3_k},
+    [BQ_MXFP4] = {32, 17, FORMAT(BQ_FP4, 12, 32), read_mxfp4},
 };
 
 const bq_file_type *bq_file_type_of(bq_type type) { return type < sizeof TYPES / sizeof *TYPES ? &TYPES[type] : NULL; }

@@ -72,11 +72,12 @@ static void quantize_long(uint8_t *batch, int token, const float *x, int n, bq_f
         for (int g = 0; g < groups; g++) quantize_wide((wide_inputs *)tile + g, place, x + g * BQ_Q8_GROUP);
 }
 
-BQ_INLINE void ready_codes(ready_group *out, const uint8_t *lanes, int w, bq_packing packing, long_shape shape) {
-    const int run_quads = bq_run_columns(packing) / 4, run_bytes = bq_run_lines(packing) * BQ_QUAD_BYTES;
+BQ_INLINE void ready_codes(ready_group *out, const uint8_t *lanes, int row, int w, bq_packing packing,
+                           long_shape shape) {
+    const int run_quads = bq_run_columns(packing) / 4, run_bytes = bq_run_bytes(packing);
     words start = {0};
     BQ_UNROLL for (int quad = 0; quad < shape.group / 4; quad++) {
-        const words codes = quad_codes(lanes + quad / run_quads * run_bytes, packing, quad % run_quads);
+        const words codes = quad_codes(lanes + quad / run_quads * run_bytes, row, packing, quad % run_quads);
         if (shape.narrow_quads) {
             out->codes[quad][w] = codes;
             continue;
@@ -95,7 +96,7 @@ BQ_INLINE void make_ready(uint8_t *ready, const bq_long_tile *tile, int row, bq_
     for (int g = tile->groups; g; g--, ready += ready_bytes(shape), next_group(&at)) {
         ready_group *out = (ready_group *)ready;
         BQ_UNROLL for (int w = 0; w < WORDS_PER_VEC; w++) {
-            ready_codes(out, at.codes + 4 * row + w * sizeof(words), w, packing, shape);
+            ready_codes(out, at.codes + 4 * row + w * sizeof(words), row, w, packing, shape);
         }
         out->scale = group_floats(&at, at.block, row, 0, 0, stored);
         out->excess = vec_mul(out->scale, vec_set(-BQ_ROUNDER));
@@ -204,6 +205,9 @@ BQ_INLINE void long_tile_as(const bq_long_tile *tile, bq_packing packing, long_s
     __attribute__((noinline)) static void name(const bq_long_tile *tile) {                                             \
         long_tile_as(tile, packing, (long_shape){__VA_ARGS__});                                                        \
     }
+LONG_KERNEL(long_2_bits, BQ_2_BITS, 16, 4, true)
+LONG_KERNEL(long_3_bits, BQ_3_BITS, 16, 4, false)
+LONG_KERNEL(long_fp4, BQ_FP4, 32, 4, false)
 LONG_KERNEL(long_4_bits, BQ_4_BITS, 32, 8, false)
 LONG_KERNEL(long_4_bits_minima, BQ_4_BITS, 32, 8, true)
 LONG_KERNEL(long_5_bits, BQ_5_BITS, 32, 4, false)
@@ -214,6 +218,9 @@ LONG_KERNEL(long_bytes, BQ_BYTES, 32, 0, false)
 
 static void long_tile(const bq_long_tile *tile) {
     switch (tile->format.packing) {
+    case BQ_2_BITS: long_2_bits(tile); break;
+    case BQ_3_BITS: long_3_bits(tile); break;
+    case BQ_FP4: long_fp4(tile); break;
     case BQ_4_BITS: (tile->format.minima ? long_4_bits_minima : long_4_bits)(tile); break;
     case BQ_5_BITS: (tile->format.minima ? long_5_bits_minima : long_5_bits)(tile); break;
     case BQ_6_BITS: long_6_bits(tile); break;

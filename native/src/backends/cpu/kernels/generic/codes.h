@@ -30,14 +30,17 @@ BQ_INLINE words trits(const uint8_t *lines, int quad) {
     return words_first_trits((words)fractions);
 }
 
-// One quad of a run, for the rows whose lanes begin at `run`.
-BQ_INLINE words quad_codes(const uint8_t *run, bq_packing packing, int quad) {
+// One quad of a run, for the rows from `row` on, whose lanes begin at `run`.
+BQ_INLINE words quad_codes(const uint8_t *run, int row, bq_packing packing, int quad) {
+    const int half = row % BQ_PANEL_ROWS / BQ_LANES;
     switch (packing) {
     case BQ_BINARY: return field(run, quad, 1, 1);
     case BQ_TRITS: return trits(run, quad);
     case BQ_2_BITS: return field(run, quad, 2, 0);
+    case BQ_3_BITS: return field(run, quad, 2, 0) | field(run + (BQ_QUAD_BYTES >> half), 4 * half + quad, 1, 2);
     case BQ_4_BITS: return field(run, quad, 4, 0);
-    case BQ_LEVELS: return words_look_up(BQ_LEVEL_CODES, field(run, quad, 4, 0));
+    case BQ_FP4:
+    case BQ_LEVELS: return words_look_up(bq_levels(packing), field(run, quad, 4, 0));
     case BQ_5_BITS: return field(run, quad, 4, 0) | field(run + 4 * BQ_QUAD_BYTES, quad, 1, 4);
     case BQ_6_BITS: return field(run, quad, 4, 0) | field(run + 2 * BQ_QUAD_BYTES, quad, 2, 4);
     default: return words_load(run + quad * BQ_QUAD_BYTES);
@@ -53,11 +56,11 @@ BQ_INLINE void unpack_as(uint8_t *restrict out, const uint8_t *restrict panel, b
         for (int run = 0; run < runs; run++) {
             BQ_UNROLL for (size_t lane = 0; lane < BQ_QUAD_BYTES; lane += sizeof(words)) {
                 BQ_UNROLL for (int quad = 0; quad < quads; quad++) {
-                    words codes = quad_codes(panel + lane, packing, quad);
+                    words codes = quad_codes(panel + lane, (int)lane / 4, packing, quad);
                     memcpy(out + quad * BQ_QUAD_BYTES + lane, &codes, sizeof codes);
                 }
             }
-            panel += bq_run_lines(packing) * BQ_QUAD_BYTES, out += quads * BQ_QUAD_BYTES;
+            panel += bq_run_bytes(packing), out += quads * BQ_QUAD_BYTES;
         }
     }
 }
@@ -67,6 +70,8 @@ static void unpack(uint8_t *out, const uint8_t *panel, bq_format format, int blo
         BQ_CASE(BQ_BINARY, unpack_as, out, panel, format, blocks)
         BQ_CASE(BQ_TRITS, unpack_as, out, panel, format, blocks)
         BQ_CASE(BQ_2_BITS, unpack_as, out, panel, format, blocks)
+        BQ_CASE(BQ_3_BITS, unpack_as, out, panel, format, blocks)
+        BQ_CASE(BQ_FP4, unpack_as, out, panel, format, blocks)
         BQ_CASE(BQ_4_BITS, unpack_as, out, panel, format, blocks)
         BQ_CASE(BQ_LEVELS, unpack_as, out, panel, format, blocks)
         BQ_CASE(BQ_5_BITS, unpack_as, out, panel, format, blocks)

@@ -31,7 +31,7 @@ typedef struct {
 
     size_t panel_pitch, chunk_pitch, group_pitch, out_pitch, out_panel_pitch;
     size_t codes_at, factors_bytes, codes_bytes;
-    bool stops_at_l2;
+    bool stops_at_l2, shares_factors;
 } int_cursor;
 
 typedef struct {
@@ -47,7 +47,8 @@ typedef struct {
 
 BQ_INLINE int_cursor cursor_for(const bq_int_tile *tile, int first_token, int_shape shape) {
     bq_format format = tile->format;
-    format.minima = shape.minima, format.two_level &= bq_may_be_two_level(shape.packing) && shape.vecs <= PANEL_VECS;
+    format.minima = shape.minima;
+    format.two_level &= bq_may_be_two_level(shape.packing, shape.minima) && shape.vecs <= PANEL_VECS;
     const size_t tokens = tile->tokens, group = format.group;
     return (int_cursor){.block = tile->weights,
                         .codes = tile->weights + bq_codes_at(format),
@@ -59,10 +60,11 @@ BQ_INLINE int_cursor cursor_for(const bq_int_tile *tile, int first_token, int_sh
                         .out_pitch = tile->out_pitch,
                         .out_panel_pitch = tile->out_panel_pitch,
                         .stops_at_l2 = tile->prefetch.stops_at_l2,
+                        .shares_factors =
+                            (shape.packing == BQ_2_BITS || shape.packing > BQ_BYTES) && bq_shares_factors(format),
                         .codes_at = bq_codes_at(format),
                         .factors_bytes = bq_factors_bytes(format),
-                        .codes_bytes =
-                            group / bq_run_columns(shape.packing) * bq_run_lines(shape.packing) * BQ_QUAD_BYTES};
+                        .codes_bytes = group / bq_run_columns(shape.packing) * bq_run_bytes(shape.packing)};
 }
 
 BQ_INLINE void next_group(int_cursor *at) {
@@ -94,14 +96,16 @@ BQ_INLINE int32_t start_of(const int_cursor *at, int token, int_shape shape) {
     return shape.minima ? BQ_ROUNDER_BITS : at->headers[token].start;
 }
 
-BQ_INLINE void add_run(group_sums *sums, const int_cursor *at, const uint8_t *run, const uint8_t *inputs,
+BQ_INLINE void add_run(group_sums *sums, const int_cursor *at, const uint8_t *run, int row, const uint8_t *inputs,
                        int_shape shape) {
     BQ_UNROLL for (int quad = 0; quad < bq_run_columns(shape.packing) / 4; quad++) {
         const int way = quad % ways_of(shape);
         words codes[MOST_VECS * WORDS_PER_VEC];
         BQ_UNROLL for (int w = 0; w < shape.vecs * WORDS_PER_VEC; w++) {
-            const uint8_t *lanes = run + row_offset(at, w * BQ_LANES / WORDS_PER_VEC, 4);
-            codes[w] = odd_quad_shift(shape) ? field(lanes, quad, 2, 2 * way) : quad_codes(lanes, shape.packing, quad);
+            const int later_rows = w * BQ_LANES / WORDS_PER_VEC;
+            const uint8_t *lanes = run + row_offset(at, later_rows, 4);
+            codes[w] = odd_quad_shift(shape) ? field(lanes, quad, 2, 2 * way)
+                                             : quad_codes(lanes, row + later_rows, shape.packing, quad);
         }
         BQ_UNROLL for (int t = 0; t < shape.tokens; t++) {
             const uint8_t *chunk = inputs + quad / 4 * at->chunk_pitch + t * BQ_CHUNK_COLUMNS;
@@ -122,20 +126,20 @@ BQ_INLINE void prefetch_lines(const int_cursor *at, const uint8_t *first, size_t
 
 // Streaming, it prefetches each line's successor `step` bytes on. Otherwise it prefetches `*ahead` once a run, and
 // moves that on by `step`.
-BQ_INLINE void sum_group(group_sums *sums, const int_cursor *at, const uint8_t *run, const uint8_t **ahead, size_t step,
-                         int_shape shape) {
+BQ_INLINE void sum_group(group_sums *sums, const int_cursor *at, const uint8_t *run, int row, const uint8_t **ahead,
+                         size_t step, int_shape shape) {
     BQ_UNROLL for (int t = 0; t < shape.tokens; t++) {
         BQ_UNROLL for (int w = 0; w < shape.vecs * WORDS_PER_VEC; w++) {
             sums->of[0][t][w] = dot_begin(start_of(at, t, shape), bq_unpacked(shape.packing));
             sums->of[1][t][w] = (words){0};
         }
     }
-    const int run_bytes = bq_run_lines(shape.packing) * BQ_QUAD_BYTES, streamed_bytes = shape.streams ? run_bytes : 0;
+    const int run_bytes = bq_run_bytes(shape.packing), streamed_bytes = shape.streams ? run_bytes : 0;
     const uint8_t *inputs = at->inputs, *end = run + at->codes_bytes;
     do {
         if (!shape.streams) __builtin_prefetch(*ahead, 0, 2), *ahead += step;
         prefetch_lines(at, run + step, streamed_bytes, BQ_QUAD_BYTES / shape.vecs);
-        add_run(sums, at, run, inputs, shape);
+        add_run(sums, at, run, row, inputs, shape);
         inputs += bq_run_columns(shape.packing) / BQ_CHUNK_COLUMNS * at->chunk_pitch;
         OPAQUE(inputs);
     } while ((run += run_bytes) < end);
@@ -155,15 +159,20 @@ BQ_INLINE vec finished_sum(const group_sums *sums, int token, int v, int32_t sta
 BQ_INLINE vec group_floats(const int_cursor *at, const uint8_t *block, int row, int v, int part, int_shape shape) {
     vec of_block = vec_load_f16(block + part * BQ_PANEL_SCALE_BYTES + 2 * row + row_offset(at, v * BQ_LANES, 2));
     if (!at->factors_bytes) return of_block;
-    const uint8_t *factors = block + (BQ_PANEL_SCALE_BYTES << shape.minima) + part * at->factors_bytes + at->factor;
-    return vec_mul(of_block, vec_load_i8(factors + row + row_offset(at, v * BQ_LANES, 1)));
+    const uint8_t *factors =
+        block + (BQ_PANEL_SCALE_BYTES << shape.minima) + at->factor + row + row_offset(at, v * BQ_LANES, 1);
+    if (!at->shares_factors) return vec_mul(of_block, vec_load_i8(factors + part * at->factors_bytes));
+    // The byte is 16 * (minimum's - 8) + scale's. Every step is exact, but for the rounding that splits it.
+    const vec both = vec_load_i8(factors), rounder = vec_set(BQ_ROUNDER);
+    const vec high = vec_sub(vec_fma(vec_sub(both, vec_set(7.5f)), vec_set(1.0f / 16), rounder), rounder);
+    return vec_mul(of_block, part ? vec_add(high, vec_set(8)) : vec_fma(high, vec_set(-16), both));
 }
 
 // Adds one group of the panel `panel_offset` bytes on, from `row`, to `kept` or else to `out`.
 BQ_INLINE void add_group(block_outputs *kept, float *out, const int_cursor *at, size_t panel_offset, int row,
                          const uint8_t **ahead, size_t step, int_shape shape) {
     group_sums sums;
-    sum_group(&sums, at, at->codes + panel_offset + 4 * row, ahead, step, shape);
+    sum_group(&sums, at, at->codes + panel_offset + 4 * row, row, ahead, step, shape);
 
     // A sum's bits are the float BQ_ROUNDER + n. A scale times BQ_ROUNDER is exact, so one FMA gives n * scale.
     const uint8_t *block = at->block + panel_offset;
@@ -202,7 +211,8 @@ BQ_INLINE void streamed_block(const bq_int_tile *tile, int first_token, int_shap
         float *out = first_out;
         for (size_t left = panels, offset = 0; left; left--, offset += at.panel_pitch, out += at.out_panel_pitch) {
             prefetch_lines(&at, at.block + offset + distance, 64, 64);
-            for (size_t line = 64; bq_may_be_two_level(shape.packing) && line < at.codes_at && !at.factor; line += 64)
+            for (size_t line = 64; bq_may_be_two_level(shape.packing, shape.minima) && line < at.codes_at && !at.factor;
+                 line += 64)
                 prefetch_lines(&at, at.block + offset + distance + line, 64, 64);
             BQ_UNROLL for (int row = 0; row < BQ_PANEL_ROWS; row += shape.vecs * BQ_LANES) {
                 add_group(NULL, out + row, &at, offset, row, NULL, distance, shape);

@@ -6,9 +6,9 @@
 // ---- Weights in memory ----
 
 // The rarer packings get fewer kernels, which saves a third of the time to compile.
-BQ_INLINE int streamed_tokens(bq_packing packing) {
-    const bool rare = packing == BQ_TRITS || packing == BQ_BINARY || packing == BQ_LEVELS || packing == BQ_5_BITS;
-    return bq_min(block_tokens(packing), rare ? 6 : BQ_TILE_TOKENS);
+BQ_INLINE int streamed_tokens(bq_packing packing, bool minima) {
+    const bool common = (packing == BQ_2_BITS && !minima) || packing == BQ_4_BITS || packing >= BQ_6_BITS;
+    return bq_min(block_tokens(packing), common ? BQ_TILE_TOKENS : 6);
 }
 
 typedef void streamed_kernel(const bq_int_tile *tile, int first_token);
@@ -17,7 +17,7 @@ typedef void streamed_kernel(const bq_int_tile *tile, int first_token);
 #define KERNEL_NAME(tokens, name) name##_##tokens,
 #define STREAMED_KERNEL(tokens, name, packing, minima)                                                                 \
     static void name##_##tokens(const bq_int_tile *tile, int first_token) {                                            \
-        if (tokens <= streamed_tokens(packing))                                                                        \
+        if (tokens <= streamed_tokens(packing, minima))                                                                \
             streamed_block(tile, first_token, (int_shape){packing, minima, true, false, BLOCK_VECS, tokens});          \
     }
 #define STREAMED_KERNELS(name, packing, minima)                                                                        \
@@ -27,6 +27,9 @@ typedef void streamed_kernel(const bq_int_tile *tile, int first_token);
 STREAMED_KERNELS(streamed_binary, BQ_BINARY, false)
 STREAMED_KERNELS(streamed_trits, BQ_TRITS, false)
 STREAMED_KERNELS(streamed_2_bits, BQ_2_BITS, false)
+STREAMED_KERNELS(streamed_2_bits_minima, BQ_2_BITS, true)
+STREAMED_KERNELS(streamed_3_bits, BQ_3_BITS, false)
+STREAMED_KERNELS(streamed_fp4, BQ_FP4, false)
 STREAMED_KERNELS(streamed_4_bits, BQ_4_BITS, false)
 STREAMED_KERNELS(streamed_4_bits_minima, BQ_4_BITS, true)
 STREAMED_KERNELS(streamed_levels, BQ_LEVELS, false)
@@ -39,7 +42,9 @@ static streamed_kernel *const *streamed_kernels(bq_format format) {
     switch (format.packing) {
     case BQ_BINARY: return streamed_binary;
     case BQ_TRITS: return streamed_trits;
-    case BQ_2_BITS: return streamed_2_bits;
+    case BQ_2_BITS: return format.minima ? streamed_2_bits_minima : streamed_2_bits;
+    case BQ_3_BITS: return streamed_3_bits;
+    case BQ_FP4: return streamed_fp4;
     case BQ_4_BITS: return format.minima ? streamed_4_bits_minima : streamed_4_bits;
     case BQ_LEVELS: return streamed_levels;
     case BQ_5_BITS: return format.minima ? streamed_5_bits_minima : streamed_5_bits;
@@ -55,7 +60,7 @@ BQ_INLINE int pass_tokens(int tokens, int most) {
 
 static void streamed_tile(const bq_int_tile *tile) {
     streamed_kernel *const *kernels = streamed_kernels(tile->format);
-    const int share = pass_tokens(tile->tokens, streamed_tokens(tile->format.packing));
+    const int share = pass_tokens(tile->tokens, streamed_tokens(tile->format.packing, tile->format.minima));
     if (tile->tokens <= share) {
         kernels[tile->tokens](tile, 0);
         return;
