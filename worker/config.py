@@ -28,6 +28,13 @@ def _check_draft(draft: str) -> None:
         raise ValueError(f"give auto, or a number from 0 to {MAX_DRAFT_ROWS}")
 
 
+def _check_memory(size: str) -> None:
+    try:
+        parse_size(size)
+    except ValueError:
+        raise ValueError("give a size such as 800MB, 16G or 1TiB") from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sizing:
     """The settings from which a worker's memory is planned."""
@@ -35,6 +42,10 @@ class Sizing:
     slots: Annotated[int, Flag("Jobs that run at once on a worker.", min=1, max=256)] = 2
     parking_places: Annotated[int, Flag("Pre-empted jobs that a worker keeps. 0 never pre-empts.", min=0, max=256)] = 3
     ctx_size: Annotated[int | None, Flag("Tokens per request. Default: the most that fit, up to 32,768.", min=1)] = None
+    memory_limit: Annotated[
+        str | None,
+        Flag("Plan for no more memory than this. Default: all there is.", metavar="SIZE", check=_check_memory),
+    ] = None
     threads: ThreadsFlag = None
     kv_type: KvTypeFlag = "q8"
     device: Annotated[Device, Flag("Where the model runs. cuda is experimental: not yet run on a GPU.")] = "cpu"
@@ -68,6 +79,7 @@ class Sizing:
         rows = MAX_DRAFT_ROWS if self.draft == "auto" else int(self.draft)
         stores = None if self.cache_store is None else parse_location(self.cache_store) is not None
         derived = {"max_draft_rows": rows, "share": 1 / self.one_of, "stores": stores}
+        derived["memory_limit"] = parse_size(self.memory_limit) if self.memory_limit else None
         return {name: getattr(self, name) for name in same} | derived
 
 
@@ -98,3 +110,4 @@ class WorkerConfig(ServiceConfig, Sizing, _Source):
     ] = ""
     metrics_port: Annotated[int | None, Flag("Serve a worker's metrics and probes here.", min=1, max=65535)] = None
     metrics_host: Annotated[str, Flag("The address for --metrics-port.")] = "127.0.0.1"
+    numa_node: Annotated[int | None, Flag(min=0, hidden=True)] = None

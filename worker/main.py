@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable
 
 from bonsaiq.models.description import Model
-from bonsaiq.models.identity import format1_weights, model_digest
 from bonsaiq.native.engine import NUMERICS_VERSION
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.queue.connection import probe_redis, wait_for_redis
@@ -28,6 +27,7 @@ from bonsaiq.worker.model.loading import LoadedModel, load
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from bonsaiq.worker.monitoring.model_metrics import ModelMetrics
 from bonsaiq.worker.monitoring.store_metrics import StoreMetrics
+from bonsaiq.worker.version import identify
 
 log = logging.getLogger(__name__)
 
@@ -109,13 +109,4 @@ def _store_status(store: Store | None, health: Health, runner: Runner) -> StoreS
 def _load(config: WorkerConfig, described: Model) -> tuple[LoadedModel, ModelCard, ModelVersion]:
     """Nothing that it returns keeps the model's files open."""
     loaded = load(described, **config.plan_options)
-    card = loaded.card.model_copy(update={"name": config.name or loaded.card.name})
-    version = ModelVersion.of(
-        card,
-        weights=model_digest(described),
-        kv_type=config.kv_type,
-        device=config.device,
-        numerics=NUMERICS_VERSION,
-        format1_weights=format1_weights(described),
-    )
-    return loaded, card, version
+    return loaded, *identify(config, described, loaded.card.context_limit)

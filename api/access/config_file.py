@@ -109,6 +109,8 @@ class ConfigFile(_Table):
     presets: dict[_ModelName, Preset] = {}
     # From a pattern of names to a model or a preset.
     aliases: dict[_ModelName, Annotated[_ModelName, BeforeValidator(_check_alias_target)]] = {}
+    # For `serve`, which checks them against a worker's flags.
+    models: dict[_ModelName, dict[str, Any]] = {}
     keys: list[Key] = []
     # `key revoke` appends here, and so never rewrites what the operator wrote.
     revoked: list[Revocation] = []

@@ -1,7 +1,7 @@
 """How much of this machine the process may use: its affinity mask, and the limits of its cgroups."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 
@@ -16,8 +16,7 @@ def usable_memory_bytes(root: Path = Path("/")) -> int:
 def usable_cores(root: Path = Path("/")) -> int:
     """Physical cores, since a second thread on one adds little; and whole ones, since throttling stalls a step."""
     cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    topology = root / "sys/devices/system/cpu"
-    limits = [len({tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})]
+    limits = [physical_cores(cpus, root)]
     for folder in _cgroup_folders(root, "cpu"):
         match _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
@@ -25,9 +24,14 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min(limits))
 
 
+def physical_cores(cpus: Iterable[int], root: Path) -> int:
+    topology = root / "sys/devices/system/cpu"
+    return len({tuple(_words(topology / f"cpu{cpu}/topology/thread_siblings_list")) or cpu for cpu in cpus})
+
+
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """Our cgroup's folder and all above it, for cgroup v2 (no controller named) and v1."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_system_file(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = PurePosixPath(path.lstrip("/"))
@@ -36,10 +40,10 @@ def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
 
 
 def _words(path: Path) -> list[str]:
-    return _read(path).split()
+    return read_system_file(path).split()
 
 
-def _read(path: Path) -> str:
+def read_system_file(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:

@@ -1,5 +1,6 @@
 """Sizes everything that a worker will hold, before any of it is allocated."""
 
+import math
 from dataclasses import dataclass, replace
 
 from bonsaiq.models.description import Model
@@ -130,6 +131,7 @@ def plan_memory(
     checkpoints: int | None = None,
     max_draft_rows: int = 0,
     share: float = 1.0,
+    memory_limit: int | None = None,
     device: Device = "cpu",
     stores: bool | None = False,
 ) -> MemoryPlan:
@@ -157,7 +159,7 @@ def plan_memory(
         sizes=measure(engine_geometry(model), capacity),
         process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
         weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
-        available_bytes=_available_bytes(device, share),
+        available_bytes=_available_bytes(device, share, memory_limit or math.inf),
         device=device,
     )
     storing = replace(plan, stores=True, process_bytes=plan.process_bytes + plan.store_bytes * (device == "cpu"))
@@ -179,11 +181,11 @@ def _tensor_bytes(model: Model, name: str, device: Device) -> int:
     return layout.gpu_bytes
 
 
-def _available_bytes(device: Device, share: float) -> int:
+def _available_bytes(device: Device, share: float, limit: float) -> int:
     if device == "cpu":
-        return int(usable_memory_bytes() * share)
+        return int(min(usable_memory_bytes(), limit) * share)
     free_bytes, total_bytes = open_gpu().memory()
-    return min(free_bytes, int(total_bytes * share))
+    return min(free_bytes, int(min(total_bytes, limit) * share))
 
 
 def _default_checkpoints(plan: MemoryPlan, slots: int) -> int:

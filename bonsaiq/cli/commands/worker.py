@@ -12,6 +12,7 @@ from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.config import WorkerConfig
+from bonsaiq.worker.model.numa import pin
 
 log = logging.getLogger(__name__)
 app = typer.Typer(add_completion=False)
@@ -51,6 +52,8 @@ def worker(config: WorkerConfig) -> None:
     from bonsaiq.worker.main import run  # slow to import, and `serve` needs only `describe`
 
     set_up_logging(config.log_format)
+    if config.numa_node is not None:
+        pin(config.numa_node)
     if config.device == "cuda":
         check_kernels()  # a missing or faulty card should not wait for the model to download
     run(config, describe, log_chat_format)
