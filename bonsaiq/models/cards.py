@@ -12,7 +12,7 @@ from bonsaiq.text.tokenizer import Tokenizer
 # Files often name one end token where the model was trained to use several.
 _END_OF_TURN = {
     *("<|im_end|>", "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
-    *("<|call|>", "<|return|>", "<end_of_turn>", "<turn|>", "<|tool_response>", "<|observation|>"),
+    *("<|call|>", "<|return|>", "<end_of_turn>", "<eos>", "<turn|>", "<|tool_response>", "<|observation|>"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Record llama.cpp's ids for test_vocabulary.py: python -m tests.models.record_token_ids PATH/TO/llama-tokenize"""
+"""Record llama.cpp's ids for test_vocabulary.py: python -m tests.models.record_token_ids PYTHON_WITH_LLAMA_CPP"""
 
 import json
 import subprocess
@@ -6,24 +6,23 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.models.vocabularies import MIXED_TEXT, RECORDED_IDS, VOCABULARIES, write_model
+from tests.models.vocabularies import RECORDED_IDS, VOCABULARIES, text_for, write_vocabulary
 
-
-def llama_cpp_ids(program, path, *flags):
-    command = [program, "-m", path, "--stdin", "--ids", "--no-escape", "--no-bos", "--log-disable", *flags]
-    return json.loads(subprocess.run(command, input=MIXED_TEXT.encode(), capture_output=True, check=True).stdout)
+PEER = """
+import json, sys, llama_cpp
+for path, text in json.load(sys.stdin).items():
+    tokenize = llama_cpp.Llama(path, vocab_only=True, verbose=False).tokenize
+    special, plain = (tokenize(text.encode(), add_bos=False, special=flag) for flag in (True, False))
+    ids = {"special": special, "plain": plain, "add_bos": bool(tokenize(b"", add_bos=True))}
+    print(json.dumps(ids, separators=(",", ":")))
+"""
 
 
 def main():
-    lines = []
     with tempfile.TemporaryDirectory() as folder:
-        for name in VOCABULARIES:
-            path = write_model(Path(folder) / f"{name}.gguf", name)
-            ids = {
-                "special": llama_cpp_ids(sys.argv[1], path),
-                "plain": llama_cpp_ids(sys.argv[1], path, "--no-parse-special"),
-            }
-            lines.append(f"{json.dumps(name)}: {json.dumps(ids, separators=(',', ':'))}")
+        texts = {str(write_vocabulary(Path(folder, name), name)): text_for(name) for name in VOCABULARIES}
+        ids = subprocess.check_output([sys.argv[1], "-c", PEER], input=json.dumps(texts), text=True).splitlines()
+    lines = [f"{json.dumps(name)}: {line}" for name, line in zip(VOCABULARIES, ids, strict=True)]
     RECORDED_IDS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

@@ -2,43 +2,18 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from bonsaiq.models.cards import end_of_turn
 from bonsaiq.models.fields import Fields, shown
+from bonsaiq.models.gguf.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from bonsaiq.protocol.errors import ModelError
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
-
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN2 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN35 = _CONTRACTION + r"|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    """What a name in tokenizer.ggml.pre stands for."""
-
-    pattern: str
-    # Every digit is cut out before the pattern applies.
-    lone_digits: bool = False
-    # A word that is in the vocabulary is taken whole, whatever the merges would make of it.
-    whole_words: bool = False
-    add_bos: bool = False
-
-
-PRE_TOKENIZERS = {
-    "qwen35": _PreTokenizer(_QWEN35),
-    "qwen2": _PreTokenizer(_QWEN2),
-    "dbrx": _PreTokenizer(_LLAMA3),
-    "gpt-2": _PreTokenizer(_GPT2),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _PreTokenizer(_GPT2, lone_digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _PreTokenizer(_LLAMA3, whole_words=True, add_bos=True)),
-}
+# Phi-3's other added tokens swallow the white space after them.
+_PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -50,7 +25,7 @@ class Vocabulary:
 def read_vocabulary(metadata: Fields) -> Vocabulary:
     fields = metadata.under("tokenizer.ggml.")
     kind = fields.text("model")
-    fields.only("model", "gpt2", "llama")
+    fields.only("model", "gpt2", "llama", "gemma4")
     texts = fields.texts("tokens")
     types = fields.array("token_type").tolist() if "token_type" in fields else [_NORMAL] * len(texts)
     if len(types) != len(texts):
@@ -72,28 +47,23 @@ def read_vocabulary(metadata: Fields) -> Vocabulary:
         if types[token] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     ]
 
-    if kind == "llama":
-        parts, add_bos = _sentencepiece(fields, vocab, types), True
+    if kind == "gpt2":
+        pre = find_pre_tokenizer(fields.text("pre"))
+        parts, add_bos = _byte_level(fields, vocab, pre), fields.flag("add_bos_token", pre.add_bos)
+    elif kind == "gemma4":  # The model fails without a BOS, though early files ask for none.
+        parts, add_bos = _by_character(vocab, fields.texts("merges"), space_prefix=False), True
     else:
-        pre = _pre_tokenizer(fields.text("pre"))
-        parts, add_bos = _byte_level(fields, vocab, pre), pre.add_bos
+        parts, add_bos = _sentencepiece(fields, vocab, types), fields.flag("add_bos_token", True)
+        if metadata.get("general.architecture") == "phi3":
+            added = [token | {"rstrip": token["content"] not in _PHI3_KEEP_SPACE} for token in added]
     document = {"version": "1.0", "added_tokens": added, "normalizer": None, "post_processor": None, **parts}
-    tokenizer_json = json.dumps(document, ensure_ascii=False, separators=(",", ":"))
-    return Vocabulary(tokenizer_json, fields.flag("add_bos_token", add_bos))
+    return Vocabulary(json.dumps(document, ensure_ascii=False, separators=(",", ":")), add_bos)
 
 
-def _pre_tokenizer(name: str) -> _PreTokenizer:
-    if name not in PRE_TOKENIZERS:
-        raise ModelError(f"the pre-tokenizer {shown(name)} is not supported; supported are {', '.join(PRE_TOKENIZERS)}")
-    return PRE_TOKENIZERS[name]
-
-
-def _byte_level(fields: Fields, vocab: dict[str, int], pre: _PreTokenizer) -> dict[str, Any]:
+def _byte_level(fields: Fields, vocab: dict[str, int], pre: PreTokenizer) -> dict[str, Any]:
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    digits = [{"type": "Digits", "individual_digits": True}] if pre.lone_digits else []
-    split = {"type": "Split", "pattern": {"Regex": pre.pattern}, "behavior": "Isolated", "invert": False}
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*digits, split, byte_level]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*pre.steps(), byte_level]},
         "decoder": byte_level,
         "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": vocab, "merges": fields.texts("merges")},
     }
@@ -114,7 +84,12 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], types: list[int]) -> d
         for cut in range(1, len(text))
         if text[:cut] in normal and text[cut:] in normal
     )
-    prefix = [{"type": "Prepend", "prepend": "▁"}] if fields.flag("add_space_prefix", True) else []
+    return _by_character(vocab, [pair[3:] for pair in ranked], space_prefix=fields.flag("add_space_prefix", True))
+
+
+def _by_character(vocab: dict[str, int], merges: Sequence[Sequence[str]], *, space_prefix: bool) -> dict[str, Any]:
+    """BPE over the whole text's characters. One that is no token is spelled in bytes."""
+    prefix = [{"type": "Prepend", "prepend": "▁"}] if space_prefix else []
     return {
         "normalizer": {
             "type": "Sequence",
@@ -129,5 +104,5 @@ def _sentencepiece(fields: Fields, vocab: dict[str, int], types: list[int]) -> d
                 {"type": "Fuse"},
             ],
         },
-        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": [pair[3:] for pair in ranked]},
+        "model": {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": merges},
     }

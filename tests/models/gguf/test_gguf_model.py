@@ -219,7 +219,7 @@ def test_a_rotated_embedding_is_tied_only_in_version_2(edited, refusal):
         ({"llama.rope.scaling.attn_factor": 2.0}, "rope.scaling.attn_factor = 2.0 is not supported"),
         ({"llama.expert_count": 8}, "expert_count = 8 is not supported"),
         ({"tokenizer.ggml.model": "bert"}, "tokenizer.ggml.model = 'bert' is not supported"),
-        ({"tokenizer.ggml.pre": "tekken"}, "pre-tokenizer 'tekken' is not supported"),
+        ({"tokenizer.ggml.pre": "bloom"}, "pre-tokenizer 'bloom' is not supported"),
         ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.tokens": ["a", *TOKENS[1:]]}, "holds 'a' twice"),
         ({"tokenizer.ggml.token_type": [1]}, "1 entries for 768 tokens"),

@@ -9,29 +9,59 @@ from bonsaiq.models.fields import Fields
 from bonsaiq.models.gguf.file import read_gguf
 from bonsaiq.models.gguf.vocabulary import read_vocabulary
 from bonsaiq.models.load import load_model
-from bonsaiq.text.tokenizer import Tokenizer
-from tests.models.vocabularies import MIXED_TEXT, RECORDED_IDS, VOCABULARIES, write_model
+from bonsaiq.text.tokenizer import BYTE_ALPHABET, Tokenizer
+from tests.models.vocabularies import MIXED_TEXT, RECORDED_IDS, VOCABULARIES, text_for, write_vocabulary
 from tests.support.gguf_writer import vocabulary_metadata, write_gguf
 from tests.support.paths import DATA, SAPLING, SMOLLM
 
 RECORDED = json.loads(RECORDED_IDS.read_text())
 
 
+def read(path):
+    """The tokenizer, and whether it wants a BOS."""
+    metadata = read_gguf(path).metadata
+    vocabulary = read_vocabulary(metadata)
+    return Tokenizer(vocabulary.tokenizer_json, len(metadata.texts("tokenizer.ggml.tokens"))), vocabulary.add_bos
+
+
 @pytest.mark.parametrize("name", VOCABULARIES)
 def test_ids_equal_llama_cpps(tmp_path, name):
-    model = load_model(str(write_model(tmp_path / "model.gguf", name)))
-    assert model.tokenizer.encode(MIXED_TEXT, parse_special=True) == RECORDED[name]["special"]
-    assert model.tokenizer.encode(MIXED_TEXT, parse_special=False) == RECORDED[name]["plain"]
-    assert model.card.add_bos == name.startswith(("llama", "sentencepiece"))
+    tokenizer, add_bos = read(write_vocabulary(tmp_path / "model.gguf", name))
+    assert tokenizer.encode(text_for(name), parse_special=True) == RECORDED[name]["special"]
+    assert tokenizer.encode(text_for(name), parse_special=False) == RECORDED[name]["plain"]
+    assert add_bos == RECORDED[name]["add_bos"] or name == "gemma4"
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("gpt-4o", ["नमस्ते", " привет", "Мир", " isn't"]),
+        ("tekken", ["नमस्ते", " привет", "Мир", " isn", "'t"]),
+        ("deepseek-llm", ["a", "\u3000\u3002", "b"]),
+    ],
+)
+def test_words_are_the_makers_where_llama_cpps_are_not(name, words):
+    tokens = [*BYTE_ALPHABET, *("".join(BYTE_ALPHABET[byte] for byte in word.encode()) for word in words)]
+    keys = {"model": "gpt2", "pre": name, "tokens": list(dict.fromkeys(tokens)), "merges": []}
+    document = json.loads(read_vocabulary(Fields({f"tokenizer.ggml.{key}": keys[key] for key in keys})).tokenizer_json)
+    document["model"]["ignore_merges"] = True  # so that each word is one token
+    tokenizer = Tokenizer(json.dumps(document), len(tokens))
+    assert [tokenizer.decode([token]) for token in tokenizer.encode("".join(words), parse_special=False)] == words
+
+
+def test_gemma_4_gets_a_bos_though_its_file_asks_for_none(tmp_path):
+    metadata = read_gguf(write_vocabulary(tmp_path / "model.gguf", "gemma4")).metadata
+    assert read_vocabulary(Fields({**metadata.values, "tokenizer.ggml.add_bos_token": False})).add_bos
 
 
 def test_the_mixed_text_tells_the_families_apart():
-    names = ("qwen35", "qwen2", "gpt-2", "smollm", "llama-bpe")
+    names = ["qwen35", "qwen2", "gpt-2", "smollm", "llama-bpe", "dbrx", "gpt-4o", "tekken", "sentencepiece", "phi3"]
+    names += ["deepseek-llm", "deepseek-coder", "deepseek-v3"]
     assert len({tuple(RECORDED[name]["plain"]) for name in names}) == len(names)
 
 
 def test_sentencepiece_pieces_are_bytes(tmp_path):
-    tokenizer = load_model(str(write_model(tmp_path / "model.gguf", "sentencepiece"))).tokenizer
+    tokenizer = read(write_vocabulary(tmp_path / "model.gguf", "sentencepiece"))[0]
     assert tokenizer.decode(tokenizer.encode("a  盆🌳\n<s>", parse_special=False)) == " a  盆🌳\n<s>"
     assert tokenizer.pieces[:4] == (b"<unk>", b"<s>", b"</s>", b"\0")
 
@@ -68,15 +98,18 @@ def test_added_tokens_keep_their_ids_after_padding_and_an_end_token_is_always_co
     assert 750 not in tokenizer.encode("<|im_end|>", parse_special=False)
 
 
-@pytest.mark.parametrize("name", ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "starcoder", "refact"])
+BETWEEN_TEXTS = "\n__ggml_vocab_test__\n"
+PUBLISHED = ["qwen35", "qwen2", "llama-bpe", "llama-spm", "gpt-2", "starcoder", "refact"]
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, "deepseek-llm", "deepseek-coder", "gemma-4", "phi-3"])
 def test_published_vocabularies_give_hugging_faces_ids(name):
     """llama.cpp's source has these vocabularies, and the ids that transformers gave for some mixed texts."""
     if not (source := os.environ.get("BONSAIQ_TEST_LLAMA_CPP")):
         pytest.skip("BONSAIQ_TEST_LLAMA_CPP does not name llama.cpp's source")
     path = Path(source) / f"models/ggml-vocab-{name}.gguf"
-    metadata = read_gguf(path).metadata
-    tokenizer = Tokenizer(read_vocabulary(metadata).tokenizer_json, len(metadata.texts("tokenizer.ggml.tokens")))
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    tokenizer = read(path)[0]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(BETWEEN_TEXTS).split(BETWEEN_TEXTS)
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
     assert [tokenizer.encode(text, parse_special=False) for text in texts] == expected
 
