@@ -18,7 +18,7 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bonsaiq.api.access.auth import account_of
+from bonsaiq.api.access.tenant_names import account_of
 from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import ModelTotals, Priority, Snapshot
 

@@ -21,6 +21,7 @@ from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.http.connections import Connections
+from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import paced_json, stream_json
 from bonsaiq.api.http.pacing import Pacer
 from bonsaiq.api.http.uploads import Uploads
@@ -28,6 +29,7 @@ from bonsaiq.api.metrics import Metrics
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.threads import Threads
 from bonsaiq.protocol.encoder import Task
+from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
@@ -86,13 +88,22 @@ class Service:
         """For JSON that may be large."""
         return await stream_json(paced_json(content, self.pacer(caller)), self.connections)
 
-    async def find_model(self, name: str | None, task: Task | None = None) -> ServedModel:
-        return await self.catalog.find(name, self.config.names, task)
+    async def models(self, caller: Caller) -> list[ServedModel]:
+        """The models and then the presets that the caller may use."""
+        names = self.config.names_for(caller.limits)
+        models = {model.name: model for model in await self.catalog.models() if names.allows(model.name)}
+        for name in names.presets:
+            with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
+                models[name] = await self.catalog.find(name, names)
+        return list(models.values())
 
-    async def resolve(self, request: RequestT) -> tuple[RequestT, ServedModel]:
+    async def find_model(self, caller: Caller, name: str | None, task: Task | None = None) -> ServedModel:
+        return await self.catalog.find(name, self.config.names_for(caller.limits), task)
+
+    async def resolve(self, caller: Caller, request: RequestT) -> tuple[RequestT, ServedModel]:
         """Fill in what the request leaves out, from its preset and then from this server's defaults."""
         config = self.config
-        model = await self.catalog.find(request.model, config.names, "generate")
+        model = await self.find_model(caller, request.model, "generate")
         if model.name in config.presets:
             request = config.presets[model.name].apply(request)
         return self._defaults.apply(request), model
@@ -106,6 +117,9 @@ class Service:
         *,
         attached: bool = False,
         idempotency: Idempotency | None = None,
+        choices: int = 1,
+        continued: bool = False,
+        result_ttl_s: int | None = None,
     ) -> Accepted:
         if model.route.state == "failed":
             raise Unavailable(LOAD_FAILED)
@@ -115,11 +129,13 @@ class Service:
             generations,
             priority=request.priority,
             deadline_s=caller.deadline_s(request.deadline),
-            result_ttl_s=self.settings.result_ttl_s,
+            result_ttl_s=result_ttl_s or self.settings.result_ttl_s,
             idempotency=idempotency,
             attached=attached,
             key_id=caller.key.id if caller.key else None,
             store=request.store,
+            choices=choices,
+            continued=continued,
         )
         new_jobs = accepted.job_ids if accepted.created else []
         if self.gate.is_revoked(caller):  # while its request was on the way

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from bonsaiq.api.access.tenant_names import check_tenant_name
 from bonsaiq.api.catalog.names import Names
 from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.http.body import describe
@@ -30,12 +31,6 @@ def hash_key(key: str) -> str:
 def key_id(digest: str) -> str:
     """Names a key in lists, logs and jobs. It is no secret."""
     return digest[:12]
-
-
-def check_tenant_name(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        raise ValueError("a tenant's name has 1 to 64 letters, digits, _ and -")
-    return name
 
 
 def _check_digest(digest: str) -> str:
@@ -64,8 +59,15 @@ def _check_alias_target(target: Any) -> Any:
     return target
 
 
+def _check_no_subtable(limits: Any) -> Any:
+    if isinstance(limits, dict) and any(isinstance(limits[name], dict) for name in limits.keys() - Limits.model_fields):
+        raise ValueError('a name with a dot needs quotes, as in [tenants."ann@example.org"]')
+    return limits
+
+
 TenantName = Annotated[str, AfterValidator(check_tenant_name)]
 _Digest = Annotated[str, AfterValidator(_check_digest)]
+_Moment = Annotated[datetime, BeforeValidator(_moment)]
 _ModelName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
@@ -81,6 +83,8 @@ class Limits(_Table):
     tokens_per_minute: int | None = Field(None, ge=1, le=10**12)
     # Seconds from enqueue to the end of the reply. A request may ask for less.
     deadline: float | None = Field(None, gt=0, le=MAX_DEADLINE_S)
+    # Names or patterns of the models and presets that it may use.
+    models: list[_ModelName] = ["*"]
 
 
 class Key(_Table):
@@ -89,11 +93,15 @@ class Key(_Table):
     front_end: bool = False
     admin: bool = False
     label: Annotated[str, AfterValidator(check_label)] = ""
-    expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    created: _Moment | None = None
+    expires: _Moment | None = None
 
     @property
     def id(self) -> str:
         return key_id(self.sha256)
+
+    def describe(self) -> dict[str, Any]:
+        return {"id": self.id} | self.model_dump(mode="json", exclude={"sha256"})
 
     def has_expired(self) -> bool:
         return self.expires is not None and self.expires <= datetime.now(UTC)
@@ -105,7 +113,7 @@ class Revocation(_Table):
 
 class ConfigFile(_Table):
     defaults: Limits = Limits()
-    tenants: dict[TenantName, Limits] = {}
+    tenants: dict[TenantName, Annotated[Limits, BeforeValidator(_check_no_subtable)]] = {}
     presets: dict[_ModelName, Preset] = {}
     # From a pattern of names to a model or a preset.
     aliases: dict[_ModelName, Annotated[_ModelName, BeforeValidator(_check_alias_target)]] = {}
@@ -147,6 +155,9 @@ class ConfigFile(_Table):
     @cached_property
     def names(self) -> Names:
         return Names(self.presets, self.aliases)
+
+    def names_for(self, limits: Limits) -> Names:
+        return Names(self.presets, self.aliases, limits.models)
 
     def limits(self, tenant: str) -> Limits:
         own = self.tenants.get(tenant)

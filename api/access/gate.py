@@ -1,6 +1,7 @@
 """Who gets in as keys come and go. A service that had keys stays closed, and a revoked key's jobs end."""
 
 import logging
+import time
 from collections.abc import Mapping
 
 from bonsaiq.api.access.auth import Caller, anonymous, authenticate, unauthorized
@@ -11,6 +12,8 @@ from bonsaiq.queue.client import QueueClient
 
 log = logging.getLogger(__name__)
 
+# A key's last use is written no oftener, since each write waits for the disk.
+_USE_EVERY_S = 60
 _CLOSED = "this service had API keys and has none now: add one with `bonsaiq key`, or restart it with --no-auth"
 
 
@@ -28,15 +31,27 @@ class Gate:
         self._said_closed = False
         # Digests of the revoked keys whose jobs are cancelled.
         self._cancelled: set[str] = set()
+        # By key ID: until when a use is not worth noting. And those whose use Redis has yet to hear of.
+        self._noted_until: dict[str, float] = {}
+        self._used: set[str] = set()
 
     async def admit(self, headers: Mapping[str, str]) -> Caller:
         """Raises a 401, or Unavailable while it is unknown whether the service is open."""
         config = self._watcher.current
         if config.key_by_digest:
-            return authenticate(config, headers)
+            caller = authenticate(config, headers)
+            if caller.key and (now := time.monotonic()) > self._noted_until.get(caller.key.id, 0):
+                self._noted_until[caller.key.id] = now + _USE_EVERY_S
+                self._used.add(caller.key.id)
+            return caller
         if not await self._is_open():
             raise unauthorized(_CLOSED)
         return anonymous(config, headers)
+
+    async def report_uses(self) -> None:
+        if used := set(self._used):
+            await self._queue.ledger.note_uses(used)
+            self._used -= used
 
     def is_revoked(self, caller: Caller) -> bool:
         return caller.key is not None and caller.key.sha256 not in self._watcher.current.key_by_digest
@@ -67,3 +82,4 @@ class Gate:
         # Each time, in case Redis has lost its data. Where nothing changes, it writes nothing.
         if is_guarded or self._no_auth:
             await self._queue.set_had_keys(self._names, is_guarded)
+        await self.report_uses()

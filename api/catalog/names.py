@@ -1,6 +1,6 @@
 """Which model, and which preset, a request's `model` means."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -24,23 +24,40 @@ Routes = Mapping[str, Route]
 class Names:
     presets: Mapping[str, Preset]
     aliases: Mapping[str, str]
+    # Patterns of the models and presets that the tenant may use. A model brings its presets with it.
+    allowed: Sequence[str] = ("*",)
 
     def resolve(self, name: str | None, routes: Routes, task: Task | None = None) -> tuple[Route, str | None]:
         """The route of a model that can do `task`, and the preset's name."""
         if not routes:
             raise Unavailable(NO_WORKER)
-        route, preset = self._named(name, routes, task)
+        route, preset = self._named(name, routes, task) if name else self._default(routes, task)
+        if not (self.allows(route.name) or (preset and self.allows(preset))):
+            raise _not_found(f"this tenant may not use {name!r:.100}; its names are {self._listing(routes)}")
         if task and route.task != task:
-            able = [other.name for other in routes.values() if other.task == task]
+            able = list(filter(self.allows, _able(routes, task)))
             advice = f"use {' or '.join(able)}" if able else f"{_KINDS[task]} can, but none is served"
             raise InvalidRequest(f"model: {route.name} is {_KINDS[route.task]}, and cannot {_VERBS[task]}; {advice}")
         return route, preset
 
-    def _named(self, name: str | None, routes: Routes, task: Task | None) -> tuple[Route, str | None]:
+    def allows(self, name: str) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in self.allowed)
+
+    def _default(self, routes: Routes, task: Task | None) -> tuple[Route, str | None]:
+        """The tenant's only model for the task, or else the only preset that it is allowed."""
+        own = {name: route for name, route in routes.items() if self.allows(name)}
+        if able := _able(own, task or "generate"):
+            return _default_route(able), None
+        presets = list(filter(self.allows, self.presets))
+        if len(presets) == 1 and len(own) < len(routes) and task in (None, "generate"):
+            return self._preset_route(presets[0], routes), presets[0]
+        if not own:
+            raise InvalidRequest(f"model: is required; this tenant's names are {self._listing(routes)}")
+        return next(iter(own.values())) if task else _default_route(own), None
+
+    def _named(self, name: str, routes: Routes, task: Task | None) -> tuple[Route, str | None]:
         """A preset comes before a model, and both before an alias."""
         able = _able(routes, task or "generate")
-        if not name:
-            return next(iter(routes.values())) if task and not able else _default_route(able or routes), None
         if name not in self.presets and name not in routes:
             name = self._alias_target(name, routes, task) or name
         if name in self.presets:
@@ -79,7 +96,7 @@ class Names:
         return target
 
     def _preset_route(self, name: str, routes: Routes) -> Route:
-        model, models = self.presets[name].model, ", ".join(routes)
+        model, models = self.presets[name].model, ", ".join(filter(self.allows, routes))
         if route := routes.get(model or name):
             return route
         if model:
@@ -89,7 +106,10 @@ class Names:
         return _default_route(able)
 
     def _listing(self, routes: Routes) -> str:
-        return ", ".join(dict.fromkeys([*routes, *self.presets]))
+        writers = list(_able(routes, "generate"))
+        implied = writers[0] if len(writers) == 1 else ""
+        models = {name: name for name in routes} | {name: p.model or implied for name, p in self.presets.items()}
+        return ", ".join(name for name, model in models.items() if self.allows(name) or self.allows(model)) or "none"
 
 
 def _able(routes: Routes, task: Task) -> Routes:

@@ -2,7 +2,7 @@
 
 from typing import Self, TypeVar
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import AliasChoices, ConfigDict, Field, ValidationError, model_validator
 
 from bonsaiq.api.http.body import describe
 from bonsaiq.api.request.constraints import ConstraintFields
@@ -18,6 +18,8 @@ class Preset(SettingFields, ThinkingFields):
     """Without a `model` it means the only chat model."""
 
     model_config = ConfigDict(extra="forbid")
+
+    system_prompt: str = Field("", validation_alias=AliasChoices("system", "system_prompt"))
 
     @model_validator(mode="after")
     def _check_ranges(self) -> Self:

@@ -67,6 +67,8 @@ def _listed(value: Any) -> Any:
 class ThinkingFields(Fields):
     """For chats. A raw prompt has no thought that the server knows of."""
 
+    # The system message of a chat that opens with none.
+    system_prompt: str = ""
     chat_template_kwargs: JsonObject = Field({})
     enable_thinking: bool | None = None
     reasoning_effort: Effort | None = None

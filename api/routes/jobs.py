@@ -2,7 +2,6 @@
 
 import io
 import json
-import re
 from array import array
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -18,6 +17,7 @@ from bonsaiq.api.http.body import JsonObject, parse_json
 from bonsaiq.api.http.errors import job_error
 from bonsaiq.api.http.json_stream import Pieces, json_pieces, json_response, stream_json, to_json
 from bonsaiq.api.http.openapi import parameters, request_body
+from bonsaiq.api.http.query import page_size
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit, admit_user
 from bonsaiq.protocol.errors import InvalidRequest
@@ -38,7 +38,7 @@ async def create_job(request: Request) -> Response:
     async with service.uploads.read(request, caller.account) as body:
         fields, idempotency = await service.compute(caller, _read_job, body, key)
         caller = caller.for_user(fields.user)
-        fields, model = await service.resolve(fields)
+        fields, model = await service.resolve(caller, fields)
         plan = await service.compute(caller, fields.plan, model)
         job_ids, is_new = await service.enqueue(caller, fields, model, plan.generations, idempotency=idempotency)
 
@@ -67,11 +67,9 @@ def _read_job(body: bytes, key: str | None) -> tuple[GenerationRequest, Idempote
 @router.get("", openapi_extra=parameters("query", limit="integer", cursor="string", user="string"))
 async def list_jobs(request: Request) -> Response:
     service, caller = await admit_user(request)
-    limit, cursor = request.query_params.get("limit", "20"), request.query_params.get("cursor") or None
-    if not (re.fullmatch(r"[0-9]{1,9}", limit) and 1 <= int(limit) <= MAX_PAGE):
-        raise InvalidRequest(f"limit: should be a whole number from 1 to {MAX_PAGE}")
-    page = await service.queue.jobs(caller.tenant, limit=int(limit), cursor=cursor)
-    jobs = map(_summary, page.jobs)
+    limit, cursor = page_size(request, 20, MAX_PAGE), request.query_params.get("cursor") or None
+    page = await service.queue.jobs(caller.tenant, limit=limit, cursor=cursor)
+    jobs = map(summary, page.jobs)
     return await service.respond(
         caller, {"object": "list", "data": jobs, "has_more": bool(page.cursor), "next_cursor": page.cursor}
     )
@@ -135,7 +133,7 @@ async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces
     """One pass over the log. Log-probabilities may take a hundred megabytes, so they go out as they are read."""
     pacer = service.pacer(caller)
     text, tokens, has_logprobs = io.StringIO(), array("i"), False
-    yield to_json(_summary(job)).removesuffix(b"}")
+    yield to_json(summary(job)).removesuffix(b"}")
     # The log is read after the status, so a job that is said to have ended has all of its text.
     async with aclosing(service.queue.read(caller.tenant, job.id)) as entries:
         async for _, event in entries:
@@ -152,8 +150,9 @@ async def _whole_job(service: Service, caller: Caller, job: JobStatus) -> Pieces
     yield b"}"
 
 
-def _summary(job: JobStatus) -> JsonObject:
+def summary(job: JobStatus) -> JsonObject:
     done = job.final if isinstance(job.final, Done) else None
+    cached = job.progress.cached if job.progress else 0
     return {
         "id": job.id,
         "status": job.status,
@@ -166,7 +165,7 @@ def _summary(job: JobStatus) -> JsonObject:
         "loading": job.loading,
         "progress": job.progress and _progress(job.progress),
         "finish_reason": done and finish_reason(done),
-        "usage": usage([done]) if done else token_usage(job.prompt_tokens, job.completion_tokens),
+        "usage": usage([done]) if done else token_usage(job.prompt_tokens, job.completion_tokens, cached),
         "timings": done and timings(done),
         "error": job_error(job.final).fields if isinstance(job.final, Failed) else None,
     }

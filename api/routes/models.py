@@ -1,6 +1,5 @@
 """Routes that describe the models being served."""
 
-import contextlib
 import time
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -9,11 +8,9 @@ from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.body import JsonObject
-from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import parameters
 from bonsaiq.api.service import Service, admit
-from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
 
@@ -27,19 +24,16 @@ router = APIRouter()
 @router.get("/v1/models")
 @router.get("/models", include_in_schema=False)
 async def list_models(request: Request) -> Response:
-    service, _ = await admit(request)
-    models = {model.name: model for model in await service.catalog.models()}
-    for name in service.config.presets:
-        with contextlib.suppress(ApiError, InvalidRequest, Unavailable):  # Its model is not there.
-            models[name] = await service.find_model(name)
+    service, caller = await admit(request)
+    models = {model.name: model for model in await service.models(caller)}
     page = {"has_more": False, "first_id": next(iter(models), None), "last_id": next(reversed(models), None)}
     return json_response({"object": "list", "data": [_describe(service, model) for model in models.values()], **page})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(request: Request, name: str) -> Response:
-    service, _ = await admit(request)
-    return json_response(_describe(service, await service.find_model(name)))
+    service, caller = await admit(request)
+    return json_response(_describe(service, await service.find_model(caller, name)))
 
 
 def _describe(service: Service, model: ServedModel) -> JsonObject:
@@ -70,8 +64,8 @@ def _describe(service: Service, model: ServedModel) -> JsonObject:
 
 @router.get("/props", openapi_extra=parameters("query", model="string"))
 async def props(request: Request) -> Response:
-    service, _ = await admit(request)
-    model = await service.find_model(request.query_params.get("model"))
+    service, caller = await admit(request)
+    model = await service.find_model(caller, request.query_params.get("model"))
     card, preset = model.card, service.config.presets.get(model.name)
     defaults = Sampling.model_validate(card.sampling_defaults | (preset.plain_settings() if preset else {}))
     params = defaults.model_dump() | {"seed": -1, "n_predict": preset.max_tokens if preset else -1}
@@ -93,8 +87,8 @@ async def props(request: Request) -> Response:
 @router.get("/slots", openapi_extra=parameters("query", model="string", fail_on_no_slot="integer"))
 async def slots(request: Request) -> Response:
     """The slots of every worker that serves the model."""
-    service, _ = await admit(request)
-    model = await service.find_model(request.query_params.get("model"))
+    service, caller = await admit(request)
+    model = await service.find_model(caller, request.query_params.get("model"))
     fleet = await service.queue.snapshot(backlog=False)
     workers = [w for w in fleet.workers if fleet.models.get(w.model) == model.card.name and not w.draining]
     states = [(worker.context_limit, slot < worker.running) for worker in workers for slot in range(worker.slots)]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from bonsaiq.api.access.auth import account_of
+from bonsaiq.api.access.tenant_names import account_of, shown_name
 from bonsaiq.api.catalog.names import NO_WORKER
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
@@ -105,7 +105,8 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
     recent_tokens = sum(tenant.recent_tokens for tenant in snapshot.tenants)
     visible = [tenant for tenant in snapshot.tenants if is_visible(tenant.name)]
     tenants = (
-        tenant.model_dump(include={"name", "weight", "running", "prompt_tokens", "completion_tokens"})
+        tenant.model_dump(include={"weight", "running", "prompt_tokens", "completion_tokens"})
+        | {"name": shown_name(tenant.name)}
         | {"queued": queued_by_tenant[tenant.name], "share": recent_tokens and tenant.recent_tokens / recent_tokens}
         for tenant in visible
     )

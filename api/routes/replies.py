@@ -67,11 +67,11 @@ async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[S
         arrival = time.monotonic()
         fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
         caller = caller.for_user(fields.user)
-        fields, model = await service.resolve(await recall(request, caller, fields))
+        fields, model = await service.resolve(caller, await recall(request, caller, fields))
         dialect = await service.compute(caller, dialect_type, fields, model)
         prompt_tokens = sum(len(generation.prompt) for generation in dialect.generations[:: fields.n])
         hold(request, service.memory(caller, body, prompt_tokens))
-        accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True)
+        accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True, choices=fields.n)
     dialect.job_ids = accepted.job_ids
     return service, caller, dialect, _updates(service, caller, accepted.job_ids, dialect, arrival)
 

@@ -1,7 +1,6 @@
 """Stored Responses: keeping one, going on from one, and the routes that read and erase one."""
 
 import logging
-import re
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, TypeVar
@@ -17,6 +16,7 @@ from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response, to_json
 from bonsaiq.api.http.openapi import parameters
+from bonsaiq.api.http.query import choice, page_size
 from bonsaiq.api.http.uploads import MAX_BODY_BYTES
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit_user, hold, service_of
@@ -144,11 +144,6 @@ async def delete_response(request: Request, response: str) -> Response:
 async def list_input_items(request: Request, response: str) -> Response:
     service, caller = await admit_user(request)
     query = request.query_params
-    limit, order = query.get("limit", "20"), query.get("order", "desc")
-    if not (re.fullmatch("[0-9]{1,3}", limit) and 1 <= int(limit) <= MAX_PAGE):
-        raise InvalidRequest(f"limit: should be a whole number from 1 to {MAX_PAGE}")
-    if order not in ("asc", "desc"):
-        raise InvalidRequest("order: should be 'asc' or 'desc'")
-
-    page = partial(StoredResponse.input_page, limit=int(limit), after=query.get("after"), newest_first=order == "desc")
+    limit, order = page_size(request, 20, MAX_PAGE), choice(request, "order", ("asc", "desc"), "desc")
+    page = partial(StoredResponse.input_page, limit=limit, after=query.get("after"), newest_first=order == "desc")
     return Response(await _read(service, caller, response, page), media_type="application/json")

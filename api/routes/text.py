@@ -68,7 +68,8 @@ async def _answer(request: Request, request_type: type[TokenizeRequest | Detoken
     service, caller = await admit(request)
     async with service.uploads.read(request, caller.account) as body:
         fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-        answer, tokens = await service.compute(caller, fields.answer, await service.find_model(fields.model))
+        model = await service.find_model(caller, fields.model)
+        answer, tokens = await service.compute(caller, fields.answer, model)
         hold(request, service.memory(caller, body, tokens))
     return await service.respond(caller, answer)
 
@@ -89,7 +90,7 @@ async def _describe_prompt(
     service, caller = await admit(request)
     async with service.uploads.read(request, caller.account) as body:
         fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
-        fields, model = await service.resolve(await recall(request, caller.for_user(fields.user), fields))
+        fields, model = await service.resolve(caller, await recall(request, caller.for_user(fields.user), fields))
         return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))
 
 

@@ -33,6 +33,19 @@ def client_options(url: str, api_key: str | None, tenant: str | None = None) -> 
     return {"base_url": base_url, "headers": {name: value for name, value in headers.items() if value}}
 
 
+def call_api(method: str, path: str, url: str, api_key: str | None, **query: str | int | None) -> Any:
+    """The answer's JSON. A parameter that is None is left out."""
+    given = {name: str(value).encode(errors="replace").decode() for name, value in query.items() if value is not None}
+    with httpx.Client(**client_options(url, api_key), timeout=60) as client:
+        try:
+            response = client.request(method, path, params=given)
+        except httpx.RequestError as error:
+            raise unreachable(client.base_url, error) from None
+    if not response.is_success or response.headers.get("content-type") != "application/json":
+        raise BonsaiqError(error_message(response))
+    return response.json()
+
+
 def unreachable(url: httpx.URL, error: httpx.RequestError) -> BonsaiqError:
     return BonsaiqError(
         f"no answer from the API at {url.copy_with(userinfo=b'')}: {str(error) or type(error).__name__}"

@@ -17,6 +17,8 @@ COMMANDS = {
     "api": "Run the HTTP API.",
     "chat": "Chat with a running API.",
     "status": "Show workers, slots, queues and tenants' shares.",
+    "usage": "Show who used how many tokens.",
+    "jobs": "List or cancel every tenant's jobs.",
     "batch": "Run a JSONL file of requests in the background class.",
     "key": "Make, list or revoke API keys.",
     "pull": "Download a model.",

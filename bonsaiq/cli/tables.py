@@ -15,9 +15,11 @@ def print_table(rows: Sequence[Row], when_empty: str, **columns: Callable[[Row],
     if not console.is_terminal:
         console.width = 300
     grid = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for heading in columns:
-        grid.add_column(heading.replace("_", " "), overflow="fold")
-    for row in rows:
-        grid.add_row(*(str(cell(row)) for cell in columns.values()))
+    cells = [[cell(row) for cell in columns.values()] for row in rows]
+    for place, heading in enumerate(columns):
+        is_count = all(type(row[place]) is int for row in cells)
+        grid.add_column(heading.replace("_", " "), overflow="fold", justify="right" if is_count else "left")
+    for values in cells:
+        grid.add_row(*map(str, values))
     console.print(grid if rows else when_empty)
     console.print()

@@ -18,6 +18,8 @@ from bonsaiq.queue.errors import NO_SUCH_JOB, IdempotencyConflict, JobNotFound, 
 from bonsaiq.queue.events import START, EventHub
 from bonsaiq.queue.health import Fault, Health
 from bonsaiq.queue.keys import HAD_KEYS, attachment_key, card_key, request_key
+from bonsaiq.queue.ledger import Ledger
+from bonsaiq.queue.oversight import Oversight
 from bonsaiq.queue.records import (
     Accepted,
     Entry,
@@ -53,6 +55,8 @@ class QueueClient:
 
     def __init__(self, url: str) -> None:
         self._scripts = AsyncScripts(connect_async(url))
+        self.ledger = Ledger(self._scripts)
+        self.oversight = Oversight(self._scripts)
         self._hub = EventHub(self._scripts)
         self._health = Health(self._scripts.connection)
         self._name = secrets.token_hex(8)
@@ -120,11 +124,14 @@ class QueueClient:
         attached: bool = False,
         store: bool = True,
         key_id: str | None = None,
+        choices: int = 1,
+        continued: bool = False,
     ) -> Accepted:
         """Queues all the jobs, or none: raises OverLimit or IdempotencyConflict.
 
         `deadline_s` counts from now to the job's end. `attached` jobs are cancelled if this process dies,
-        and erased too unless `store`. `key_id` is for `cancel_key`.
+        and erased too unless `store`. `key_id` is for `cancel_key` and the ledger. That counts a prompt once for each
+        run of `choices` jobs, and the call as a request unless it has `continued` an earlier one.
         """
         if deadline_s is None:
             deadline_s = DEFAULT_DEADLINE_S[priority]
@@ -149,6 +156,8 @@ class QueueClient:
             client=self._name if attached else None,
             store=store,
             key_id=key_id,
+            choices=choices,
+            continued=continued,
             max_tenants=MAX_TENANTS,
         )
         if "refused" in reply:

@@ -16,8 +16,8 @@ Status = Literal["queued", "running", "finished", "failed", "canceled"]
 class Tenant(Record):
     """A tenant and its limits. They travel with each request, so the newest request's limits hold."""
 
-    # `parent.child` is a tenant beneath a front end's.
-    name: str = Field("default", pattern=r"^[A-Za-z0-9_-]{1,64}(\.[A-Za-z0-9_-]{1,64})?$")
+    # `parent.child` is a tenant beneath a front end's. A dot in a name of its own is written `~`.
+    name: str = Field("default", pattern=r"^[A-Za-z0-9_~@+'-]{1,128}(\.[A-Za-z0-9_-]{1,64})?$")
     weight: float = Field(1.0, ge=0.001, le=1000)
     # Jobs waiting, for each model and class.
     max_queued: PositiveInt = 1000
@@ -66,6 +66,8 @@ class JobStatus:
     # While queued: a supervisor is bringing its model into memory.
     loading: bool
     progress: Progress | None
+    key_id: str | None
+    # Of a job that was cut short, only those that had been read.
     prompt_tokens: int
     completion_tokens: int
     final: Done | Failed | None

@@ -26,6 +26,7 @@ def job_status(job: dict[str, Any]) -> JobStatus:
         blocked=blocked,
         loading=blocked == _LOADING,
         progress=progress if isinstance(progress, Progress) else None,
+        key_id=job.get("key_id"),
         prompt_tokens=job["prompt_tokens"],
         completion_tokens=job["tokens"],
         final=final if isinstance(final, Done | Failed) else None,

@@ -151,7 +151,7 @@ async def test_the_prompt_goes_when_the_job_ends_and_the_rest_after_its_lifetime
         sweep(server.client)
         return {key.split(b":")[2] for key in set(server.client.keys()) - before}
 
-    # What stays belongs to the model or to a live process.
-    wait_until(lambda: left() <= {b"totals", b"counters", b"clients"}, "the keys to go", every_s=0.1)
+    # What stays belongs to the model, the ledger or a live process.
+    wait_until(lambda: left() <= {b"totals", b"counters", b"clients", b"usage"}, "the keys to go", every_s=0.1)
     assert all(server.client.hkeys(key) == [b"*"] for key in server.client.keys("*:counters:*"))
     assert server.client.scard("rq:queues") == 1

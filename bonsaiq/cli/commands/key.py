@@ -6,27 +6,29 @@ import re
 import secrets
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bonsaiq.api.access.config_file import (
     ConfigError,
-    ConfigFile,
-    Key,
     check_label,
-    check_tenant_name,
     hash_key,
     key_id,
     load_config,
     parse_config,
     read_config_text,
 )
+from bonsaiq.api.access.tenant_names import check_tenant_name
+from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, call_api
 from bonsaiq.cli.tables import print_table
 from bonsaiq.protocol.errors import BonsaiqError
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _SHORTEST_ID = 4
+_TOML_TIME = "%Y-%m-%dT%H:%M:%SZ"
+
+Row = dict[str, Any]
 
 app = typer.Typer(add_completion=False)
 
@@ -39,27 +41,31 @@ def key(
     ] = None,
     config: Annotated[Path | None, typer.Option(help="The file that holds the keys. A new key creates it.")] = None,
     front_end: Annotated[bool, typer.Option("--front-end", help="Its users are tenants of their own.")] = False,
-    admin: Annotated[bool, typer.Option("--admin", help="It may read /metrics and every tenant's share.")] = False,
+    admin: Annotated[bool, typer.Option("--admin", help="It may see every tenant's usage, and cancel jobs.")] = False,
     label: Annotated[str, typer.Option(help="A note for `key list`, such as who holds the key.")] = "",
     expires: Annotated[
         str | None, typer.Option(metavar="WHEN", help="A span such as 12h or 90d, or a date or time in UTC.")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", envvar="BONSAIQ_JSON", help="For list: print JSON.")] = False,
+    url: Url = DEFAULT_URL,
+    api_key: ApiKey = None,
 ) -> None:
     """Make an API key, list the keys, or revoke one. A running API follows its --config file at once.
 
     A new key is shown once, and only its hash is kept.
 
     Without --config, the entry for the file is printed, and the key goes to standard error.
+
+    Only a running API knows a key's last use: `key list` asks it if there is an admin's --api-key.
     """
     if (tenant == "revoke") != (wanted is not None):
         raise BonsaiqError("give `key TENANT`, `key list` or `key revoke ID`")
     if tenant not in ("list", "revoke"):
         _make(tenant, config, front_end=front_end, admin=admin, label=label, expires=expires)
-    elif config is None:
-        raise BonsaiqError(f"`key {tenant}` needs --config, the file that holds the keys")
     elif wanted is None:
-        _list(load_config(config), as_json)
+        _list(_keys(config, url, api_key), as_json)
+    elif config is None:
+        raise BonsaiqError("`key revoke` needs --config, the file that holds the keys")
     else:
         _revoke(config, wanted.strip())
 
@@ -76,11 +82,12 @@ def _make(tenant: str, path: Path | None, *, front_end: bool, admin: bool, label
     secret = "bq-" + secrets.token_urlsafe(32)
     digest = hash_key(secret)
     entry = f'\n[[keys]]\nsha256 = "{digest}"\ntenant = "{tenant}"\n'
+    entry += f"created = {datetime.now(UTC):{_TOML_TIME}}\n"
     entry += "front_end = true\n" * front_end + "admin = true\n" * admin
     if label:
         entry += f"label = {json.dumps(label, ensure_ascii=False)}\n"
     if expires is not None:
-        entry += f"expires = {_expiry(expires):%Y-%m-%dT%H:%M:%SZ}\n"
+        entry += f"expires = {_expiry(expires):{_TOML_TIME}}\n"
 
     if path is None:
         typer.echo(entry, nl=False)
@@ -105,24 +112,47 @@ def _expiry(text: str) -> datetime:
     return moment
 
 
-def _list(config: ConfigFile, as_json: bool) -> None:
-    keys = list(config.key_by_digest.values())
+def _keys(path: Path | None, url: str, api_key: str | None) -> list[Row]:
+    """A row has `last_used` only if an API has said."""
+    if path is None:
+        if not api_key:
+            raise BonsaiqError("`key list` needs --config, the file that holds the keys, or an admin's --api-key")
+        return list(call_api("GET", "/v1/admin/keys", url, api_key)["data"])
+    keys = [key.describe() for key in load_config(path).key_by_digest.values()]
+    try:
+        served = {key["id"]: key for key in _keys(None, url, api_key)} if api_key else {}
+    except BonsaiqError as error:
+        typer.echo(f"The last uses are left out: {error}", err=True)
+        return keys
+    return [served.get(key["id"], {}) | key for key in keys]
+
+
+def _list(keys: list[Row], as_json: bool) -> None:
     if as_json:
-        typer.echo(json.dumps([{"id": key.id} | key.model_dump(mode="json", exclude={"sha256"}) for key in keys]))
+        typer.echo(json.dumps(keys))
         return
     print_table(
         keys,
         "There are no keys.",
-        ID=lambda key: key.id,
-        Tenant=lambda key: key.tenant,
-        Flags=lambda key: ", ".join(["admin"] * key.admin + ["front end"] * key.front_end),
+        ID=lambda key: key["id"],
+        Tenant=lambda key: key["tenant"],
+        Flags=lambda key: ", ".join(["admin"] * key["admin"] + ["front end"] * key["front_end"]),
+        Created=lambda key: _minute(key["created"]) or "?",
         Expires=_describe_expiry,
-        Label=lambda key: key.label,
+        Last_use=lambda key: (_minute(key["last_used"]) or "none") if "last_used" in key else "?",
+        Label=lambda key: key["label"],
     )
+    if keys and not any("last_used" in key for key in keys):
+        typer.echo("With an admin's --api-key, the running API adds each key's last use.", err=True)
 
 
-def _describe_expiry(key: Key) -> str:
-    return f"{key.expires:%Y-%m-%d %H:%M %Z}{' (expired)' * key.has_expired()}" if key.expires else "never"
+def _minute(moment: str | None) -> str:
+    return f"{datetime.fromisoformat(moment):%Y-%m-%d %H:%M %Z}" if moment else ""
+
+
+def _describe_expiry(key: Row) -> str:
+    has_expired = bool(key["expires"]) and datetime.fromisoformat(key["expires"]) <= datetime.now(UTC)
+    return (_minute(key["expires"]) or "never") + " (expired)" * has_expired
 
 
 def _revoke(path: Path, wanted: str) -> None:

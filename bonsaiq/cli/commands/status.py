@@ -3,12 +3,10 @@
 import json
 from typing import Annotated, Any
 
-import httpx
 import typer
 
-from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, client_options, error_message, unreachable
+from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, call_api
 from bonsaiq.cli.tables import print_table
-from bonsaiq.protocol.errors import BonsaiqError
 
 _SHOWN_TENANTS = 30
 
@@ -24,14 +22,7 @@ def status(
     as_json: Annotated[bool, typer.Option("--json", envvar="BONSAIQ_JSON", help="Print all of it as JSON.")] = False,
 ) -> None:
     """Show workers, slots, queues and tenants' shares. A key that is not an admin's sees only its own tenant."""
-    with httpx.Client(**client_options(url, api_key), timeout=30) as client:
-        try:
-            response = client.get("/v1/status")
-        except httpx.RequestError as error:
-            raise unreachable(client.base_url, error) from None
-    if not response.is_success or response.headers.get("content-type") != "application/json":
-        raise BonsaiqError(error_message(response))
-    fleet = response.json()
+    fleet = call_api("GET", "/v1/status", url, api_key)
     if as_json:
         typer.echo(json.dumps(fleet, indent=2))
     else:

@@ -72,6 +72,25 @@ def test_a_second_model_shows_the_presets_that_it_breaks():
     assert fault.startswith("the preset 'quick' needs a `model`")
 
 
+def test_a_tenant_gets_only_the_models_and_presets_that_it_is_allowed():
+    presets = {"terse": Preset(model="oak"), "wordy": Preset(model="elm")}
+
+    def found(name, *allowed):
+        try:
+            route, preset = Names(presets, {"gpt-*": "elm"}, allowed).resolve(name, TWO)
+        except (ApiError, InvalidRequest) as error:
+            return str(error)
+        return route.name, preset
+
+    assert [found(name, "o*") for name in (None, "oak", "terse")] == [("oak", None), ("oak", None), ("oak", "terse")]
+    for name in ("elm", "wordy", "gpt-4"):
+        assert found(name, "oak") == f"model: this tenant may not use {name!r}; its names are oak, terse"
+    assert found("ash", "oak") == "model: there is no 'ash'; the names are oak, terse"
+    assert found(None, "wordy") == found("wordy", "wordy") == ("elm", "wordy")
+    assert found("elm", "wordy") == "model: this tenant may not use 'elm'; its names are wordy"
+    assert found(None) == "model: is required; this tenant's names are none"
+
+
 def with_encoders(served, **tasks):
     return served | {name: Route(name, f"{name}@1", 0, 0, (512,), task=task) for name, task in tasks.items()}
 

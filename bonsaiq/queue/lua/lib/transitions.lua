@@ -3,7 +3,7 @@
 local affinity, backlog, fleet = require('lib.affinity'), require('lib.backlog'), require('lib.fleet')
 local jobs, keys, rq, store = require('lib.jobs'), require('lib.keys'), require('lib.rq'), require('lib.store')
 local placement, settings, tenants = require('policy.placement'), require('settings'), require('lib.tenants')
-local requests = require('lib.requests')
+local ledger, requests = require('lib.ledger'), require('lib.requests')
 local call, own, count, now = redis.call, keys.own, store.count, store.now
 
 local transitions = {}
@@ -78,7 +78,7 @@ function transitions.move(job, target)
   backlog.push(job, 'LPUSH')
 end
 
--- Writes the last event, the status and the expiry, and erases the prompt.
+-- Writes the last event, the status, the usage and the expiry, and erases the prompt.
 function transitions.finish(job, status, packed)
   local queue = job.queue
   local f = call('HMGET', job.key, 'result_ttl', 'idempotency', 'unstored', 'key_id')
@@ -109,6 +109,7 @@ function transitions.finish(job, status, packed)
   end
   call('SREM', own('live', queue.model), job.id)
   fleet.add_to_total(queue.model, status, 1)
+  ledger.record(job, status, packed)
   call('ZADD', own('due'), now + ttl_s, queue.tenant .. ' ' .. job.id)
 end
 

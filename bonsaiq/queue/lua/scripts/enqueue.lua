@@ -54,7 +54,7 @@ local function create(args, queue, job, find_warmth)
     created = now, queued_at = now, context = job.need, need = UNMEETABLE, prompt_tokens = job.prompt_tokens,
     spans = job.spans, flexible = flexible, prefixes = job.prefixes, prefixes_at = job.prefixes_at,
     warmest = warmest, warmest_blocks = warmest and blocks, idempotency = args.idempotency, client = args.client,
-    unstored = not args.store and 1 or nil, key_id = args.key_id,
+    unstored = not args.store and 1 or nil, key_id = args.key_id, sibling = job.sibling,
   }) do
     fields[#fields + 1], fields[#fields + 2] = name, value
   end
@@ -100,7 +100,8 @@ return function(args)
 
   tenants.admit(tenant.name, tenant.weight, tenant.max_slots or 0, tokens_per_s)
   local find_warmth = warmth_finder(args.model)
-  for _, job in ipairs(args.jobs) do
+  for i, job in ipairs(args.jobs) do
+    job.sibling = (i - 1) % args.choices > 0 and 'choice' or (i > 1 or args.continued) and 'prompt' or nil
     create(args, queue, job, find_warmth)
   end
   if args.client then

@@ -1,6 +1,7 @@
 -- Describes the jobs `ids`, or else a page of the tenant's jobs, newest first. Can also cancel or erase them.
 
 local fleet, store, transitions = require('lib.fleet'), require('lib.store'), require('lib.transitions')
+local ledger = require('lib.ledger')
 local call, own = redis.call, require('lib.keys').own
 
 local function page_of(tenant, limit, cursor)
@@ -22,20 +23,21 @@ local function place_of(job, last_places)
 end
 
 local function describe(job, last_places)
-  local f = call('HMGET', job.key, 'created', 'progress', 'final')
+  local f = call('HMGET', job.key, 'created', 'progress', 'final', 'key_id')
   local status = job.ended or job.execution and 'running' or 'queued'
   return {
     id = job.id, status = status, fingerprint = job.queue.model, model = fleet.name_of(job.queue.model),
     background = job.queue.background, worker = job.worker or nil, parked = job.parked and not job.ended,
     place = status == 'queued' and place_of(job, last_places) or nil,
     obstacle = status == 'queued' and fleet.obstacle(job) or nil,
-    prompt_tokens = job.prompt_tokens, tokens = job.tokens, created = tonumber(f[1]) or store.now,
+    prompt_tokens = job.ended and status ~= 'finished' and ledger.prompt_read(job) or job.prompt_tokens,
+    key_id = f[4] or nil, tokens = job.tokens, created = tonumber(f[1]) or store.now,
     progress = f[2] or nil, final = f[3] or nil,
   }
 end
 
 return function(args)
-  local ids, cursor, described, last_places = args.ids, nil, {}, {}
+  local ids, cursor, described, last_places, canceled = args.ids, nil, {}, {}, 0
   if not ids then
     ids, cursor = page_of(args.tenant, args.limit, args.cursor)
   end
@@ -47,6 +49,7 @@ return function(args)
     if job then
       if args.cancel and not job.ended then
         transitions.fail(job, 'canceled', 'The job was canceled.')
+        canceled = canceled + 1
       end
       described[#described + 1] = describe(job, last_places)
       if args.erase then
@@ -54,5 +57,5 @@ return function(args)
       end
     end
   end
-  return { jobs = described, cursor = cursor }
+  return { jobs = described, cursor = cursor, canceled = canceled }
 end
