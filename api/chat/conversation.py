@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bonsaiq.api.chat.history import bind_results
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
 from bonsaiq.api.chat.roles import fit_to_template
@@ -22,6 +23,8 @@ class Conversation:
     variables: JsonObject = field(default_factory=dict)
     continue_final_message: bool = True
     add_generation_prompt: bool = True
+    # Those whose stand-ins the messages hold.
+    images: SentImages | None = None
 
 
 def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
@@ -39,10 +42,14 @@ def chat_prompt(model: ServedModel, conversation: Conversation) -> Prompt:
     variables["add_generation_prompt"] = conversation.add_generation_prompt
     text, reasoning, answer = chat_format.render(messages, tools, variables, is_open=is_open)
     model.refuse_vast_prompt(text)
+    images = conversation.images
+    text, tiles = images.write_into(text) if images else (text, ())
     tokens = model.with_bos(chat_format.shield.encode(text))
+    if images and tiles:
+        tokens, tiles = images.spread(tokens, tiles)
     if not tokens:
         raise InvalidRequest("messages: the model's chat template made an empty prompt of them")
-    return Prompt(tokens, reasoning, answer)
+    return Prompt(tokens, reasoning, answer, tiles)
 
 
 def _map_effort(template: ChatTemplate, variables: JsonObject) -> JsonObject:

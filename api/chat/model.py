@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bonsaiq.api.chat.formats.chat_format import ChatFormat, special_texts
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.template import NO_TEMPLATE
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.card import ModelCard
@@ -51,6 +52,12 @@ class ServedModel:
         if self.text.chat_format is None:
             raise InvalidRequest(f"{self.card.name} {NO_TEMPLATE}")
         return self.text.chat_format
+
+    def new_images(self) -> SentImages | None:
+        """Collects one request's images. None if the model has no vision tower."""
+        if (rules := self.card.images) is None:
+            return None
+        return SentImages(rules, self.tokenizer.decode([rules.token]), self.route.context_limit)
 
     def check_tokens(self, tokens: Sequence[Any], place: str) -> None:
         for token in tokens:

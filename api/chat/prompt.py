@@ -6,6 +6,7 @@ from typing import Any
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.images import Tile
 from bonsaiq.protocol.markup import Answer, Reasoning
 
 MAX_CHOICES = 128
@@ -16,6 +17,7 @@ class Prompt:
     tokens: list[int]
     reasoning: Reasoning | None = None
     answer: Answer = field(default_factory=Answer)
+    tiles: tuple[Tile, ...] = ()
 
 
 def is_prompt_list(value: Any) -> bool:
@@ -35,7 +37,7 @@ def raw_prompts(model: ServedModel, value: Any) -> list[Prompt]:
 def _raw_prompt(model: ServedModel, value: Any, place: str) -> Prompt:
     if isinstance(value, dict) and "prompt_string" in value:
         if value.get("multimodal_data"):
-            raise InvalidRequest(f"{place}.multimodal_data: only text is read")
+            raise InvalidRequest(f"{place}.multimodal_data: only text is read here; images go in a chat's messages")
         value, place = value["prompt_string"], f"{place}.prompt_string"
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list):

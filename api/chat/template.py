@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import jinja2
@@ -12,6 +13,7 @@ import jinja2.nodes
 import jinja2.parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from bonsaiq.api.chat.images.sent import STAND_IN
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_RENDERED_CHARS = 16 << 20
@@ -80,8 +82,17 @@ _ENVIRONMENT.globals["raise_exception"] = _raise_exception
 _ENVIRONMENT.globals["strftime_now"] = lambda pattern: datetime.now(UTC).strftime(pattern)
 
 
-def _with_parts(message: dict[str, Any]) -> dict[str, Any]:
-    return message | {"content": [{"type": "text", "text": message["content"] or ""}]}
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _with_image_parts(text: str) -> list[dict[str, str]]:
+    """Each stand-in stays, right behind its image's part."""
+    starts = [match.start() for match in STAND_IN.finditer(text)]
+    parts = [_text_part(text[: starts[0]])] if starts[0] else []
+    for start, end in pairwise([*starts, len(text)]):
+        parts += [{"type": "image"}, _text_part(text[start:end])]
+    return parts
 
 
 class ChatTemplate:
@@ -101,21 +112,30 @@ class ChatTemplate:
         _ = self._compiled
 
     def render(self, variables: Mapping[str, Any]) -> str:
-        messages = variables["messages"]
-        return self._render({**variables, "messages": map(_with_parts, messages) if self._wants_parts else messages})
+        return self._render({**variables, "messages": map(self._as_taken, variables["messages"])})
+
+    def _as_taken(self, message: dict[str, Any]) -> dict[str, Any]:
+        text = message["content"] or ""
+        if message["role"] == "user" and STAND_IN.search(text) and self._takes_images:
+            return message | {"content": _with_image_parts(text)}
+        return message | {"content": [_text_part(text)]} if self._wants_parts else message
+
+    def _question(self, content: Any) -> str:
+        try:
+            return self._render({"messages": [{"role": "user", "content": content}]})
+        except InvalidRequest:
+            return ""
+
+    @cached_property
+    def _takes_images(self) -> bool:
+        """One that does not would print the list of parts as Python does, or drop it."""
+        text = self._question([{"type": "image"}, _text_part("probeask")])
+        return "probeask" in text and "'probeask'" not in text
 
     @cached_property
     def _wants_parts(self) -> bool:
         """Some templates of models that also see images read only a list of parts, and print nothing for a string."""
-
-        def shows(message: dict[str, Any]) -> bool:
-            try:
-                return "probeask" in self._render({"messages": [message]})
-            except InvalidRequest:
-                return False
-
-        question = {"role": "user", "content": "probeask"}
-        return not shows(question) and shows(_with_parts(question))
+        return "probeask" not in self._question("probeask") and "probeask" in self._question([_text_part("probeask")])
 
     def _render(self, variables: Mapping[str, Any]) -> str:
         template = self._compiled

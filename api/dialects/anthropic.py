@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.tools.offer import MAX_TOOLS, ToolOffer, read_arguments
 from bonsaiq.api.chat.tools.parser import Call
@@ -101,12 +102,13 @@ class MessagesRequest(ConversationRequest):
         """Anthropic's models think only when asked to, and its clients take the first block for the answer."""
         return False
 
-    def history(self) -> list[JsonObject]:
+    def history(self, images: SentImages | None) -> list[JsonObject]:
         last_user = max((place for place, message in enumerate(self.messages) if message.role == "user"), default=0)
-        messages = [{"role": "system", "content": text}] if (text := shown_text(self.system)) else []
+        system = shown_text(self.system, images, "system", "system")
+        messages = [{"role": "system", "content": system}] if system else []
         for place, message in enumerate(self.messages):
             if not (message.role == "system" and message.clear_at == "next_user_message" and place < last_user):
-                messages += message.for_template()
+                messages += message.for_template(images, f"messages[{place}].content")
         return messages or [{"role": "user", "content": ""}]
 
     def offer(self) -> ToolOffer:

@@ -4,11 +4,13 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, SkipValidation, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
 from bonsaiq.api.chat.history import past_call
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.tools.offer import Tool, read_arguments
-from bonsaiq.api.dialects.parts import ResultText, part_text, tool_note
+from bonsaiq.api.dialects.parts import MixedContent, Parts, join_pieces, read_part, tool_note
 from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.api.request.generations import Effort
 
@@ -59,12 +61,14 @@ class InputBlock(Fields):
 
     type: str
     text: str = ""
+    # All that a block of the type "text" shows, whatever type it came with.
+    shown: SkipJsonSchema[SkipValidation[Parts]] = Parts()
     thinking: str = ""
     id: str | None = None
     name: str = ""
     input: Any = None
     tool_use_id: str = ""
-    content: ResultText = ""
+    content: MixedContent = Parts()
     is_error: bool = False
     status: Literal["running", "completed", "failed"] = "completed"
     tool: ChangedTool | None = None
@@ -74,7 +78,7 @@ class InputBlock(Fields):
     def _read_as_text(cls, fields: Any) -> Any:
         match fields:
             case {"type": str(kind)} if kind not in ("tool_result", *_ASSISTANTS_BLOCKS, *_TOOL_CHANGES):
-                return {"type": "text", "text": part_text(fields)}
+                return {"type": "text", "shown": Parts(tuple(read_part(fields)))}
         return fields
 
     @model_validator(mode="after")
@@ -86,17 +90,20 @@ class InputBlock(Fields):
     def changed_tool(self) -> ChangedTool | None:
         return self.tool if self.type in _TOOL_CHANGES else None
 
-    def shown_text(self) -> str:
+    def shown_pieces(self, images: SentImages | None, place: str, role: str) -> list[str]:
         if (tool := self.changed_tool()) and (name := tool.tool_name()):
-            return tool_note(name, is_offered=self.type == "tool_addition")
-        text = self.text if self.type == "text" else ""
-        return text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
+            return [tool_note(name, is_offered=self.type == "tool_addition")]
+        texts = self.shown.texts(images, place, role) if self.type == "text" else []
+        if texts and texts[0].startswith(_BILLING_LINE):
+            texts[0] = texts[0].partition("\n")[2]
+        return texts if any(texts) else []
 
-    def result(self) -> JsonObject:
+    def result(self, images: SentImages | None, place: str) -> JsonObject:
         """No template has a place for a result's state but its text."""
         state = "failed" if self.is_error else self.status
         label = {"failed": "Error: ", "running": "Still running: ", "completed": ""}[state]
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": label + self.content}
+        text = self.content.text(images, f"{place}.content", "tool")
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": label + text}
 
 
 def _as_blocks(content: Any) -> Any:
@@ -106,8 +113,9 @@ def _as_blocks(content: Any) -> Any:
 Content = Annotated[list[InputBlock], Field(fail_fast=True), BeforeValidator(_as_blocks, str | list[InputBlock])]
 
 
-def shown_text(blocks: Sequence[InputBlock]) -> str:
-    return "\n".join(filter(None, (block.shown_text() for block in blocks)))
+def shown_text(blocks: Sequence[InputBlock], images: SentImages | None, place: str, role: str) -> str:
+    shown = (block.shown_pieces(images, f"{place}[{index}]", role) for index, block in enumerate(blocks))
+    return join_pieces([text for texts in shown for text in texts])
 
 
 class TurnConfig(Fields):
@@ -129,11 +137,12 @@ class InputMessage(Fields):
                 raise ValueError(f"a {block.type} block belongs in a message of the assistant")
         return self
 
-    def for_template(self) -> Iterator[JsonObject]:
+    def for_template(self, images: SentImages | None, place: str) -> Iterator[JsonObject]:
         """Each tool result is a message of its own, ahead of the user's text."""
-        results = [block.result() for block in self.content if block.type == "tool_result"]
+        blocks = enumerate(self.content)
+        results = [block.result(images, f"{place}[{index}]") for index, block in blocks if block.type == "tool_result"]
         yield from results
-        message: JsonObject = {"role": self.role, "content": shown_text(self.content)}
+        message: JsonObject = {"role": self.role, "content": shown_text(self.content, images, place, self.role)}
         if thought := "\n".join(block.thinking for block in self.content if block.type == "thinking"):
             message["reasoning_content"] = thought
         if calls := [block for block in self.content if block.type == "tool_use"]:

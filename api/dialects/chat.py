@@ -4,16 +4,17 @@ from collections.abc import Iterable, Sequence
 from itertools import filterfalse, groupby
 from typing import Annotated, Any, Literal, Self, cast
 
-from pydantic import AliasChoices, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from bonsaiq.api.chat.history import past_call
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Choice, Tool, ToolOffer, read_arguments
 from bonsaiq.api.chat.tools.parser import CallDelta
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.conversational import MAX_MESSAGES, ConversationDialect, ConversationRequest, as_typed, one_of
 from bonsaiq.api.dialects.openai import OpenAiDialect, OpenAiRequest
-from bonsaiq.api.dialects.parts import join_parts
+from bonsaiq.api.dialects.parts import MixedContent, Parts, only_text
 from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.api.request.generations import TopLogprobs
 from bonsaiq.protocol.errors import InvalidRequest
@@ -55,7 +56,7 @@ def _is_thought(part: Any) -> bool:
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str = ""
+    content: MixedContent = Parts()
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     refusal: str = ""
     name: str | None = None
@@ -72,15 +73,10 @@ class Message(Fields):
                 raise ValueError("its `audio` cannot be read; only text is supported")
             case {"role": "assistant", "content": list(parts)} if any(map(_is_thought, parts)):
                 texts = [part.get(part["type"]) or part.get("text") for part in parts if _is_thought(part)]
-                thoughts = [{"type": "text", "text": join_parts(text)} for text in texts if text]
-                thought = fields.get("reasoning_content") or fields.get("reasoning") or join_parts(thoughts) or None
+                thoughts = [{"type": "text", "text": only_text(text)} for text in texts if text]
+                thought = fields.get("reasoning_content") or fields.get("reasoning") or only_text(thoughts) or None
                 return fields | {"content": [*filterfalse(_is_thought, parts)], "reasoning_content": thought}
         return fields
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[JsonObject])
-    @classmethod
-    def _join_parts(cls, content: Any, info: ValidationInfo) -> Any:
-        return join_parts(content, is_tool_result=info.data.get("role") in ("tool", "function"))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -90,10 +86,11 @@ class Message(Fields):
             raise ValueError("only a message of the assistant can hold calls")
         return self
 
-    def for_template(self) -> JsonObject:
+    def for_template(self, images: SentImages | None, place: str) -> JsonObject:
         fields = self.model_dump(include={"reasoning_content", "name", "tool_call_id"}, exclude_none=True)
         fields["role"] = {"developer": "system", "function": "tool"}.get(self.role, self.role)
-        fields["content"] = "\n".join(filter(None, [self.content, self.refusal]))
+        text = self.content.text(images, f"{place}.content", fields["role"])
+        fields["content"] = "\n".join(filter(None, [text, self.refusal]))
         if calls := self.tool_calls or (self.function_call and [PastCall(function=self.function_call)]):
             fields["tool_calls"] = [call.for_template() for call in calls]
         return fields
@@ -148,8 +145,8 @@ class ChatRequest(OpenAiRequest, ConversationRequest):
     def common_fields(self) -> JsonObject:
         return {"logprobs": True, "top_logprobs": self.top_logprobs or self.n_probs} if self.n_probs else {}
 
-    def history(self) -> list[JsonObject]:
-        return [message.for_template() for message in self.messages]
+    def history(self, images: SentImages | None) -> list[JsonObject]:
+        return [message.for_template(images, f"messages[{place}]") for place, message in enumerate(self.messages)]
 
     def offer(self) -> ToolOffer:
         tools, parallel = [tool.function for tool in self.tools], self.parallel_tool_calls

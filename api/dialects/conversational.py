@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import AfterValidator
 
 from bonsaiq.api.chat.conversation import Conversation, chat_prompt
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
 from bonsaiq.api.chat.reader import ReplyReader
@@ -43,8 +44,8 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
     add_generation_prompt: bool = True
 
     @abstractmethod
-    def history(self) -> list[JsonObject]:
-        """The messages of a `Conversation`."""
+    def history(self, images: SentImages | None) -> list[JsonObject]:
+        """The messages of a `Conversation`. It adds their images to `images`."""
 
     @abstractmethod
     def offer(self) -> ToolOffer: ...
@@ -60,13 +61,14 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
         settings = [("enable_thinking", switch), ("reasoning_effort", self.reasoning_effort)]
         settings += self.chat_template_kwargs.items()
         variables = {name: value for name, value in settings if value is not None}
-        messages, offer = self.history(), self.offer()
+        images = model.new_images()
+        messages, offer = self.history(images), self.offer()
         needs_note = offer.tools and offer.choice == "none" and not model.chat_format().can_ban_calls()
         if needs_note and messages[-1]["role"] != "assistant":
             # At the end, so that the prompt's cache holds.
             messages = [*messages, {"role": "system", "content": NO_CALLS_NOTE}]
         conversation = Conversation(
-            messages, offer.tools, variables, self.continue_final_message, self.add_generation_prompt
+            messages, offer.tools, variables, self.continue_final_message, self.add_generation_prompt, images
         )
         prompt = chat_prompt(model, conversation)
         if prompt.reasoning is None or prompt.reasoning.budget is not None or self.reasoning_budget < 0:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Choice, ToolOffer
 from bonsaiq.api.chat.tools.parser import Call
@@ -92,11 +93,11 @@ class ResponsesRequest(ConversationRequest):
         allowed = box.offered(choice.tools if is_limited else None)
         return ToolOffer(box.tools(), mode, parallel=self.parallel_tool_calls, allowed=allowed)
 
-    def history(self) -> list[JsonObject]:
+    def history(self, images: SentImages | None) -> list[JsonObject]:
         if not self.input:
             raise InvalidRequest("input: is required")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        return [*system, *messages_of(self.input, self.toolbox())] or [{"role": "user", "content": ""}]
+        return [*system, *messages_of(self.input, self.toolbox(), images)] or [{"role": "user", "content": ""}]
 
 
 class Responses(ConversationDialect[ResponsesRequest]):

@@ -8,8 +8,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation, model
 from pydantic.json_schema import SkipJsonSchema
 
 from bonsaiq.api.chat.history import past_call
+from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.tools.offer import MAX_TOOLS, Tool, ToolOffer, check_tool_count, read_arguments
-from bonsaiq.api.dialects.parts import ResultText, Text, tool_note
+from bonsaiq.api.dialects.parts import MixedContent, Parts, Text, tool_note
 from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.api.request.constraints import ResponseFormat
 from bonsaiq.api.request.generations import Effort
@@ -101,14 +102,14 @@ class Item(Fields):
     type: str = "message"
     id: str = ""
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: Text = ""
+    content: MixedContent = Parts()
     summary: Text = ""
     call_id: str = ""
     name: str = ""
     namespace: str | None = None
     arguments: Any = Field(None, validation_alias=AliasChoices("arguments", "action", "operation"))
     input: Any = None
-    output: ResultText = ""
+    output: MixedContent = Parts()
     status: Any = None
     error: Any = None
     current_time: str = ""
@@ -144,10 +145,10 @@ class Item(Fields):
         name = tools.flat_name((self.namespace, self.name or self.type.removesuffix("_call")))
         return past_call(self.call_id or self.id, name, arguments)
 
-    def result(self) -> JsonObject:
+    def result(self, images: SentImages | None, place: str) -> JsonObject:
         label = f"Error: {self.error or ''}" if self.error or self.status == "failed" else ""
         about = {"tool_call_id": self.call_id or self.id, "name": self.name}
-        return {"role": "tool", **about, "content": label + self.output}
+        return {"role": "tool", **about, "content": label + self.output.text(images, f"{place}.output", "tool")}
 
 
 class Toolbox:
@@ -209,7 +210,7 @@ def _dotted(tool: Function) -> str:
     return f"{tool.namespace}.{tool.name}" if tool.namespace else tool.name
 
 
-def messages_of(items: Sequence[Item], tools: Toolbox) -> list[JsonObject]:
+def messages_of(items: Sequence[Item], tools: Toolbox, images: SentImages | None) -> list[JsonObject]:
     messages: list[JsonObject] = []
 
     def assistant(*absent: str) -> JsonObject:
@@ -219,12 +220,13 @@ def messages_of(items: Sequence[Item], tools: Toolbox) -> list[JsonObject]:
         return messages[-1]
 
     for place, item in enumerate(items):
+        content = item.content.text(images, f"input[{place}].content", item.role or "assistant")
         if item.type == "reasoning":
-            assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = item.content or item.summary
+            assistant("reasoning_content", "content", "tool_calls")["reasoning_content"] = content or item.summary
         elif item.type == "message" and item.role == "assistant":
-            assistant("content", "tool_calls")["content"] = item.content
+            assistant("content", "tool_calls")["content"] = content
         elif item.type == "message":
-            messages.append({"role": "user" if item.role == "user" else "system", "content": item.content})
+            messages.append({"role": "user" if item.role == "user" else "system", "content": content})
         elif item.type == "current_time_reminder":
             messages.append({"role": "system", "content": f"The time is {item.current_time}."})
         elif note := tools.notes.get(place):
@@ -233,5 +235,5 @@ def messages_of(items: Sequence[Item], tools: Toolbox) -> list[JsonObject]:
             assistant().setdefault("tool_calls", []).append(item.call(tools))
         # An MCP call carries its own result.
         if item.type in (*_RESULTS, "mcp_call"):
-            messages.append(item.result())
+            messages.append(item.result(images, f"input[{place}]"))
     return messages

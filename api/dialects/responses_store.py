@@ -77,5 +77,5 @@ def _as_listed(item: Item, spare_id: str) -> JsonObject:
     listed = item.sent | {"id": item.id or spare_id, "type": item.type, "status": item.status or "completed"}
     if item.type == "message" and not isinstance(listed.get("content"), list):
         part = {"type": "output_text", "annotations": []} if item.role == "assistant" else {"type": "input_text"}
-        listed["content"] = [part | {"text": item.content}]
+        listed["content"] = [part | {"text": listed.get("content") or ""}]
     return listed

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from bonsaiq.protocol.encoder import Encoder, Task
+from bonsaiq.protocol.images import ImageRules
 from bonsaiq.protocol.record import Record
 
 
@@ -25,6 +26,8 @@ class ModelCard(Record):
     context_limit: int
     # For a model that embeds or reranks. Others store no such field, so that the first release can read their cards.
     encoder: Encoder | None = Field(None, exclude_if=lambda encoder: encoder is None)
+    # For a model with a vision tower, likewise.
+    images: ImageRules | None = Field(None, exclude_if=lambda images: images is None)
 
     @property
     def task(self) -> Task:

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from bonsaiq.protocol.constraint import ConstraintSource
+from bonsaiq.protocol.images import Tile, prefix_keys
 from bonsaiq.protocol.job import Cost, Job
 from bonsaiq.protocol.markup import Answer, Reasoning
 from bonsaiq.protocol.sampling import MAX_INT, Sampling, Token
@@ -18,6 +19,8 @@ class Generation(Job):
     kind: ClassVar[str] = "generate"
 
     prompt: tuple[Token, ...] = Field(min_length=1)
+    # The pixels behind the prompt's image tokens, in order.
+    tiles: tuple[Tile, ...] = ()
     # Fixed at enqueue, so that prompt and reply fit the context. 0 only reads the prompt.
     max_tokens: NonNegativeInt
     # The request set no limit, or one past the context, so `max_tokens` is only the room that the fleet had.
@@ -56,6 +59,14 @@ class Generation(Job):
                 fields["answer"] = {"call_starts": [[start]], "text_first": True}
         return fields
 
+    @model_validator(mode="after")
+    def _check_tiles(self) -> Self:
+        """Text follows each, since only a token's row gives logits."""
+        starts = [*(tile.at for tile in self.tiles), len(self.prompt)]
+        if any(tile.end >= following for tile, following in zip(self.tiles, starts[1:], strict=True)):
+            raise ValueError("tiles should lie inside the prompt, in order and apart")
+        return self
+
     def marker_tokens(self) -> list[int]:
         """The tokens that its markers name by id, each once."""
         thought = () if self.reasoning is None else (*self.reasoning.starts, self.reasoning.end)
@@ -64,7 +75,8 @@ class Generation(Job):
 
     def cost(self) -> Cost:
         prompt_tokens = len(self.prompt)
-        cacheable = self.prompt if self.cache_prompt else ()
+        keys = tuple(prefix_keys(self.prompt, self.tiles)) if self.tiles else self.prompt
+        cacheable = keys if self.cache_prompt else ()
         return Cost(prompt_tokens, prompt_tokens + self.max_tokens, self.open_ended, cacheable)
 
     def within(self, context: int) -> Self:

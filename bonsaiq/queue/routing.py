@@ -61,15 +61,18 @@ class ModelVersion(Record):
         # The readable part is for people who look at queue names.
         label = re.sub(r"[^A-Za-z0-9._-]+", "-", card.name)[-48:] or "model"
 
-        def fingerprint(weights: str) -> str:
+        # A tower changes no reply to text, so jobs move to a version that has one, as do those of the first release.
+        images = {"images": card.images.model_dump(exclude_defaults=True)} if card.images else {}
+
+        def fingerprint(fields: dict[str, Any], weights: str) -> str:
             return f"{label}@{_digest(sorted(fields.items()), weights, kv_type, device, numerics)}"
 
         return cls(
             name=card.name,
-            fingerprint=fingerprint(weights),
+            fingerprint=fingerprint(fields | images, weights),
             family=_digest(family),
             weights=_digest(weights),
-            replaces=format1_weights and fingerprint(format1_weights),
+            replaces=format1_weights and fingerprint(fields, format1_weights),
             context_limit=card.context_limit,
             task=card.task,
         )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bonsaiq.native.engine import PAGE_TOKENS, Cells
 
-TokenArray = NDArray[np.int32]
+TokenArray = NDArray[np.int64]
 
 # A conversation that has gone on is likelier to go on again than a one-off request. A much larger weight would let
 # finished conversations push out new ones before their second turn.
@@ -42,7 +42,7 @@ class Checkpoint:
 @dataclass(eq=False)
 class Entry:
     tenant: str
-    # A list while a job adds to it, and an array once it is only cached.
+    # With keys in place of an image's tokens. A list while a job adds to it, and an array once it is only cached.
     tokens: list[int] | TokenArray
     prompt_length: int
     # The engine has read tokens[:computed].

@@ -111,7 +111,7 @@ class MemoryTier:
         self.pages.give_back(entry.pages[pages_for(length) :])
         del entry.pages[pages_for(length) :]
         self.states.release_after(entry, length)
-        entry.tokens, entry.computed = np.asarray(entry.tokens[:length], np.int32), length
+        entry.tokens, entry.computed = np.asarray(entry.tokens[:length], np.int64), length
         if not length:
             del self.cached[entry]
             self._shared[entry.tenant].pop(entry, None)
@@ -120,7 +120,7 @@ class MemoryTier:
 
     def _merge_repeats(self, entry: Entry) -> None:
         """Of two entries where one only repeats the start of the other, the longer stays and takes the checkpoints."""
-        for other, common in self.matches(entry, np.asarray(entry.tokens, np.int32)):
+        for other, common in self.matches(entry, np.asarray(entry.tokens, np.int64)):
             shorter, longer = (other, entry) if other.computed <= entry.computed else (entry, other)
             if other in self.cached and shorter.computed == min(common, shorter.exact, longer.exact):
                 self.states.share(longer, shorter.checkpoints.values())

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.images import prefix_keys
 from bonsaiq.worker.cache.checkpoints import END_SLACK_TOKENS, checkpoint_positions
 from bonsaiq.worker.cache.entry import Entry
 from bonsaiq.worker.cache.handle import CacheHandle
@@ -30,15 +31,14 @@ class PrefixCache:
 
     def open(self, tenant: str, generation: Generation, tokens: Sequence[int], boundaries: list[int]) -> CacheHandle:
         """`tokens` are the prompt and any reply so far. `boundaries` are where the prompt's messages begin."""
-        entry, shared = Entry(tenant, list(tokens), len(generation.prompt)), generation.cache_prompt
+        entry = Entry(tenant, prefix_keys(tokens, generation.tiles), len(generation.prompt))
+        shared, reuses_suffix = generation.cache_prompt, generation.suffix_reuse and not generation.tiles
         positions = checkpoint_positions(entry.prompt_length, boundaries) if shared else []
         checkpoints, partings = positions if self.tier.recurrent else (), [*boundaries[:1], *positions[-1:]]
         if self.tier.recurrent and shared:  # the job's own state must not take the place of the one it will begin with
             best = max(self._matches(entry), key=self._usable, default=None)
             self.tier.states.wanted = best.entry.checkpoints.get(self._usable(best)) if best else None
-        return CacheHandle(
-            self.tier, entry, checkpoints, partings, shared=shared, reuses_suffix=generation.suffix_reuse
-        )
+        return CacheHandle(self.tier, entry, checkpoints, partings, shared=shared, reuses_suffix=reuses_suffix)
 
     def prepare(self, handles: Sequence[CacheHandle]) -> None:
         """Before each step, for the jobs that may be in it: does the checkpoints, splices and look-ups that are due."""
@@ -89,7 +89,7 @@ class PrefixCache:
 
     def _matches(self, entry: Entry) -> list[Match]:
         # The last token is always computed, since the cache holds no logits.
-        return self.tier.matches(entry, np.asarray(entry.tokens[:-1], np.int32)) if len(entry.tokens) > 1 else []
+        return self.tier.matches(entry, np.asarray(entry.tokens[:-1], np.int64)) if len(entry.tokens) > 1 else []
 
     def _look_up(self, handle: CacheHandle, in_step: Sequence[CacheHandle]) -> None:
         tier, entry = self.tier, handle.entry
@@ -125,7 +125,7 @@ class PrefixCache:
             handle.checkpoint_near(parting)
         if self.store:
             handle.recording = self.store.record(entry, handle.state, handle.partings)
-        prompt = np.asarray(entry.tokens[:-1][: entry.prompt_length], np.int32)
+        prompt = np.asarray(entry.tokens[:-1][: entry.prompt_length], np.int64)
         if handle.reuses_suffix and (reuse := best_reuse(matches, prompt, parting, recurrent=tier.recurrent)):
             handle.move_from(*reuse)
         handle.do_what_is_due()

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bonsaiq.protocol.images import FIRST_IMAGE_KEY
 from bonsaiq.worker.cache.entry import Entry, TokenArray, common_prefix
 from bonsaiq.worker.cache.memory_tier import Match
 
@@ -50,7 +51,9 @@ def best_reuse(matches: Sequence[Match], prompt: TokenArray, start: int, *, recu
     closest = sorted(newest, key=lambda match: -match.common)
     offers = []
     for donor, _ in dict.fromkeys(closest[:DONORS_TRIED] + newest[:DONORS_TRIED]):
-        old = np.asarray(donor.tokens[: donor.computed], np.int32)
+        old = np.asarray(donor.tokens[: donor.computed], np.int64)
+        if old.max(initial=0) >= FIRST_IMAGE_KEY:  # after an image, a key is not turned by its place in the cache
+            continue
         checkpoints = donor.checkpoints if recurrent else None
         if _overlap(old, prompt) >= MIN_OVERLAP and (moves := plan_moves(old, prompt, start, checkpoints)):
             offers.append(Reuse(donor, moves))

@@ -18,6 +18,7 @@ from blake3 import blake3
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from bonsaiq.native.engine import PAGE_TOKENS
+from bonsaiq.protocol.images import FIRST_IMAGE_KEY
 
 # The folder that holds all entries of this format.
 FORMAT = "prompts-v1"
@@ -78,7 +79,10 @@ class Chain:
         return self._links[pages]
 
     def _hash(self, link: bytes, start: int, end: int) -> bytes:
-        return blake3(struct.pack(f"<{end - start}I", *self._tokens[start:end]), key=link).digest()
+        # An image's key takes two words, of which the second is larger than any token.
+        tokens = self._tokens[start:end]
+        word = "Q" if max(tokens) >= FIRST_IMAGE_KEY else "I"
+        return blake3(struct.pack(f"<{len(tokens)}{word}", *tokens), key=link).digest()
 
 
 def _name(digest: bytes) -> str:

@@ -161,7 +161,7 @@ class Recording:
         """Its own entry, or those that the memory tier has merged it into."""
         if self._entry.exact >= position:
             return [self._entry]
-        matches = self._link.memory.matches(self._entry, np.asarray(self._tokens[:position], np.int32))
+        matches = self._link.memory.matches(self._entry, np.asarray(self._tokens[:position], np.int64))
         return [entry for entry, common in matches if min(common, entry.exact) >= position]
 
     def _page(self, holder: Entry, end: int) -> tuple[str, bytes]:
