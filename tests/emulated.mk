@@ -14,12 +14,13 @@ test-simde: .venv/.tools
 	$(CMAKE_TESTS) -B build/$@ -DCMAKE_C_FLAGS=-O1 -DBONSAIQ_SIMDE=ON -DBONSAIQ_POSIX=ON
 	$(call BUILD_AND_TEST,avx512 avx-vnni avx2 scalar)
 
-# NEON, and then an Arm CPU without the dot instruction.
+# NEON with smmla, and then Arm CPUs without that and without the dot instruction.
 test-arm: .venv/.tools
 	$(CMAKE_TESTS) -B build/$@ -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
 	    -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc -DCMAKE_EXE_LINKER_FLAGS=-static \
-	    -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-cpu;neoverse-n1"
-	$(call BUILD_AND_TEST,neon scalar)
+	    -DCMAKE_CROSSCOMPILING_EMULATOR="qemu-aarch64;-cpu;max"
+	$(call BUILD_AND_TEST,neon neon-i8mm scalar)
+	qemu-aarch64 -cpu neoverse-n1 build/$@/tests/test_logit_bits
 	qemu-aarch64 -cpu cortex-a53 build/$@/tests/test_logit_bits
 
 # The build that ships, on this CPU and on one without AVX.

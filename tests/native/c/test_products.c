@@ -189,7 +189,7 @@ static float *make_batch(bq_format format, int columns, int tokens) {
 }
 
 static void check_long_tile(const bq_kernel_table *k, bq_format format, pattern kind, int tokens) {
-    const int columns = format.two_level || tokens % 2 ? BQ_LARGEST_BLOCK : 3 * format.group;
+    const int columns = format.two_level || tokens % 2 ? BQ_LARGEST_BLOCK : bq_min(3 * format.group, BQ_LARGEST_BLOCK);
     const int groups = columns / format.group;
     uint8_t *panel = allocate(columns / bq_block_columns(format) * bq_block_bytes(format));
     uint8_t *tiles = allocate(groups * bq_tile_group_bytes(format.group, tokens));

@@ -16,9 +16,7 @@ enum {
     SLICE_COLUMNS = BQ_LARGEST_BLOCK,
     STRIPE_BYTES = 256 << 10,
     SET_PANELS = 8,
-    // No format has more than one byte of scales for eight weights.
-    UNPACKED_PANEL_BYTES = SLICE_COLUMNS * BQ_PANEL_ROWS * 9 / 8,
-    UNPACKED_BYTES = SLICE_PANELS * UNPACKED_PANEL_BYTES,
+    UNPACKED_BYTES = SLICE_PANELS * BQ_UNPACKED_PANEL_BYTES,
 };
 
 typedef struct {
@@ -157,9 +155,9 @@ static void multiply_slice(const panel_set *set, int panel, int column, const ui
     tile.panels = bq_min(SLICE_PANELS, set->panels - panel), tile.groups = columns / tile.format.group;
     if (tile.format.packing != BQ_BYTES) {
         for (int p = 0; p < tile.panels; p++)
-            set->kernels->unpack(set->unpacked + p * UNPACKED_PANEL_BYTES, tile.weights + p * tile.panel_pitch,
+            set->kernels->unpack(set->unpacked + p * BQ_UNPACKED_PANEL_BYTES, tile.weights + p * tile.panel_pitch,
                                  tile.format, columns / bq_block_columns(tile.format));
-        tile.weights = set->unpacked, tile.panel_pitch = UNPACKED_PANEL_BYTES;
+        tile.weights = set->unpacked, tile.panel_pitch = BQ_UNPACKED_PANEL_BYTES;
         tile.format.packing = bq_unpacked(tile.format.packing);
     }
     const size_t row_bytes = form_row_bytes(matrix), skipped_groups = column / tile.format.group;

@@ -40,6 +40,8 @@ enum {
     BQ_LARGEST_GROUP = 128,
     BQ_LARGEST_BLOCK = 256,
     BQ_Q8_OFFSET = 128,
+    // Of BQ_LARGEST_BLOCK columns. No format has more than one byte of scales for eight weights.
+    BQ_UNPACKED_PANEL_BYTES = BQ_LARGEST_BLOCK * BQ_PANEL_ROWS * 9 / 8,
 };
 
 // How codes are packed. A run is the fewest whole chunks that fill whole lines.

@@ -41,4 +41,5 @@ const bq_kernel_table bq_kernels_avx2 = {.name = "avx2",
                                          .float_tile = bq_avx2_float_tile,
                                          .look_up = look_up,
                                          .quantize_long = quantize_long,
-                                         .long_tile = long_tile};
+                                         .long_tile = long_tile,
+                                         .longest_group = BQ_Q8_GROUP};

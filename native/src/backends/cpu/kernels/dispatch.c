@@ -9,7 +9,7 @@
 #include "core/handle.h"
 
 extern const bq_kernel_table bq_kernels_scalar, bq_kernels_avx2, bq_kernels_avx_vnni, bq_kernels_avx512,
-    bq_kernels_neon;
+    bq_kernels_neon, bq_kernels_neon_i8mm;
 
 #if defined(BQ_SIMDE)
 #elif defined(__x86_64__)
@@ -24,10 +24,14 @@ static bool has_avx_vnni(void) {
 #include <sys/auxv.h>
 
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
-#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD) // as on every Mac with an Arm CPU
-static bool has_dot_product(void) { return true; }
+static bool has_matrix_product(void) { return getauxval(AT_HWCAP2) & HWCAP2_I8MM; }
 #elif defined(__aarch64__)
+#ifdef __ARM_FEATURE_DOTPROD // as on every Mac with an Arm CPU
+static bool has_dot_product(void) { return true; }
+#else
 static bool has_dot_product(void) { return false; }
+#endif
+static bool has_matrix_product(void) { return false; }
 #endif
 
 static const bq_kernel_table *usable[8]; // best first, then NULL
@@ -55,6 +59,8 @@ static void detect(void) {
     }
 #elif defined(__aarch64__)
     if (has_dot_product()) *next++ = &bq_kernels_neon;
+    // Never timed on a real CPU, so it runs only when it is asked for.
+    if (has_dot_product() && has_matrix_product()) *next++ = &bq_kernels_neon_i8mm;
 #endif
     *next = &bq_kernels_scalar;
     preferred = find(getenv("BONSAIQ_ISA"));

@@ -63,14 +63,15 @@ typedef struct {
 } bq_look_up_band;
 
 // The activations of a long tile lie in tiles of this many tokens, of which the last is padded. For weights of whole
-// bytes, each takes 16 bits.
+// bytes, each has room for 16 bits.
 enum { BQ_LONG_TOKENS = 4 };
 
 static inline size_t bq_long_group_bytes(bq_format format) {
     return bq_tile_group_bytes(format.group << (bq_unpacked(format.packing) == BQ_BYTES), BQ_LONG_TOKENS);
 }
 
-// Up to BQ_LARGEST_BLOCK columns of one panel, in groups of up to BQ_Q8_GROUP, times any number of tokens.
+// Up to BQ_LARGEST_BLOCK columns of one panel, in groups of up to the set's `longest_group`, times any number of
+// tokens.
 typedef struct {
     float *out; // [tokens][BQ_PANEL_ROWS], added to
     size_t out_pitch;
@@ -118,9 +119,10 @@ typedef struct {
     // Writes row `token` of an activation tile of `tokens` rows, for weights stored with `offset`.
     void (*quantize)(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset);
 
-    // Other ways to the same sums for large batches. They are NULL where they have not been timed to beat int_tile().
+    // Other ways to the same sums for large batches. A default set has only those that were timed to beat int_tile().
     void (*look_up)(const bq_look_up_band *band);
     void (*long_tile)(const bq_long_tile *tile);
+    int longest_group; // that long_tile() takes, or 0
     // Writes row `token` of a batch's activations for long_tile().
     void (*quantize_long)(uint8_t *batch, int token, const float *x, int n, bq_format format);
 
@@ -149,7 +151,7 @@ typedef struct {
 } bq_kernel_table;
 
 static inline bool bq_takes_long_tiles(const bq_kernel_table *kernels, bq_format format, int tokens) {
-    return kernels->long_tile && format.packing && format.group <= BQ_Q8_GROUP && tokens > BQ_TILE_TOKENS;
+    return format.packing && format.group <= kernels->longest_group && tokens > BQ_TILE_TOKENS;
 }
 
 // NULL, with the error set, if this CPU lacks the named set. No name means $BONSAIQ_ISA, or else the best.

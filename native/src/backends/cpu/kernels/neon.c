@@ -28,5 +28,12 @@ BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad,
 #include "backends/cpu/kernels/generic/float_tile.h"
 #include "backends/cpu/kernels/generic/int_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
+#include "backends/cpu/kernels/neon_long_tile.h"
 
 const bq_kernel_table bq_kernels_neon = {.name = "neon", GENERIC_KERNELS, .float_tile = float_tile};
+const bq_kernel_table bq_kernels_neon_i8mm = {.name = "neon-i8mm",
+                                              GENERIC_KERNELS,
+                                              .float_tile = float_tile,
+                                              .quantize_long = quantize_long,
+                                              .long_tile = long_tile,
+                                              .longest_group = BQ_LARGEST_GROUP};
