@@ -26,11 +26,12 @@ from bonsaiq.api.http.json_stream import paced_json, stream_json
 from bonsaiq.api.http.pacing import Pacer
 from bonsaiq.api.http.uploads import Uploads
 from bonsaiq.api.metrics import Metrics
+from bonsaiq.api.request.encodings import EncodeRequest
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.threads import Threads
 from bonsaiq.protocol.encoder import Task
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.records import Accepted, Idempotency
@@ -76,9 +77,9 @@ class Service:
     async def compute(self, caller: Caller, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         return await self._threads.run(caller, lambda: function(*args, **kwargs))
 
-    def memory(self, caller: Caller, body: bytes, tokens: int) -> AbstractContextManager[None]:
+    def memory(self, caller: Caller, body: bytes, tokens: int, other_bytes: int = 0) -> AbstractContextManager[None]:
         """Counts what a request keeps while its client waits or reads."""
-        return self._held_bytes.hold(caller.tenant, len(body) + _TOKEN_BYTES * tokens)
+        return self._held_bytes.hold(caller.tenant, len(body) + _TOKEN_BYTES * tokens + other_bytes)
 
     def pacer(self, caller: Caller) -> Pacer:
         """For work that stays on the loop, as rendering does."""
@@ -111,9 +112,9 @@ class Service:
     async def enqueue(
         self,
         caller: Caller,
-        request: GenerationRequest,
+        request: GenerationRequest | EncodeRequest,
         model: ServedModel,
-        generations: Sequence[Generation],
+        jobs: Sequence[AnyJob],
         *,
         attached: bool = False,
         idempotency: Idempotency | None = None,
@@ -126,7 +127,7 @@ class Service:
         accepted = await self.queue.enqueue(
             model.route.fingerprint,
             caller.policy(),
-            generations,
+            jobs,
             priority=request.priority,
             deadline_s=caller.deadline_s(request.deadline),
             result_ttl_s=result_ttl_s or self.settings.result_ttl_s,

@@ -1,5 +1,6 @@
 """The queue's own routes. A job outlives its connection."""
 
+import base64
 import io
 import json
 from array import array
@@ -21,7 +22,7 @@ from bonsaiq.api.http.query import page_size
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit, admit_user
 from bonsaiq.protocol.errors import InvalidRequest
-from bonsaiq.protocol.events import Done, Failed, Logprobs, Progress, Tokens
+from bonsaiq.protocol.events import Done, Failed, Logprobs, Progress, Tokens, Vectors
 from bonsaiq.queue.events import event_order
 from bonsaiq.queue.records import Entry, Idempotency, JobStatus
 
@@ -190,6 +191,8 @@ def _event_frame(entry: Entry) -> bytes:
             name, data = "token", _token_event(event)
         case Progress():
             name, data = "progress", _progress(event)
+        case Vectors():
+            name, data = "vectors", {"base64": base64.b64encode(event.rows).decode()}
         case Done():
             name = "done"
             data = {"finish_reason": finish_reason(event), "usage": usage([event]), "timings": timings(event)}

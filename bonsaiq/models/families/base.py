@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
-from bonsaiq.models.architecture import MAX_LAYERS, MAX_VOCAB, Architecture, Attention, DenseFfn, LayerSpec, Norm
+from bonsaiq.models.architecture import (
+    MAX_CONTEXT,
+    MAX_LAYERS,
+    MAX_VOCAB,
+    Architecture,
+    Attention,
+    DenseFfn,
+    LayerSpec,
+    Norm,
+)
 from bonsaiq.models.families.rope import config_rope, gguf_rope
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.roles import split_name
@@ -21,6 +30,10 @@ class Family:
     # Several kinds of checkpoint may convert to one GGUF architecture, which the first class of that name reads.
     name: ClassVar[str]
     model_types: ClassVar[tuple[str, ...]]
+    # How the names in a config's `architectures` may end.
+    classes: ClassVar[tuple[str, ...]] = ("ForCausalLM", "ForConditionalGeneration")
+    # Its models may embed or rerank: see `encoders`.
+    may_encode = False
 
     # Fields of `Attention` that no file states.
     gated = qk_norm = bias = False
@@ -105,6 +118,9 @@ class Family:
         )
         vocab_size = config.integer("vocab_size", high=MAX_VOCAB)
         return Architecture(self.name, width, vocab_size, (layer,) * layers, layer.norm)
+
+    def trained_context(self, config: Fields) -> int:
+        return config.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
 
     def gguf_name(self, name: str) -> str:
         """What a GGUF file calls one of `Model.tensors`."""

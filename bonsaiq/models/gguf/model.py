@@ -6,6 +6,7 @@ from pathlib import Path
 from bonsaiq.models import cards
 from bonsaiq.models.architecture import MAX_CONTEXT, MAX_VOCAB
 from bonsaiq.models.description import Model
+from bonsaiq.models.encoders.gguf import is_encoder, load_encoder
 from bonsaiq.models.families.base import FAMILIES, Family, find_family
 from bonsaiq.models.fields import Fields
 from bonsaiq.models.gguf.file import GgufFile
@@ -41,6 +42,8 @@ def load_gguf(path: Path, name: str) -> Model:
         raise ModelError("it holds only an MTP head; give it as --mtp, beside the model's main file")
     architecture = family.from_gguf(keys, _vocab_size(file))
     architecture.check()
+    if is_encoder(file, name, family, keys, architecture):
+        return load_encoder(file, name, family, keys, architecture)
     if mtp and mtp.start in stored_layers:
         architecture = architecture.with_draft_head()
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from bonsaiq.models.encoders.modules import module_files
 from bonsaiq.models.fields import shown
 from bonsaiq.models.gguf.parts import part_names, whole_name
 from bonsaiq.models.safetensors.folder import CONFIG, DESCRIPTION_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
@@ -56,6 +57,7 @@ class HubName:
         if "tokenizer.json" not in files:
             raise ModelError("the repository has no tokenizer.json")
         yield from (file for file in DESCRIPTION_FILES if file in files)
+        yield from module_files(files, snapshot)
         yield from [WEIGHTS] if WEIGHTS in files else weight_files(snapshot)
 
     def _gguf_parts(self, files: Collection[str]) -> list[str]:

@@ -7,7 +7,8 @@ from bonsaiq.models.files import MAX_HEADER_BYTES, ModelFile, cut_short, json_ob
 from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+# BERT stores the numbers of its positions, which nothing reads, as I64.
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
 
 
 def read_safetensors(file: ModelFile) -> dict[str, StoredTensor]:

@@ -1,0 +1,1 @@
+"""Reads the models that embed and rerank: how they frame a text, pool its rows and score it."""
