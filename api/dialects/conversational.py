@@ -63,6 +63,8 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
         variables = {name: value for name, value in settings if value is not None}
         images = model.new_images()
         messages, offer = self.history(images), self.offer()
+        if self.system_prompt and not (messages and messages[0]["role"] == "system"):
+            messages = [{"role": "system", "content": self.system_prompt}, *messages]
         needs_note = offer.tools and offer.choice == "none" and not model.chat_format().can_ban_calls()
         if needs_note and messages[-1]["role"] != "assistant":
             # At the end, so that the prompt's cache holds.

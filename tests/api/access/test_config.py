@@ -56,7 +56,7 @@ def test_files_as_editors_save_them(load, content):
         (TEXT.replace("weight = 3", "weight = nan"), r"tenants\.research\.weight: should be a finite number"),
         (TEXT.replace("max_slots = 1", 'max_slots = "1"'), r"tenants\.research\.max_slots: should be a valid integer"),
         (TEXT.replace("tenants.research", 'tenants."a b"'), r"tenants\.a b: a tenant's name"),
-        (TEXT.replace('"webui"', '"research.0123"'), r"keys\[1\]\.tenant: a tenant's name"),
+        (TEXT.replace('"webui"', '"research.0123456789abcdef0123"'), r"keys\[1\]\.tenant: .* a front end's user"),
         (TEXT.replace('"research"', '"Research"'), r"keys\[0\]\.tenant: .* differ only in case"),
         (TEXT.replace('tenant = "webui"', ""), r"keys\[1\]\.tenant: is required"),
         (TEXT.replace(hash_key("one"), hash_key("two")), r"keys\[1\]\.sha256: this key is listed twice"),
