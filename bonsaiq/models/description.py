@@ -83,6 +83,39 @@ class Hadamard:
 
 
 @dataclass(frozen=True)
+class TowerSpec:
+    """What lies around a tower's layers."""
+
+    # In pixels. A square of `merge` patches a side becomes one token.
+    patch_size: int
+    merge: int
+    # The learned positions are a square grid, which is stretched over the patches.
+    position_side: int
+    # Of red, green and blue, each from 0 to 1.
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+    # The result of the k-th of these layers, through a merger of its own, is added after the model's layer k.
+    deepstack: tuple[int, ...] = ()
+    # The model's M-RoPE, as in `Rope`. Without any, an image's tokens have positions as text has.
+    sections: tuple[int, ...] = ()
+
+    @property
+    def token_side(self) -> int:
+        return self.patch_size * self.merge
+
+
+@dataclass(frozen=True)
+class Tower:
+    """A checked vision tower. Its first projection embeds a patch, and the others are its mergers."""
+
+    architecture: Architecture
+    tensors: Mapping[str, Tensor]
+    positions: Tensor
+    spec: TowerSpec
+    files: tuple[ModelFile, ...] = ()
+
+
+@dataclass(frozen=True)
 class Model:
     """A checked model: every tensor that the architecture needs is present, with the right shape."""
 
@@ -95,3 +128,5 @@ class Model:
     tokenizer: Tokenizer
     # The files that hold the weights. A side MTP file is not among them, since it cannot change a reply.
     files: tuple[ModelFile, ...]
+    # With one, the card says how it takes images.
+    tower: Tower | None = None

@@ -12,7 +12,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from bonsaiq.models.architecture import DeltaNet, RopeScaling, Yarn
-from bonsaiq.models.description import Model
+from bonsaiq.models.description import Model, Tower
 from bonsaiq.models.files import ModelFile, read_note, reading, write_note
 
 PIECE_BYTES = 16 << 20
@@ -23,6 +23,11 @@ _THREADS = 8
 def model_digest(model: Model) -> str:
     """A folder's config.json is not among its weight files, yet it changes replies. An MTP head does not."""
     parts = {"weights": weights_digest(model), "architecture": _stated(replace(model.architecture, draft_head=None))}
+    return blake3(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def tower_digest(tower: Tower) -> str:
+    parts = [weights_digest(tower), _stated(tower.architecture), _stated(tower.spec)]
     return blake3(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -64,7 +69,7 @@ def format1_weights(model: Model) -> str | None:
     )
 
 
-def weights_digest(model: Model) -> str:
+def weights_digest(model: Model | Tower) -> str:
     """Equal for equal files, wherever they lie. Remembered, so that a restart does not read gigabytes twice."""
     digests = []
     for file in model.files:

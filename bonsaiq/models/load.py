@@ -4,6 +4,7 @@ import os
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from bonsaiq.models.description import Model
@@ -13,7 +14,10 @@ from bonsaiq.models.gguf.mtp import with_side_head
 from bonsaiq.models.gguf.parts import whole_name
 from bonsaiq.models.hub.names import HubName
 from bonsaiq.models.safetensors.folder import load_folder
+from bonsaiq.models.towers.attach import Choose, may_have_tower, with_own_tower, with_projector
+from bonsaiq.models.towers.finding import find_projector
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.protocol.images import DEFAULT_IMAGE_TOKENS
 
 _HUB_FORM = "owner/repo[@REVISION][:QUANT]"
 CHATML = (
@@ -22,18 +26,32 @@ CHATML = (
 )
 
 
-def load_model(spec: str, mtp: str | None = None, chat_template: Path | None = None, *, update: bool = False) -> Model:
+def load_model(
+    spec: str,
+    mtp: str | None = None,
+    chat_template: Path | None = None,
+    *,
+    mmproj: str | None = None,
+    image_max_tokens: int = DEFAULT_IMAGE_TOKENS,
+    update: bool = False,
+) -> Model:
     """`spec` is a .gguf file, a Hugging Face folder, or a model on the Hub. Only headers are read.
 
-    `mtp` names a GGUF file with an MTP head in the same way. A cached model is used without the network, unless
-    `update`. Raises ModelError.
+    `mtp` names a GGUF file with an MTP head in the same way. `mmproj` is a projector's file, or "none"; by default the
+    model's own is found. A cached model is used without the network, unless `update`. Raises ModelError.
     """
     if not spec.strip():
         raise ModelError(f"no model is named; give a .gguf file, a folder, or {_HUB_FORM}")
     template = _read_template(chat_template) if chat_template else None
     with ExitStack() as downloads:
         with reading(spec):
-            model = _read_model(*_locate(spec, update, downloads, mtp=False))
+            path, name = _locate(spec, update, downloads, mtp=False)
+            model = _read_model(path, name)
+        if mmproj is None:
+            model = _with_found_tower(model, spec, path, image_max_tokens)
+        elif mmproj.strip().lower() != "none":
+            with reading(mmproj):
+                model = with_projector(model, path, _absolute(mmproj), image_max_tokens)
         if mtp:
             with reading(mtp):
                 model = with_side_head(model, _locate(mtp, update, downloads, mtp=True)[0])
@@ -51,6 +69,35 @@ def _read_model(path: Path, name: str) -> Model:
     return model
 
 
+def _with_found_tower(model: Model, spec: str, path: Path, max_tokens: int) -> Model:
+    if not may_have_tower(model):
+        return model
+    hub_name = None if _absolute(spec).exists() else HubName.parse(spec, mtp=False)
+
+    def beside(choose: Choose) -> Path | None:
+        if hub_name:
+            from bonsaiq.models.hub import download
+
+            return download.beside(hub_name, path, choose)
+        folder = path if path.is_dir() else path.parent
+        # A folder that cannot be listed shows none.
+        return folder / name if (name := choose([file.name for file in folder.glob("*")])) else None
+
+    try:
+        with reading(spec):
+            if path.is_dir():
+                return with_own_tower(model, path, beside, max_tokens)
+            projector = beside(partial(find_projector, path.name, one_model=hub_name is not None))
+        with reading(str(projector)):
+            return with_projector(model, path, projector, max_tokens) if projector else model
+    except ModelError as error:
+        raise ModelError(f"{error} (--mmproj none serves the model without images)") from None
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+
 def _read_template(path: Path) -> str:
     if str(path).lower() == "chatml" and not path.is_file():
         return CHATML
@@ -63,7 +110,7 @@ def _read_template(path: Path) -> str:
 
 def _locate(spec: str, update: bool, downloads: ExitStack, *, mtp: bool) -> tuple[Path, str]:
     """Where it lies, and what clients will call it. A download takes effect when `downloads` ends without an error."""
-    path = Path(os.path.abspath(os.path.expanduser(spec)))  # noqa: PTH100, PTH111
+    path = _absolute(spec)
     if path.exists():
         return path, path.name if path.is_dir() else Path(whole_name(path.name)).stem
 

@@ -15,7 +15,7 @@ from bonsaiq.protocol.record import Record
 
 # A key of the prefix cache from here on stands for a place in an image. Below, it is a token's id.
 FIRST_IMAGE_KEY = 1 << 62
-MAX_TILE_TOKENS = 16384
+DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 4096
 
 # By row, column and colour.
 Pixels = NDArray[np.uint8]
@@ -56,8 +56,8 @@ class Tile(Record):
     """Pixels that the tower sees at once, and that become `rows` times `columns` tokens from `at` on."""
 
     at: NonNegativeInt = 0
-    rows: int = Field(ge=1, le=MAX_TILE_TOKENS)
-    columns: int = Field(ge=1, le=MAX_TILE_TOKENS)
+    rows: int = Field(ge=1, le=MAX_IMAGE_TOKENS)
+    columns: int = Field(ge=1, le=MAX_IMAGE_TOKENS)
     digest: bytes = Field(min_length=32, max_length=32)
     # Each row of 8-bit RGB less the row above it, under zlib.
     packed: bytes = Field(repr=False)

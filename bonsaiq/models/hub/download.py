@@ -1,7 +1,7 @@
 """Finds a model in the cache, or fetches it through huggingface_hub, with its token and offline mode."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -56,6 +56,26 @@ def located(name: HubName, update: bool) -> Iterator[Path]:
         repo.switch(name.revision, commit)
 
 
+def beside(name: HubName, model: Path, choose: Callable[[set[str]], str | None]) -> Path | None:
+    """One more file of the commit in which `model` was found, if `choose` names one. It is fetched if need be.
+
+    A cached model never needs the network, so without that it goes without the file.
+    """
+    repo = CachedRepo(name.repo)
+    commit = model.relative_to(repo.snapshot("")).parts[0]
+    if (file := choose(repo.listed_files(commit) or repo.present_files(commit))) is None:
+        return None
+    path = repo.snapshot(commit) / file
+    try:
+        if not path.exists():
+            with partial_files.deleted_if_killed(repo.folder):
+                _download(name, file, commit)
+    except _HubFailure as error:
+        log.warning("%s: going on without %s, which images need, since %s", name.repo, shown(file), error)
+        return None
+    return path
+
+
 def _cached(name: HubName, repo: CachedRepo) -> Path | None:
     for commit in repo.commits(name.revision):
         snapshot, present = repo.snapshot(commit), repo.present_files(commit)
@@ -104,12 +124,16 @@ def _fetch(name: HubName, repo: CachedRepo, commit: str, files: set[str]) -> Pat
     with partial_files.deleted_if_killed(repo.folder):
         for file in name.needs(files, snapshot):
             if not (snapshot / file).exists():
-                log.info("fetching %s from %s", shown(file), name.repo)
-                with _hub_errors():
-                    last = Path(huggingface_hub.hf_hub_download(name.repo, file, revision=commit))
+                last = _download(name, file, commit)
             if file == CONFIG:
                 read_config(snapshot)  # An unsupported model is refused before its weights are fetched.
     return last
+
+
+def _download(name: HubName, file: str, commit: str) -> Path:
+    log.info("fetching %s from %s", shown(file), name.repo)
+    with _hub_errors():
+        return Path(huggingface_hub.hf_hub_download(name.repo, file, revision=commit))
 
 
 @contextmanager

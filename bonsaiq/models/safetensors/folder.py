@@ -28,6 +28,7 @@ DESCRIPTION_FILES = (
     WEIGHTS_INDEX,
 )
 
+_TOWERS = ("model.visual.", "model.vision_model.", "model.connector.")
 _SAMPLING = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -72,7 +73,7 @@ def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor
     return {
         name.replace("model.language_model.", "model."): tensor
         for name, tensor in stored.items()
-        if not name.startswith("model.visual.") and not name.endswith("rotary_emb.inv_freq")
+        if not name.startswith(_TOWERS) and not name.endswith("rotary_emb.inv_freq")
     }
 
 
