@@ -40,7 +40,7 @@ _UNSUPPORTED = {
     "n_indent": "a reply cannot be ended by its indentation",
     "t_max_predict_ms": "a reply never depends on the clock; send `n_predict`, or a `deadline`",
     "audio": "only text is generated",
-    "image_data": "only text is read",
+    "image_data": "only text is read here; images go in a chat's messages",
     "lora": "adapters are not supported",
     "previous_response_id": "only /v1/responses continues a stored response",
     "conversation": "send `previous_response_id` to /v1/responses, or the whole history",
@@ -162,6 +162,7 @@ class GenerationRequest(SettingFields):
         first_choices = [
             Generation(
                 prompt=tuple(prompt.tokens),
+                tiles=prompt.tiles,
                 max_tokens=self._token_limit(len(prompt.tokens), model.route),
                 open_ended=not 0 <= self.max_tokens <= model.route.context_limit - len(prompt.tokens),
                 sampling=sampling,
