@@ -18,7 +18,12 @@ import pydantic_core
 from bonsaiq.cli.batch_replies import Expected, cut_off, expected_of
 from bonsaiq.protocol.errors import BonsaiqError
 
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion")
+ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion"),
+    *("/v1/embeddings", "/embeddings", "/v1/rerank", "/rerank"),
+)
+# A plain body goes to the route of the field that it has.
+_ROUTE_OF_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "documents": "/v1/rerank"}
 _RESULT_START = b'{"id": "batch_req_'
 
 
@@ -86,9 +91,12 @@ def _request(record: Any) -> tuple[str, dict[str, Any]]:
         if record["url"] not in ROUTES:
             raise ValueError(f"`url` should be one of {', '.join(ROUTES)}")
         return record["url"], body
-    if (body.get("messages") is None) == (body.get("prompt") is None):
-        raise ValueError("a request needs either `messages` or `prompt`")
-    return ROUTES[0] if body.get("prompt") is None else ROUTES[1], body
+    routes = [route for field, route in _ROUTE_OF_FIELD.items() if body.get(field) is not None]
+    if not routes and body.get("input") is not None:
+        return "/v1/embeddings", body
+    if len(routes) != 1:
+        raise ValueError("a request needs either `messages` or `prompt`, or `input` to embed, or `documents` to rerank")
+    return routes[0], body
 
 
 class Results:

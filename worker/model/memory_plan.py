@@ -15,6 +15,9 @@ LARGEST_DEFAULT_CONTEXT = 32_768
 SMALLEST_DEFAULT_CONTEXT = 512
 # Past this many prompt rows, a larger step is no faster.
 PREFILL_ROWS = 256
+# A step of an embedding model or a reranker. Another tenant's query waits for one.
+ENCODE_ROWS = 512
+LARGEST_DEFAULT_TEXT = 8192
 # Past this many, drafts cost more than they can gain.
 MOST_DRAFT_ROWS_IN_A_STEP = 256
 # By default each slot has a checkpoint, more come with the context, and a model whose states are small gets many.
@@ -145,16 +148,23 @@ def plan_memory(
     capacity = Capacity(
         kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
     )
-    sampler_bytes = (slots + parking_places) * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
+    states, context = slots + parking_places, ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT)
+    sampler_bytes = states * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
+    if model.card.encoder:
+        # Its own limit stands, since one --ctx-size may also be meant for a chat model.
+        context = min(model.card.trained_context, ctx_size or LARGEST_DEFAULT_TEXT)
+        whole_text = context * model.architecture.both_ways
+        capacity = Capacity(kv_type, threads, max(ENCODE_ROWS, whole_text), 1, device=device)
+        states, sampler_bytes, stores = 0 if whole_text else states, 0, False
     plan = MemoryPlan(
-        ctx_size=ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT),
-        states=slots + parking_places,
+        ctx_size=context,
+        states=states,
         checkpoints=checkpoints or 0,
         kv_type=kv_type,
         threads=threads,
         max_rows=capacity.max_rows,
         max_logit_rows=capacity.max_logit_rows,
-        max_draft_rows=max_draft_rows,
+        max_draft_rows=capacity.max_draft_rows,
         draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
         process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
@@ -165,7 +175,7 @@ def plan_memory(
     storing = replace(plan, stores=True, process_bytes=plan.process_bytes + plan.store_bytes * (device == "cpu"))
     if stores or (stores is None and (storing.fits or device != "cpu")):
         plan = storing
-    if ctx_size is None and not plan.fits:
+    if ctx_size is None and states and not plan.fits:
         plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
     if checkpoints is None and plan.recurrent:
         plan = replace(plan, checkpoints=_default_checkpoints(plan, slots))

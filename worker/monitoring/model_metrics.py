@@ -11,27 +11,36 @@ from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.monitoring.metrics import PREFIX
 
 
-class ModelMetrics(Collector):
-    def __init__(self, engine: Engine, runner: Runner) -> None:
+class EngineMetrics(Collector):
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._runner = runner
-        self._sizes = engine.part_sizes(engine.all_layers)
         self._build = {"version": version("bonsaiq"), "instruction_set": engine.instruction_set}
 
     def collect(self) -> Iterator[Metric]:
         yield InfoMetricFamily(f"{PREFIX}build", "The release, and the kernels that it chose.", self._build)
-        times, cache, drafts = self._runner.times, self._runner.cache.tier, self._runner.draft_counts
         stages = CounterMetricFamily(f"{PREFIX}stage_seconds", "Time in each stage of a step.", labels=["stage"])
-        for stage, seconds in {
-            **self._engine.stage_seconds(),
-            "sampling": times.sample_s,
-            "mask": times.mask_s,
-            "draft": times.draft_s,
-            "store": self._runner.cache.store_s,
-        }.items():
+        for stage, seconds in self._stage_seconds().items():
             stages.add_metric([stage], seconds)
         yield stages
 
+    def _stage_seconds(self) -> dict[str, float]:
+        return self._engine.stage_seconds()
+
+
+class ModelMetrics(EngineMetrics):
+    def __init__(self, engine: Engine, runner: Runner) -> None:
+        super().__init__(engine)
+        self._runner = runner
+        self._sizes = engine.part_sizes(engine.all_layers)
+
+    def _stage_seconds(self) -> dict[str, float]:
+        times = self._runner.times
+        own = {"sampling": times.sample_s, "mask": times.mask_s, "draft": times.draft_s}
+        return super()._stage_seconds() | own | {"store": self._runner.cache.store_s}
+
+    def collect(self) -> Iterator[Metric]:
+        yield from super().collect()
+        cache, drafts = self._runner.cache.tier, self._runner.draft_counts
         pages = cache.pages
         store = self._runner.cache.store
         hits = CounterMetricFamily(f"{PREFIX}cache_hit_tokens", "Prompt tokens found, by tier.", labels=["tier"])

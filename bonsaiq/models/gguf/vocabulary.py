@@ -8,6 +8,7 @@ from typing import Any
 
 from bonsaiq.models.cards import end_of_turn
 from bonsaiq.models.fields import Fields, shown
+from bonsaiq.models.gguf.encoder_vocabularies import unigram, word_piece
 from bonsaiq.models.gguf.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from bonsaiq.protocol.errors import ModelError
 
@@ -25,7 +26,7 @@ class Vocabulary:
 def read_vocabulary(metadata: Fields) -> Vocabulary:
     fields = metadata.under("tokenizer.ggml.")
     kind = fields.text("model")
-    fields.only("model", "gpt2", "llama", "gemma4")
+    fields.only("model", "gpt2", "llama", "gemma4", "bert", "t5")
     texts = fields.texts("tokens")
     types = fields.array("token_type").tolist() if "token_type" in fields else [_NORMAL] * len(texts)
     if len(types) != len(texts):
@@ -50,6 +51,14 @@ def read_vocabulary(metadata: Fields) -> Vocabulary:
     if kind == "gpt2":
         pre = find_pre_tokenizer(fields.text("pre"))
         parts, add_bos = _byte_level(fields, vocab, pre), fields.flag("add_bos_token", pre.add_bos)
+    elif kind == "bert":
+        added = [token for token in added if token["special"]]
+        parts, add_bos = (
+            word_piece(fields, vocab, {token for token in used if types[token] in (_UNKNOWN, _CONTROL)}),
+            False,
+        )
+    elif kind == "t5":
+        parts, add_bos = unigram(fields, texts), False
     elif kind == "gemma4":  # The model fails without a BOS, though early files ask for none.
         parts, add_bos = _by_character(vocab, fields.texts("merges"), space_prefix=False), True
     else:

@@ -218,7 +218,7 @@ def test_a_rotated_embedding_is_tied_only_in_version_2(edited, refusal):
         ({"llama.rope.scaling.type": "longrope"}, "rope.scaling.type = 'longrope' is not supported"),
         ({"llama.rope.scaling.attn_factor": 2.0}, "rope.scaling.attn_factor = 2.0 is not supported"),
         ({"llama.expert_count": 8}, "expert_count = 8 is not supported"),
-        ({"tokenizer.ggml.model": "bert"}, "tokenizer.ggml.model = 'bert' is not supported"),
+        ({"tokenizer.ggml.model": "rwkv"}, "tokenizer.ggml.model = 'rwkv' is not supported"),
         ({"tokenizer.ggml.pre": "bloom"}, "pre-tokenizer 'bloom' is not supported"),
         ({"tokenizer.ggml.pre": None}, "tokenizer.ggml.pre is missing"),
         ({"tokenizer.ggml.tokens": ["a", *TOKENS[1:]]}, "holds 'a' twice"),
