@@ -31,7 +31,7 @@ def load_encoder(file: GgufFile, name: str, family: Family, keys: Fields, a: Arc
     pooling, has_head = _pooling(keys), _SCORES in stored or "cls.weight" in stored
     if a.both_ways:
         ranks = has_head or pooling == _RANK
-        encoder = _bert(file.metadata.under("tokenizer.ggml."), a, pooling, ranks=ranks)
+        encoder = _bert(file.metadata.under("tokenizer.ggml."), tokenizer, a, pooling, ranks=ranks)
         if ranks:
             if "cls.weight" not in stored:
                 raise ModelError(
@@ -61,15 +61,14 @@ def _named_task(file: GgufFile, name: str) -> Task | None:
     return parts.named_task(name, file.metadata.text("general.name", ""))
 
 
-def _bert(vocabulary: Fields, a: Architecture, pooling: int, *, ranks: bool) -> Encoder:
-    """Old files fail to ask for these tokens, without which no such model works."""
-
-    def token(default: int, *roles: str) -> int:
-        key = next((f"{role}_token_id" for role in roles if f"{role}_token_id" in vocabulary), f"{roles[0]}_token_id")
-        return vocabulary.integer(key, default, low=0, high=a.vocab_size - 1)
-
+def _bert(vocabulary: Fields, tokenizer: Tokenizer, a: Architecture, pooling: int, *, ranks: bool) -> Encoder:
+    """Files name the frame's tokens under various keys, or not at all, yet no such model works without them."""
     is_bert = vocabulary.text("model") == "bert"
-    first, last = token(101 if is_bert else 0, "cls", "bos"), token(102 if is_bert else 2, "seperator", "eos")
+    texts = ("[CLS]", "[SEP]") if is_bert else ("<s>", "</s>")
+    first, last = (
+        vocabulary.integer(key, tokenizer.added_tokens.get(text), low=0, high=a.vocab_size - 1)
+        for key, text in zip(("bos_token_id", "seperator_token_id" if is_bert else "eos_token_id"), texts, strict=True)
+    )
     if not ranks:
         frame = Frame(before=(first,), after=(last,))
         return Encoder(task="embed", dimensions=a.width, frame=frame, pooling=(_POOLINGS.get(pooling, "mean"),))
