@@ -1,0 +1,1 @@
+"""Markdown for the web page: from a model's text to a tree of plain elements."""
