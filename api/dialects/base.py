@@ -46,6 +46,11 @@ class Dialect(ABC, Generic[RequestT]):
         self.created = int(time.time())
         self._timings = [TimingsSoFar() for _ in self.generations]
 
+    def note_queued(self, job_ids: Sequence[str]) -> None:
+        """From here on the pixels are in Redis, and need no memory while the client waits."""
+        self.job_ids = job_ids
+        self.generations[:] = [one.model_copy(update={"tiles": ()}) for one in self.generations]
+
     def read(self, index: int, event: Tokens) -> Delta:
         self._timings[index].read_tokens(event)
         return Delta(event.text, tokens=event.tokens, logprobs=event.logprobs or ())

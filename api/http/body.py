@@ -3,12 +3,13 @@
 import json
 import re
 import time
+from itertools import islice
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from bonsaiq.api.http.errors import ApiError
-from bonsaiq.api.http.uploads import HUGE_BODY_BYTES
+from bonsaiq.api.http.uploads import HUGE_BODY_BYTES, MAX_BODY_BYTES, too_large
 from bonsaiq.protocol.errors import InvalidRequest
 
 MAX_DEPTH = 200
@@ -20,6 +21,9 @@ _TOKEN_FIELDS = ("prompt", "tokens")
 # As strings, these hold JSON or a list that is parsed later.
 _PACKED_FIELDS = frozenset({"arguments", "dry_sequence_breakers", "samplers"})
 _TOKEN_TURNS_S = 0.005
+# The start of a string that may hold an image. Base64 has no quote, so the next one ends it.
+_IMAGE_START = re.compile(rb'"(?:url|image_url|data)"\s{0,8}:\s{0,64}"')
+_MOST_IMAGE_STRINGS = 4096
 
 JsonObject = dict[str, Any]
 
@@ -63,6 +67,8 @@ def describe(error: ValidationError) -> str:
 
 def parse_json(body: bytes) -> JsonObject:
     """Refuses NaN, invalid UTF-8, lone surrogates, deep nesting and numbers past 4,300 digits."""
+    if len(body) > MAX_BODY_BYTES and size_without_images(body) > MAX_BODY_BYTES:
+        raise too_large()
     _check_part_count(body)
     try:
         _let_streams_run(body)
@@ -98,6 +104,12 @@ def parse_json(body: bytes) -> JsonObject:
             raise ApiError(413, f"the request body has more than {MAX_VALUES:,} values, with those in calls' arguments")
         return fields
     raise InvalidRequest(f"the request body is not valid JSON: {cause}")
+
+
+def size_without_images(body: bytes) -> int:
+    """An image is one string, which costs little to parse. Other JSON takes up to fifty times its size."""
+    starts = (match.end() for match in islice(_IMAGE_START.finditer(body), _MOST_IMAGE_STRINGS))
+    return len(body) - sum(max(body.find(b'"', start) - start, 0) for start in starts)
 
 
 def _let_streams_run(body: bytes) -> None:

@@ -12,6 +12,8 @@ from bonsaiq.api.http.errors import ApiError
 from bonsaiq.queue.errors import OverLimit
 
 MAX_BODY_BYTES = 8 << 20
+# A chat's body may have this much in all, if the rest is images. `parse_json` sees to that.
+MAX_BYTES_WITH_IMAGES = 48 << 20
 # The HTTP server buffers this much for any connection, so a body of this size needs no room of its own.
 SMALL_BODY_BYTES = 64 << 10
 ACCOUNT_ROOM_BYTES = 2 * MAX_BODY_BYTES
@@ -36,10 +38,11 @@ class Uploads:
         self._account_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def read(self, request: Request, account: str) -> AsyncIterator[bytes]:
+    async def read(self, request: Request, account: str, *, images: bool = False) -> AsyncIterator[bytes]:
         """The body keeps its room to the end of the block, which should cover the work of parsing it."""
         announced = int(request.headers.get("content-length", 0))
-        _check_size(announced)
+        limit = MAX_BYTES_WITH_IMAGES if images else MAX_BODY_BYTES
+        _check_size(announced, limit)
         async with AsyncExitStack() as room:
             chunks, size, has_room = [], 0, False
             clock = asyncio.get_running_loop().time
@@ -47,14 +50,14 @@ class Uploads:
             stream = request.stream()
             while True:
                 if not has_room and max(announced, size) > SMALL_BODY_BYTES:
-                    await room.enter_async_context(self._room(account, announced or MAX_BODY_BYTES))
+                    await room.enter_async_context(self._room(account, min(announced or limit, ACCOUNT_ROOM_BYTES)))
                     has_room, began = True, clock()
                 chunk = await _next_chunk(stream, min(clock(), began + size / SLOWEST_BYTES_PER_S) + SILENCE_S)
                 if not chunk:
                     break
                 chunks.append(chunk)
                 size += len(chunk)
-                _check_size(size)
+                _check_size(size, limit)
             body = b"".join(chunks)
             chunks.clear()
             request.scope["room"] = room
@@ -87,9 +90,14 @@ class Uploads:
             self._room_freed.set()
 
 
-def _check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB")
+def too_large() -> ApiError:
+    limits = f"{MAX_BODY_BYTES >> 20} MiB, or {MAX_BYTES_WITH_IMAGES >> 20} MiB with a chat's images"
+    return ApiError(413, f"the request body is over the limit of {limits}")
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise too_large()
 
 
 async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:

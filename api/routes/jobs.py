@@ -36,7 +36,7 @@ router = APIRouter(prefix="/v1/jobs")
 async def create_job(request: Request) -> Response:
     service, caller = await admit(request)
     key = request.headers.get("idempotency-key")
-    async with service.uploads.read(request, caller.account) as body:
+    async with service.uploads.read(request, caller.account, images=True) as body:
         fields, idempotency = await service.compute(caller, _read_job, body, key)
         caller = caller.for_user(fields.user)
         fields, model = await service.resolve(caller, fields)

@@ -40,6 +40,7 @@ def _describe(service: Service, model: ServedModel) -> JsonObject:
     preset = service.config.presets.get(model.name)
     card, context_limit = model.card, model.route.context_limit
     capability, output = _TASKS[card.task]
+    inputs = ["text", "image"] if card.images else ["text"]
     meta = {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size}
     return {
         "id": model.name,
@@ -47,10 +48,10 @@ def _describe(service: Service, model: ServedModel) -> JsonObject:
         "created": _STARTED,
         "owned_by": "bonsaiq",
         "state": model.route.state,
-        "capabilities": [capability],
+        "capabilities": [capability, "vision"] if card.images else [capability],
         "max_model_len": context_limit,
         "meta": meta | ({"n_embd": card.encoder.dimensions} if card.encoder and card.task == "embed" else {}),
-        "architecture": {"input_modalities": ["text"], "output_modalities": [output]},
+        "architecture": {"input_modalities": inputs, "output_modalities": [output]},
         "constraint": next(iter(preset.given_constraints()), None) if preset else None,
         # Anthropic's names.
         "type": "model",
@@ -78,7 +79,7 @@ async def props(request: Request) -> Response:
             "chat_template": card.chat_template or "",
             "chat_format": model.text.chat_format and model.text.chat_format.describe(),
             **model.text.marks,
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": card.images is not None, "audio": False},
             "build_info": f"bonsaiq {version('bonsaiq')}",
         }
     )

@@ -63,7 +63,7 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
 
 async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[Service, Caller, Dialect[Any], Updates]:
     service, caller = await admit(request)
-    async with service.uploads.read(request, caller.account) as body:
+    async with service.uploads.read(request, caller.account, images=True) as body:
         arrival = time.monotonic()
         fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
         caller = caller.for_user(fields.user)
@@ -72,7 +72,7 @@ async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[S
         prompt_tokens = sum(len(generation.prompt) for generation in dialect.generations[:: fields.n])
         hold(request, service.memory(caller, body, prompt_tokens))
         accepted = await service.enqueue(caller, fields, model, dialect.generations, attached=True, choices=fields.n)
-    dialect.job_ids = accepted.job_ids
+    dialect.note_queued(accepted.job_ids)
     return service, caller, dialect, _updates(service, caller, accepted.job_ids, dialect, arrival)
 
 

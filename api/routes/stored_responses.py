@@ -12,12 +12,12 @@ from bonsaiq.api.dialects.base import Dialect
 from bonsaiq.api.dialects.conversational import MAX_MESSAGES
 from bonsaiq.api.dialects.responses import Responses, ResponsesRequest
 from bonsaiq.api.dialects.responses_store import StoredResponse, job_of, response_id
-from bonsaiq.api.http.body import parse_json
+from bonsaiq.api.http.body import parse_json, size_without_images
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response, to_json
 from bonsaiq.api.http.openapi import parameters
 from bonsaiq.api.http.query import choice, page_size
-from bonsaiq.api.http.uploads import MAX_BODY_BYTES
+from bonsaiq.api.http.uploads import MAX_BODY_BYTES, MAX_BYTES_WITH_IMAGES
 from bonsaiq.api.request.generations import GenerationRequest
 from bonsaiq.api.service import Service, admit_user, hold, service_of
 from bonsaiq.protocol.errors import InvalidRequest
@@ -91,8 +91,11 @@ def _joined(items: Collection[bytes]) -> bytes:
 
 def _check_size(items: Collection[bytes]) -> None:
     """A conversation is no larger for being stored than it could be if it were sent."""
-    if len(items) > MAX_MESSAGES or sum(map(len, items)) > MAX_BODY_BYTES:
-        limits = f"{MAX_MESSAGES:,} items or {MAX_BODY_BYTES >> 20} MiB"
+    is_vast = len(items) > MAX_MESSAGES or (size := sum(map(len, items))) > MAX_BYTES_WITH_IMAGES
+    if is_vast or (size > MAX_BODY_BYTES and sum(map(size_without_images, items)) > MAX_BODY_BYTES):
+        limits = (
+            f"{MAX_MESSAGES:,} items, {MAX_BYTES_WITH_IMAGES >> 20} MiB with its images, or {MAX_BODY_BYTES >> 20} MiB"
+        )
         raise InvalidRequest(f"input: with the stored items, the conversation has more than {limits}")
 
 

@@ -88,7 +88,7 @@ async def _describe_prompt(
     request: Request, request_type: type[ConversationRequest], describe: Callable[[ServedModel, list[int]], JsonObject]
 ) -> Response:
     service, caller = await admit(request)
-    async with service.uploads.read(request, caller.account) as body:
+    async with service.uploads.read(request, caller.account, images=True) as body:
         fields = await service.compute(caller, lambda: request_type.parse(parse_json(body)))
         fields, model = await service.resolve(caller, await recall(request, caller.for_user(fields.user), fields))
         return json_response(await service.compute(caller, lambda: describe(model, fields.prompt(model).tokens)))

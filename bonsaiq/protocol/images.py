@@ -15,6 +15,7 @@ from bonsaiq.protocol.record import Record
 
 # A key of the prefix cache from here on stands for a place in an image. Below, it is a token's id.
 FIRST_IMAGE_KEY = 1 << 62
+MAX_FILE_BYTES = 32 << 20
 DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1024, 4096
 
 # By row, column and colour.

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-MAX_FILE_BYTES = 32 << 20
+from bonsaiq.protocol.images import MAX_FILE_BYTES
+
 MAX_PIXELS = 110_000_000
 MAX_ASPECT_RATIO = 200
 

@@ -1,11 +1,12 @@
 """`bonsaiq chat`."""
 
+import base64
 import contextlib
 import importlib
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,6 +20,7 @@ from bonsaiq.cli.settings import with_flags
 from bonsaiq.grammar.gbnf.parser import parse
 from bonsaiq.grammar.schema.compile import schema_source
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.protocol.images import MAX_FILE_BYTES
 from bonsaiq.settings import Flag
 
 Json = dict[str, Any]
@@ -40,6 +42,10 @@ def chat(
     tenant: Tenant = None,
     name: Annotated[str | None, Flag("The model, if the API serves several.")] = None,
     system: Annotated[str | None, Flag("A system message.")] = None,
+    # Not a `Flag`, whose lists are split at spaces and commas.
+    image: Annotated[
+        list[Path] | None, typer.Option(envvar="BONSAIQ_IMAGE", help="A picture that goes with the first question.")
+    ] = None,
     grammar: Annotated[Path | None, Flag("A GBNF file that every answer obeys.")] = None,
     schema: Annotated[Path | None, Flag("A JSON Schema file that every answer obeys.")] = None,
     temperature: Annotated[float | None, Flag("0 is greedy.")] = None,
@@ -66,12 +72,29 @@ def chat(
             settings["json_schema"] = read_schema(schema)
             schema_source(settings["json_schema"])
     opening = [{"role": "system", "content": system}] if system else []
+    pictures = [*map(_image_part, image or ())]
     timeout = httpx.Timeout(None, connect=CONNECT_TIMEOUT_S)
     with httpx.Client(**client_options(url, api_key, tenant), timeout=timeout) as client:
         if prompt is None and sys.stdin.isatty():
-            _converse(client, settings, opening)
+            _converse(client, settings, opening, pictures)
         else:
-            _answer_once(client, settings, [*opening, {"role": "user", "content": _question(prompt)}])
+            _answer_once(client, settings, [*opening, _asking(pictures, _question(prompt))])
+
+
+def _image_part(path: Path) -> Json:
+    """The API tells the kind of image from its bytes."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise BonsaiqError(f"{path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise BonsaiqError(f"{path}: an image may have {MAX_FILE_BYTES >> 20} MiB at most")
+    return {"type": "image_url", "image_url": {"url": f"data:image/*;base64,{base64.b64encode(data).decode()}"}}
+
+
+def _asking(pictures: Sequence[Json], text: str) -> Json:
+    return {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text}
 
 
 def _question(argument: str | None) -> str:
@@ -100,11 +123,11 @@ def _answer_once(client: httpx.Client, settings: Json, messages: list[Json]) -> 
         print("bonsaiq: the reply was cut off at the token limit", file=sys.stderr)
 
 
-def _converse(client: httpx.Client, settings: Json, opening: list[Json]) -> None:
+def _converse(client: httpx.Client, settings: Json, opening: list[Json], pictures: list[Json]) -> None:
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # gives input() line editing and history
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print("Ctrl-C cancels a reply, /new starts over, Ctrl-D ends.", style="dim")
+    console.print("Ctrl-C cancels a reply, /image FILE adds a picture, /new starts over, Ctrl-D ends.", style="dim")
     history = opening
     while True:
         try:
@@ -115,15 +138,19 @@ def _converse(client: httpx.Client, settings: Json, opening: list[Json]) -> None
             print()
             return
         if line.strip() == "/new":
-            history = opening
-        elif line.strip():
-            asked = [*history, {"role": "user", "content": line}]
-            try:
+            history, pictures = opening, []
+            continue
+        try:
+            if line.startswith("/image "):
+                # A terminal puts quotes around a file that is dropped on it.
+                pictures.append(_image_part(Path(line.removeprefix("/image ").strip(" '\""))))
+            elif line.strip():
+                asked, pictures = [*history, _asking(pictures, line)], []
                 history = [*asked, _show_reply(console, _stream(client, settings, asked))]
-            except KeyboardInterrupt:
-                console.print("\nCancelled, and left out of the conversation.", style="dim")
-            except BonsaiqError as error:
-                console.print(_printable(str(error)), style="red")
+        except KeyboardInterrupt:
+            console.print("\nCancelled, and left out of the conversation.", style="dim")
+        except BonsaiqError as error:
+            console.print(_printable(str(error)), style="red")
 
 
 def _show_reply(console: Console, chunks: Iterator[tuple[Json, Json | None]]) -> Json:

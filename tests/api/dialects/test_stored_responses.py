@@ -121,15 +121,15 @@ def test_a_response_expires_with_its_job(shared_redis, worker):
 
 
 def test_a_stored_conversation_is_no_larger_than_a_body(api):
-    screenshot = {"type": "computer_call_output", "output": {"image_url": "A" * (5 << 20)}}
-    first = api.whole(PATH, input=[screenshot, *user("One")])
+    log = {"type": "computer_call_output", "output": {"text": "A" * (5 << 20)}}
+    first = api.whole(PATH, input=[log, *user("One")])
     [_, stored] = api.http.get(f"{PATH}/{first['id']}/input_items").json()["data"]
     again = {
         "previous_response_id": first["id"],
         "input": [*user("Two"), {"type": "web_search_call", "x": "A" * (2 << 20)}],
     }
     assert api.whole(PATH, **again)["status"] == "completed"
-    for body in [{"input": [screenshot], "previous_response_id": first["id"]}, {"input": [{"id": stored["id"]}] * 999}]:
+    for body in [{"input": [log], "previous_response_id": first["id"]}, {"input": [{"id": stored["id"]}] * 999}]:
         refusal = api.post(PATH, **body)
         assert (refusal.status_code, refusal.json()["error"]["message"][-5:]) == (400, "8 MiB")
 

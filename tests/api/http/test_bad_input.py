@@ -204,7 +204,7 @@ def test_token_ids_and_plain_text_do_not():
 
 
 def test_unknown_routes_and_methods(api):
-    assert refusal(api, "/v1/embeddings", b"{}", 404)["type"] == "not_found_error"
+    assert refusal(api, "/v1/moderations", b"{}", 404)["type"] == "not_found_error"
     assert api.http.get(CHAT).json()["error"]["code"] == 405
 
 
