@@ -1,9 +1,11 @@
 """A model as the engine wants it, whichever kind of file it came from."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,14 +48,39 @@ class TensorType(Enum):
         return weights // block_weights * block_bytes
 
 
+class Source(Protocol):
+    """A `ModelFile`, or what `rearranged.py` makes of some of its bytes."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]: ...
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor as its file lists it. Its bytes lie inside the file, but its type may be one that we cannot run."""
+
+    type_name: str
+    # Input width first.
+    shape: tuple[int, ...]
+    file: Source
+    offset: int
+
+    @property
+    def size_bytes(self) -> int:
+        values = math.prod(self.shape)
+        return values if self.type_name == "U8" else TensorType[self.type_name].size_bytes(values)
+
+
 @dataclass(frozen=True)
 class Tensor:
-    """Where a tensor's bytes lie: `rows` runs of `columns` values. A vector has one row."""
+    """Where a tensor's bytes lie: `rows` runs of `columns` values. A vector has one row. Experts lie end to end."""
 
     type: TensorType
     rows: int
     columns: int
-    file: ModelFile
+    file: Source
     offset: int
 
     @property

@@ -33,6 +33,14 @@ class Fields:
     def under(self, prefix: str) -> "Fields":
         return Fields(self.values, self.prefix + prefix)
 
+    def changed(self, values: Mapping[str, Any]) -> "Fields":
+        """None takes a key away."""
+        return Fields({**self.values, **{self.prefix + key: value for key, value in values.items()}}, self.prefix)
+
+    def with_defaults(self, values: Mapping[str, Any]) -> "Fields":
+        """A key that is null stays so."""
+        return Fields({**{self.prefix + key: value for key, value in values.items()}, **self.values}, self.prefix)
+
     def section(self, key: str) -> "Fields":
         """The JSON object at `key`, which may be absent."""
         values = self.get(key, {})
@@ -51,11 +59,21 @@ class Fields:
             raise self._wrong(key, value, f"a whole number from {low} to {high}")
         return value
 
-    def by_layer(self, key: str, default: int, layers: int) -> list[int]:
-        """One whole number for all layers, or a list with one for each."""
+    def integers(self, key: str, default: list[int]) -> list[int]:
         value = self.get(key, default)
-        values = value.tolist() if isinstance(value, np.ndarray) and len(value) == layers else [value] * layers
-        return [Fields({self.prefix + key: each}, self.prefix).integer(key) for each in values]
+        if not isinstance(value, list) or any(type(each) is not int for each in value):
+            raise self._wrong(key, value, "a list of whole numbers")
+        return value
+
+    def each(self, key: str, count: int) -> list["Fields"]:
+        """`key` has one value for all, or a list with one for each. The results hold only `key`, with one value."""
+        value = self.get(key)
+        values = value.tolist() if isinstance(value, np.ndarray) else value
+        if not isinstance(values, list):
+            values = [value] * count
+        if len(values) != count:
+            raise self._wrong(key, value, f"one value or a list of {count}")
+        return [Fields({self.prefix + key: each}, self.prefix) for each in values]
 
     def number(self, key: str, default: float | None = None, *, low: float = 0.0, high: float = 1e30) -> float:
         value = self._required(key, default)

@@ -35,7 +35,9 @@ class ModelFile:
         weakref.finalize(self, os.close, self._descriptor)
         self.status = os.fstat(self._descriptor)
         self.size_bytes = self.status.st_size
-        self._check_download()
+        if not stat.S_ISREG(self.status.st_mode):
+            raise ModelError("it is not a regular file")
+        self._check_content()
 
     def read(self, offset: int, size_bytes: int) -> NDArray[np.uint8]:
         data, done = np.empty(size_bytes, np.uint8), 0
@@ -47,10 +49,8 @@ class ModelFile:
             raise changed()
         return data
 
-    def _check_download(self) -> None:
+    def _check_content(self) -> None:
         """Name the things that people get in place of the file they asked for."""
-        if not stat.S_ISREG(self.status.st_mode):
-            raise ModelError("it is not a regular file")
         if not self.size_bytes:
             raise ModelError("it is empty")
         start = self.read(0, min(256, self.size_bytes)).tobytes().removeprefix(b"\xef\xbb\xbf").lstrip().lower()

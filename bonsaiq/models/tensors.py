@@ -1,35 +1,31 @@
 """From the tensors that a file lists to those that an architecture needs."""
 
 import math
-from collections.abc import Callable, Container, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Container, Mapping
+from dataclasses import replace
 
-from bonsaiq.models.description import Tensor, TensorType
+from bonsaiq.models.description import StoredTensor, Tensor, TensorType
 from bonsaiq.models.fields import shown
-from bonsaiq.models.files import ModelFile
-from bonsaiq.models.roles import OPTIONAL, Shapes, split_name
+from bonsaiq.models.rearranged import from_groups
+from bonsaiq.models.roles import OPTIONAL, Shapes, is_matrix, split_name
 from bonsaiq.protocol.errors import ModelError
 
-_FLOATS = ("F32", "F16", "BF16")
+Stored = dict[str, StoredTensor]
+
+FLOATS = ("F32", "F16", "BF16")
+_ANY_TYPE = tuple(TensorType.__members__)
+# By the start of an unsupported type's name, the nearest in size.
+_INSTEAD = {"IQ1": "Q2_K", "IQ2": "Q2_K", "IQ3": "Q3_K_M", "NVF": "Q4_K_M"}
 # A file may stack tensors that read the same input, row after row. A family names a stack as it does a role.
 _STACKS = {
     "attn_qkv_gate.weight": ("attn_qkv.weight", "attn_gate.weight"),
     "ssm_beta_alpha.weight": ("ssm_beta.weight", "ssm_alpha.weight"),
     "attn_qkv.weight": ("attn_q.weight", "attn_k.weight", "attn_v.weight"),
     "ffn_gate_up.weight": ("ffn_gate.weight", "ffn_up.weight"),
+    "ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight"),
+    "ffn_gate_up_shexp.weight": ("ffn_gate_shexp.weight", "ffn_up_shexp.weight"),
     "attn_qkv.bias": ("attn_q.bias", "attn_k.bias", "attn_v.bias"),
 }
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    """A tensor as its file lists it. Its bytes lie inside the file, but its type may be one that we cannot run."""
-
-    type_name: str
-    # Input width first.
-    shape: tuple[int, ...]
-    file: ModelFile
-    offset: int
 
 
 def add_part(tensors: dict[str, StoredTensor], part: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -45,10 +41,10 @@ def select_tensors(
     spare, tensors = dict(stored), {}
     for name, parts in stacks(shapes).items():
         if stack := spare.pop(stored_name(name), None):
-            spare |= _unstacked(stored_name(name), stack, {stored_name(part): shapes[part] for part in parts}, spare)
+            spare |= _unstacked(name, stack, {part: shapes[part] for part in parts}, stored_name, spare)
     for name, shape in shapes.items():
         if found := spare.pop(stored_name(name), None):
-            tensors[name] = _checked(stored_name(name), found, shape)
+            tensors[name] = _tensor(name, stored_name(name), found, shape)
         elif split_name(name)[1] not in OPTIONAL:
             raise ModelError(f"tensor {stored_name(name)} is missing")
     if spare:
@@ -67,26 +63,54 @@ def stacks(shapes: Shapes) -> dict[str, list[str]]:
     }
 
 
-def _unstacked(name: str, stack: StoredTensor, parts: Shapes, stored: Container[str]) -> dict[str, StoredTensor]:
-    *columns, _ = next(iter(parts.values()))
-    kind = _checked(name, stack, (*columns, sum(shape[-1] for shape in parts.values()))).type
-    tensors, offset = {}, stack.offset
-    for part, shape in parts.items():
+def take_tensor(stored: Stored, name: str, shape: tuple[int, ...], types: Collection[str] = _ANY_TYPE) -> StoredTensor:
+    """Remove a tensor that a family is about to rearrange."""
+    if name not in stored:
+        raise ModelError(f"tensor {name} is missing")
+    return _checked(name, stored.pop(name), shape, types)
+
+
+def _unstacked(
+    name: str, stack: StoredTensor, parts: Shapes, stored_name: Callable[[str], str], stored: Container[str]
+) -> Stored:
+    shapes = list(parts.values())
+    axis = min(len(shapes[0]) - 1, 1)
+    whole = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][2:])
+    stack = _checked(stored_name(name), stack, whole, _types_for(name, whole))
+    tensors, offset, row = {}, stack.offset, 0
+    for part, shape in zip(map(stored_name, parts), shapes, strict=True):
         if part in stored:
-            raise ModelError(f"tensor {part} is also part of {name}")
-        tensors[part] = replace(stack, shape=shape, offset=offset)
-        offset += kind.size_bytes(math.prod(shape))
+            raise ModelError(f"tensor {part} is also part of {stored_name(name)}")
+        if len(shape) == 3:  # Each expert has a stack of its own.
+            tensors[part] = from_groups(stack, shape, shape[2], slice(row, row := row + shape[1]), slabs=shape[2])
+        else:
+            tensors[part] = replace(stack, shape=shape, offset=offset)
+            offset += tensors[part].size_bytes
     return tensors
 
 
-def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
+def _tensor(name: str, stored_name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
+    _checked(stored_name, stored, shape, _types_for(name, shape))
+    return Tensor(TensorType[stored.type_name], math.prod(shape[1:]), shape[0], stored.file, stored.offset)
+
+
+def _types_for(name: str, shape: tuple[int, ...]) -> Collection[str]:
+    return _ANY_TYPE if is_matrix(name, shape) else FLOATS
+
+
+def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...], types: Collection[str]) -> StoredTensor:
     if _squeezed(stored.shape) != _squeezed(shape):
         raise ModelError(f"tensor {name} has shape {list(stored.shape)}, but the settings call for {list(shape)}")
-    is_matrix = len(shape) == 2 and "conv1d" not in name
-    supported = tuple(TensorType.__members__) if is_matrix else _FLOATS
-    if stored.type_name not in supported:
-        raise ModelError(f"tensor {name} has type {stored.type_name}; supported are {', '.join(supported)}")
-    return Tensor(TensorType[stored.type_name], (*shape, 1)[1], shape[0], stored.file, stored.offset)
+    if stored.type_name not in types:
+        raise ModelError(f"tensor {name}: {unsupported_type(stored.type_name, types)}")
+    return replace(stored, shape=shape)
+
+
+def unsupported_type(type_name: str, types: Collection[str] = _ANY_TYPE) -> str:
+    """The complaint. A file's name may tell the type too."""
+    if types is _ANY_TYPE and (instead := _INSTEAD.get(type_name[:3].upper())):
+        return f"the type {type_name} is not supported; fetch the model as {instead} instead"
+    return f"the type {type_name} is not supported; supported are {', '.join(types)}"
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

@@ -14,86 +14,99 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from checkpoint_configs import configs
+from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 ROOT = Path(__file__).resolve().parents[2]
 OUT = ROOT / "tests/data/checkpoints"
-VOCAB, BOS, EOS = 288, 257, 258
 TOKENS = np.random.default_rng(0).integers(0, 256, 96)
 POSITIONS = np.array([0, 1, 2, 5, 17, 40, 63, 64, 80, 95])
-
-SIZES = {
-    "vocab_size": VOCAB,
-    "hidden_size": 32,
-    "intermediate_size": 64,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 256,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
+# The last chosen expert leads the next by this share of the scores' spread, so that rounding cannot swap them.
+ROUTING_MARGIN = 0.008
+SHARDED = ("granite3", "granite4", "llama2", "llama3", "qwen2", "qwen3", "qwen35", "qwen3moe")
+CONVERTER_FLAGS = {
+    "qwen2": ["--fuse-qkv"],
+    "qwen35moe": ["--fuse-gate-up-exps", "--no-mtp"],
+    "qwen3next": ["--no-mtp"],
+    # llama.cpp looks for the published vocabulary in a model of that name.
+    **{name: ["--model-name", "Tiny"] for name in ("phi3", "phi3_window")},
 }
-
-
-def rope(kind, base, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": base, **settings}}
-
-
-def configs():
-    short = {"original_max_position_embeddings": 64}
-    hybrid = {
-        "layer_types": ["linear_attention", "full_attention"],
-        "full_attention_interval": 2,
-        "mtp_num_hidden_layers": 1,
-        "linear_key_head_dim": 32,
-        "linear_value_head_dim": 32,
-        "linear_num_key_heads": 2,
-        "linear_num_value_heads": 6,
-        **rope("default", 1e4, partial_rotary_factor=0.5, mrope_section=[3, 3, 2], mrope_interleaved=True),
-    }
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "patch_size": 2}
-    vision |= {"out_hidden_size": 32, "num_position_embeddings": 4}
-    # llama.cpp takes a Qwen2 or Granite model's width to be that of its heads together.
-    wide = SIZES | {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    scales = {
-        "embedding_multiplier": 1.5,
-        "attention_multiplier": 0.0625,
-        "residual_multiplier": 0.6,
-        "logits_scaling": 6.0,
-    }
-    dense = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_heads": 2}
-    dense |= {"shared_intermediate_size": 64, "position_embedding_type": "rope"}
-    return {
-        "granite3": transformers.GraniteConfig(**wide, **scales, **rope("default", 1e4), tie_word_embeddings=True),
-        "granite4": transformers.GraniteMoeHybridConfig(
-            **wide, **scales, **dense, **rope("default", 1e4), tie_word_embeddings=True
-        ),
-        "llama2": transformers.LlamaConfig(**SIZES | {"num_key_value_heads": 4}, **rope("linear", 1e4, factor=2.0)),
-        "llama3": transformers.LlamaConfig(
-            **SIZES,
-            **rope("llama3", 500.0, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **short),
-            tie_word_embeddings=True,
-        ),
-        "qwen2": transformers.Qwen2Config(**wide, **rope("default", 1e6)),
-        "qwen3": transformers.Qwen3Config(**SIZES, **rope("yarn", 1e3, factor=4.0, **short), tie_word_embeddings=True),
-        "qwen35": transformers.Qwen3_5Config(text_config=SIZES | hybrid, vision_config=vision),
-    }
+FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def random_like(name, parameter):
     """transformers starts with weights so small, and norms so even, that most mistakes would not show."""
     noise = torch.randn(parameter.shape)
-    if "norm" in name:
+    if "norm" in name or name.endswith(("scale", "layer_scalar")):
         return parameter.detach() + 0.2 * noise
+    if name.endswith("expert_bias"):
+        return 0.1 * noise
+    if name.endswith("gate_up_proj_bias"):  # so that gpt-oss's clamps are reached
+        return 4 * noise
     if name.endswith("A_log"):
         return noise - 2
     return noise * (0.5 if parameter.ndim == 1 or "embed" in name else parameter.shape[-1] ** -0.5)
+
+
+def run(model):
+    """The logits, the experts that each layer with experts chose for each token, and the least margin of a choice."""
+    chosen, margins, topk = [], [np.inf], torch.topk
+
+    def spy(scores, k, dim=-1, **_):
+        best = topk(scores, k + 1, dim=dim)
+        chosen.append(best.indices[..., :k].reshape(-1, k).sort().values.tolist())
+        margins.append(((best.values[..., k - 1] - best.values[..., k]) / scores.std()).min().item())
+        return topk(scores, k, dim=dim)
+
+    with mock.patch.object(torch, "topk", spy), mock.patch.object(torch.Tensor, "topk", spy):
+        logits = model(torch.tensor(TOKENS)[None]).logits[0].numpy()
+    return logits, np.array(chosen, np.int8), min(margins)
+
+
+def random_model(name, auto, config):
+    """In float32, with values that bfloat16 holds."""
+    for seed in range(10_000):
+        torch.manual_seed(seed)
+        model = auto.from_config(config, dtype=torch.float32).eval()
+        stored_buffers = [item for item in model.named_buffers() if item[0].endswith(("layer_scalar", "expert_bias"))]
+        for key, values in [*model.named_parameters(), *stored_buffers]:
+            values.copy_(random_like(key, values).bfloat16())
+            if name.endswith("mxfp4") and key.endswith("_proj"):
+                values.copy_(from_mxfp4(*to_mxfp4(values)))
+        if run(model)[2] > ROUTING_MARGIN:
+            return model
+    sys.exit(f"no seed gives {name} clear choices of experts")
+
+
+def to_mxfp4(matrices):
+    """Codes and exponents, from gpt-oss's (experts, in, out)."""
+    blocks = matrices.float().transpose(1, 2).unflatten(2, (-1, 32))
+    exponents = (blocks.abs().amax(-1) / 6).log2().ceil()
+    return (blocks[..., None] / exponents.exp2()[..., None, None] - FP4).abs().argmin(-1), exponents
+
+
+def from_mxfp4(codes, exponents):
+    return (FP4[codes] * exponents.exp2()[..., None]).flatten(2).transpose(1, 2)
+
+
+def store_as_mxfp4(folder):
+    """transformers needs a GPU to write this form. It must decode to the very same weights."""
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        codes, exponents = to_mxfp4(matrices := tensors.pop(name))
+        tensors[name + "_blocks"] = (codes[..., ::2] | codes[..., 1::2] << 4).byte().contiguous()
+        tensors[name + "_scales"] = (exponents + 127).byte().contiguous()
+        assert torch.equal(convert_moe_packed_tensors(tensors[name + "_blocks"], tensors[name + "_scales"]), matrices)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "mxfp4"}}))
 
 
 def add_mtp_head(folder, model):
@@ -137,30 +150,33 @@ def llama_cpp_logits(python, gguf):
 def main():
     source, peer_python = Path(sys.argv[1]), sys.argv[2]
     sys.path[:0] = [str(source), str(source / "gguf-py")]
+    from conversion import get_model_class
     from conversion.base import TextModel
 
-    # The converter knows only published vocabularies, by their hash.
+    # The converter knows only published vocabularies, by their hash and their family's form.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
+    for architecture in ("Gemma4ForCausalLM", "Phi3ForCausalLM"):
+        get_model_class(architecture).set_vocab = TextModel._set_vocab_gpt2
     for name in sys.argv[3:] or configs():
-        torch.manual_seed(0)
         folder, config = OUT / name, configs()[name]
         shutil.rmtree(folder, ignore_errors=True)
-        auto = transformers.AutoModelForImageTextToText if name == "qwen35" else transformers.AutoModelForCausalLM
-        model = auto.from_config(config)
-        for key, parameter in model.named_parameters():
-            parameter.copy_(random_like(key, parameter))
-        model.bfloat16().save_pretrained(folder, max_shard_size="70KB")
+        sees = hasattr(config, "vision_config")
+        auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        model = random_model(name, auto, config)
+        model.bfloat16().save_pretrained(folder, max_shard_size="70KB" if name in SHARDED else "1MB")
         save_tokenizer(folder)
-        logits = auto.from_pretrained(folder, dtype=torch.float32)(torch.tensor(TOKENS)[None]).logits[0].numpy()
+        logits, experts, _ = run(auto.from_pretrained(folder, dtype=torch.float32))
+        if name.endswith("mxfp4"):
+            store_as_mxfp4(folder)
         if name == "qwen35":
             add_mtp_head(folder, model)
             convert(source, folder, OUT / "mtp-qwen35.gguf", "--mtp")
         if name == "granite4":  # As the published configs have it. The converter knows no other word.
             path = folder / "config.json"
             path.write_text(path.read_text().replace("full_attention", "attention"))
-        convert(source, folder, OUT / f"{name}.gguf", *["--fuse-qkv"] * (name == "qwen2"))
+        convert(source, folder, OUT / f"{name}.gguf", *CONVERTER_FLAGS.get(name, []))
         theirs = llama_cpp_logits(peer_python, OUT / f"{name}.gguf")
-        recorded = {"transformers": logits[POSITIONS], "llama_cpp": theirs[POSITIONS]}
+        recorded = {"transformers": logits[POSITIONS], "llama_cpp": theirs[POSITIONS], "experts": experts}
         np.savez(OUT / f"{name}.npz", tokens=TOKENS, positions=POSITIONS, **recorded)
 
 

@@ -23,6 +23,9 @@ class MockHub(ThreadingHTTPServer):
         self._commits = {}
         self.requests = 0
         self.downloads = []
+        # File name: the most of its first bytes that were asked for apart. A mirror may send the whole file instead.
+        self.beginnings = {}
+        self.has_ranges = True
 
     def resolve(self, repo, revision):
         """The commit and its files, or None. A commit that has been named once stays."""
@@ -66,9 +69,14 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(403, {})
         if match[3] not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        content = files[match[3]]
+        if beginning := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            end = hub.beginnings[match[3]] = min(int(beginning[1]) + 1, len(content))
+            if not hub.has_ranges:
+                return self._reply(200, {}, content)
+            return self._reply(206, {"Content-Range": f"bytes 0-{end - 1}/{len(content)}"}, content[:end])
         if self.command == "GET":
             hub.downloads.append(match[3])
-        content = files[match[3]]
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()}
         return self._reply(200, headers, content, hub.interruptions.get(match[3]))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bonsaiq.models import cards
 from bonsaiq.models.architecture import Architecture, Projection
-from bonsaiq.models.description import Model, Tensor
+from bonsaiq.models.description import Model, StoredTensor, Tensor
 from bonsaiq.models.encoders import parts
 from bonsaiq.models.encoders.modules import Modules, has_pooling, read_modules
 from bonsaiq.models.families.base import Family
@@ -15,7 +15,7 @@ from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
 from bonsaiq.models.roles import OUTPUT, tensor_shapes
 from bonsaiq.models.safetensors.file import read_safetensors
-from bonsaiq.models.tensors import StoredTensor, select_tensors
+from bonsaiq.models.tensors import select_tensors
 from bonsaiq.protocol.encoder import Encoder, Frame
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -37,7 +37,8 @@ def load_encoder(
     folder: Path, name: str, config: Fields, family: Family, a: Architecture, stored: dict[str, StoredTensor]
 ) -> Model:
     """`stored` is all that the checkpoint holds."""
-    modules, files = read_modules(folder), list(dict.fromkeys(tensor.file for tensor in stored.values()))
+    modules = read_modules(folder)
+    files = list(dict.fromkeys(tensor.file for tensor in stored.values() if isinstance(tensor.file, ModelFile)))
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, a.vocab_size)

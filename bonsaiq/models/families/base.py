@@ -1,7 +1,8 @@
 """What most decoders share. A family overrides the parts in which it differs."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from bonsaiq.models.architecture import (
     MAX_CONTEXT,
@@ -9,17 +10,25 @@ from bonsaiq.models.architecture import (
     MAX_VOCAB,
     Architecture,
     Attention,
+    DeltaNet,
     DenseFfn,
+    Experts,
     LayerSpec,
     Norm,
+    ShortConv,
 )
+from bonsaiq.models.families.experts import experts_stacked
 from bonsaiq.models.families.rope import config_rope, gguf_rope
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.roles import split_name
+from bonsaiq.models.tensors import Stored
 from bonsaiq.protocol.errors import ModelError
 
 Accepted = Mapping[str, tuple[object, ...]]
 Names = Mapping[str, str]
+Ffn = DenseFfn | Experts
+
+SLIDING = "sliding_attention"
 
 # By general.architecture in a GGUF file, and by model_type in a config.json. Each subclass of `Family` enters itself.
 FAMILIES: dict[str, "Family"] = {}
@@ -43,10 +52,11 @@ class Family:
     partial_rope: float | None = None
     may_have_draft_head = False
     layer_types: tuple[str, ...] = ("full_attention",)
+    # What a checkpoint's quant_method may be.
+    quantisations: tuple[str, ...] = ()
 
     # Settings that would change the arithmetic, each with the values that are accepted.
     gguf_fixed: ClassVar[Accepted] = {
-        "expert_count": (0,),
         "attention.causal": (True,),
         "attention.sliding_window": (0,),
         "attention.scale": (0,),
@@ -57,6 +67,11 @@ class Family:
         **dict.fromkeys(("mlp_bias", "rope_interleaved", "use_sliding_window"), (False,)),
     }
 
+    # What transformers takes for a setting that a config leaves out.
+    config_defaults: ClassVar[Mapping[str, Any]] = {}
+
+    # Parts of a checkpoint's names, and what they are read as.
+    checkpoint_renames: ClassVar[Names] = {}
     # The stored names of roles, with or without their suffixes. {} stands for the layer's number.
     gguf_names: ClassVar[Names] = {}
     checkpoint_names: ClassVar[Names] = {
@@ -69,11 +84,16 @@ class Family:
         "attn_output": "model.layers.{}.self_attn.o_proj",
         "ffn_norm": "model.layers.{}.post_attention_layernorm",
         **{f"ffn_{part}": f"model.layers.{{}}.mlp.{part}_proj" for part in ("gate", "up", "down")},
+        "ffn_gate_inp": "model.layers.{}.mlp.gate",
+        **{f"ffn_{p}_exps": f"model.layers.{{}}.mlp.experts.{p}_proj" for p in ("gate", "up", "gate_up", "down")},
+        **{f"ffn_{part}_shexp": f"model.layers.{{}}.mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+        "ffn_gate_inp_shexp": "model.layers.{}.mlp.shared_expert_gate",
     }
 
     def __init_subclass__(cls) -> None:
-        FAMILIES.setdefault(cls.name, cls())
-        MODEL_TYPES.update(dict.fromkeys(cls.model_types, cls()))
+        if "model_types" in vars(cls):  # Or it only holds what some families share.
+            FAMILIES.setdefault(cls.name, cls())
+            MODEL_TYPES.update(dict.fromkeys(cls.model_types, cls()))
 
     def from_gguf(self, keys: Fields, vocab_size: int) -> Architecture:
         """`keys` are those under the family's name."""
@@ -83,19 +103,32 @@ class Family:
         head_size = keys.integer("attention.key_length", max(width // heads, 1))
         keys.only("attention.value_length", head_size)
         rope, mtp = gguf_rope(keys, head_size, self.gguf_rope_adjacent), self.mtp_layers(keys)
-        ffn = DenseFfn(keys.integer("feed_forward_length"))
         norm = Norm(keys.number("attention.layer_norm_rms_epsilon", low=1e-30, high=1))
-        layers = tuple(
-            LayerSpec(Attention(heads, kv_heads, head_size, rope, self.gated, self.qk_norm, self.bias), ffn, norm)
-            for kv_heads in keys.by_layer("attention.head_count_kv", heads, mtp.stop)[: mtp.start]
-        )
-        return Architecture(self.name, width, vocab_size, layers, norm)
+        layers, key = [], "attention.head_count_kv"
+        for number, own in enumerate(keys.each(key, mtp.stop)[: mtp.start]):
+            attention = Attention(heads, own.integer(key, heads), head_size, rope, self.gated, self.qk_norm, self.bias)
+            layers.append(LayerSpec(attention, self.gguf_ffn(keys, number), norm))
+        return Architecture(self.name, width, vocab_size, tuple(layers), norm)
+
+    def gguf_ffn(self, keys: Fields, layer: int) -> Ffn:
+        keys.only("expert_count", 0)
+        return DenseFfn(keys.integer("feed_forward_length"))
+
+    def gguf_tensors(self, a: Architecture, stored: Stored) -> tuple[Architecture, Stored]:
+        """The file's tensors in the form and under the names that `gguf_name` expects, and what they add to `a`."""
+        return a, experts_stacked(stored)
 
     def mtp_layers(self, keys: Fields) -> range:
         """A GGUF file's layers after the trunk's. Without any, the range is empty and still starts there."""
         blocks = keys.integer("block_count", high=MAX_LAYERS)
         most = blocks - 1 if self.may_have_draft_head else 0
         return range(blocks - keys.integer("nextn_predict_layers", 0, low=0, high=most), blocks)
+
+    def settings(self, config: Fields) -> Fields:
+        """What `from_config` takes. A model that can also see keeps its language model's settings apart."""
+        return (config.section("text_config") if "text_config" in config else config).with_defaults(
+            self.config_defaults
+        )
 
     def from_config(self, config: Fields) -> Architecture:
         fixed = {"attn_output_gate": (self.gated,), "attention_bias": (self.bias,), **self.config_fixed}
@@ -111,13 +144,19 @@ class Family:
         head_size = config.integer("head_dim", None if self.qk_norm else max(width // heads, 1))
         kv_heads = config.integer("num_key_value_heads", heads)
         rope = config_rope(config, head_size, self.partial_rope)
-        layer = LayerSpec(
-            Attention(heads, kv_heads, head_size, rope, self.gated, self.qk_norm, self.bias),
-            DenseFfn(config.integer("intermediate_size")),
-            Norm(config.number("rms_norm_eps", 1e-6, low=1e-30, high=1)),
-        )
-        vocab_size = config.integer("vocab_size", high=MAX_VOCAB)
-        return Architecture(self.name, width, vocab_size, (layer,) * layers, layer.norm)
+        attention = Attention(heads, kv_heads, head_size, rope, self.gated, self.qk_norm, self.bias)
+        norm = Norm(config.number("rms_norm_eps", 1e-6, low=1e-30, high=1))
+        specs = tuple(LayerSpec(attention, self.config_ffn(config, number), norm) for number in range(layers))
+        return Architecture(self.name, width, config.integer("vocab_size", high=MAX_VOCAB), specs, norm)
+
+    def config_ffn(self, config: Fields, layer: int) -> Ffn:
+        return DenseFfn(config.integer("intermediate_size"))
+
+    def checkpoint_tensors(self, a: Architecture, stored: Stored) -> Stored:
+        """The language model's tensors in the form and under the names that `checkpoint_name` expects."""
+        for old, new in self.checkpoint_renames.items():
+            stored = {name.replace(old, new): tensor for name, tensor in stored.items()}
+        return experts_stacked(stored)
 
     def trained_context(self, config: Fields) -> int:
         return config.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
@@ -134,6 +173,37 @@ def find_family(name: str, among: Mapping[str, Family]) -> Family:
     if name not in among:
         raise ModelError(f"the architecture {shown(name)} is not supported; supported are {', '.join(among)}")
     return among[name]
+
+
+def with_mixers(a: Architecture, mixers: Iterable[Attention | DeltaNet | ShortConv]) -> Architecture:
+    return replace(a, layers=tuple(replace(layer, mixer=mixer) for layer, mixer in zip(a.layers, mixers, strict=True)))
+
+
+def with_attention(a: Architecture, **changes: Any) -> Architecture:
+    """For a model whose every layer has attention."""
+    return with_mixers(a, (replace(attention, **changes) for attention in a.attentions))
+
+
+def all_but_every(period: int, layers: int) -> list[bool]:
+    return [(layer + 1) % period != 0 for layer in range(layers)]
+
+
+def gguf_sliding(keys: Fields, usual_period: int, layers: int) -> list[bool]:
+    """Which layers have the window. The file has a flag for each, or the period of the global ones."""
+    key = "attention.sliding_window_pattern"
+    if type(keys.get(key, usual_period)) is int:
+        return all_but_every(keys.integer(key, usual_period), layers)
+    return [each.flag(key, False) for each in keys.each(key, layers)]
+
+
+def config_sliding(config: Fields, usual_period: int, layers: int) -> list[bool]:
+    return [kind == SLIDING for kind in config.texts("layer_types", [])] or all_but_every(usual_period, layers)
+
+
+def trained_window(fields: Fields, key: str = "sliding_window", context_key: str = "max_position_embeddings") -> int:
+    """The window of all layers. One that the trained context never fills is none."""
+    window = fields.integer(key, 0, low=0, high=MAX_CONTEXT)
+    return window if window < fields.integer(context_key, MAX_CONTEXT, high=MAX_CONTEXT) else 0
 
 
 def _stored_name(names: Names, name: str) -> str:

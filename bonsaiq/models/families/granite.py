@@ -1,15 +1,17 @@
-"""Granite 3 and 4, without experts or Mamba layers: Llama with four scales."""
+"""Granite 3 and 4, without Mamba layers: Llama with four scales, and perhaps experts."""
 
 from dataclasses import replace
 from typing import ClassVar
 
 from bonsaiq.models.architecture import Architecture, DenseFfn
-from bonsaiq.models.families.base import Family
+from bonsaiq.models.families.base import Family, Ffn
+from bonsaiq.models.families.experts import config_experts, gguf_experts
 from bonsaiq.models.fields import Fields
 
 
 class Granite(Family):
-    name, model_types = "granite", ("granite",)
+    name = "granite"
+    model_types: ClassVar[tuple[str, ...]] = ("granite",)
     gguf_rope_adjacent = True
     gguf_fixed: ClassVar = {
         **{key: accepted for key, accepted in Family.gguf_fixed.items() if key != "attention.scale"},
@@ -30,24 +32,48 @@ class Granite(Family):
         return _scaled(super().from_config(config), *(_scale(config, key, 1) for key in keys))
 
 
-class Granite4(Granite):
-    """Its checkpoints are those of a hybrid whose every layer has attention, and only the shared expert."""
-
-    model_types = ("granitemoehybrid",)
-    layer_types = ("attention", "full_attention")
-    config_fixed: ClassVar = {**Family.config_fixed, "num_local_experts": (0,), "position_embedding_type": ("rope",)}
+class GraniteMoe(Granite):
+    name = "granitemoe"
+    model_types: ClassVar[tuple[str, ...]] = ("granitemoe", "granitemoeshared")
+    checkpoint_renames: ClassVar = {
+        ".block_sparse_moe.": ".mlp.",
+        ".mlp.router.layer.": ".mlp.router.",
+        ".mlp.input_linear.": ".mlp.experts.gate_up_proj.",
+        ".mlp.output_linear.": ".mlp.experts.down_proj.",
+    }
     checkpoint_names: ClassVar = {
         **Family.checkpoint_names,
-        "ffn_gate_up": "model.layers.{}.shared_mlp.input_linear",
-        "ffn_down": "model.layers.{}.shared_mlp.output_linear",
+        "ffn_gate_inp": "model.layers.{}.mlp.router",
+        **dict.fromkeys(("ffn_gate_up", "ffn_gate_up_shexp"), "model.layers.{}.shared_mlp.input_linear"),
+        **dict.fromkeys(("ffn_down", "ffn_down_shexp"), "model.layers.{}.shared_mlp.output_linear"),
     }
 
+    def gguf_ffn(self, keys: Fields, layer: int) -> Ffn:
+        return gguf_experts(keys, shared_width=keys.integer("expert_shared_feed_forward_length", 0, low=0))
+
+    def config_ffn(self, config: Fields, layer: int) -> Ffn:
+        shared_width = config.integer("shared_intermediate_size", 0, low=0)
+        return config_experts(config, "intermediate_size", shared_width=shared_width)
+
+
+class Granite4(GraniteMoe):
+    """Its checkpoints are those of a hybrid whose every layer has attention. A dense one has only the shared expert."""
+
+    name, model_types = "granite", ("granitemoehybrid",)
+    layer_types = ("attention", "full_attention")
+    config_fixed: ClassVar = {**Family.config_fixed, "position_embedding_type": ("rope",)}
+
     def from_config(self, config: Fields) -> Architecture:
-        a, ffn = super().from_config(config), DenseFfn(config.integer("shared_intermediate_size"))
+        a = super().from_config(config)
         # Without these, transformers takes every layer for Mamba, and uses no RoPE.
         config.texts("layer_types")
         config.text("position_embedding_type")
-        return replace(a, layers=tuple(replace(layer, ffn=ffn) for layer in a.layers))
+        return a
+
+    def config_ffn(self, config: Fields, layer: int) -> Ffn:
+        if config.integer("num_local_experts", 0, low=0):
+            return super().config_ffn(config, layer)
+        return DenseFfn(config.integer("shared_intermediate_size"))
 
 
 def _scale(fields: Fields, key: str, default: float | None = None) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from bonsaiq.models.architecture import Architecture, DeltaNet, Norm
-from bonsaiq.models.families.base import Family
+from bonsaiq.models.families.base import Family, all_but_every
 from bonsaiq.models.fields import Fields
 from bonsaiq.protocol.errors import ModelError
 
@@ -23,7 +23,8 @@ _DELTA_NET_NAMES = {
 
 
 class Qwen35(Family):
-    name, model_types = "qwen35", ("qwen3_5", "qwen3_5_text")
+    name = "qwen35"
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5", "qwen3_5_text")
     gated = qk_norm = may_have_draft_head = True
     partial_rope = 0.25
     layer_types = ("full_attention", "linear_attention")
@@ -73,8 +74,7 @@ class Qwen35(Family):
 
 
 def _by_interval(fields: Fields, a: Architecture) -> list[bool]:
-    interval = fields.integer("full_attention_interval", 4)
-    return [(layer + 1) % interval != 0 for layer in range(len(a.layers))]
+    return all_but_every(fields.integer("full_attention_interval", 4), len(a.layers))
 
 
 def _hybrid(a: Architecture, recurrent: Iterable[bool], delta_net: DeltaNet, norm: Norm) -> Architecture:

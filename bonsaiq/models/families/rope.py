@@ -9,6 +9,8 @@ from bonsaiq.protocol.errors import ModelError
 
 # By default YaRN keeps the frequencies that turn 32 times in the original context, and divides those that turn once.
 _FAST_TURNS, _SLOW_TURNS = 32, 1
+# What comes of a logarithm is rounded, since its last bit varies with the C library.
+_DIGITS = 7
 
 
 def gguf_rope(fields: Fields, head_size: int, adjacent: bool) -> Rope:
@@ -29,7 +31,7 @@ def gguf_rope(fields: Fields, head_size: int, adjacent: bool) -> Rope:
     scaling.only("yarn_attn_factor", 1)
     scaling.only("yarn_log_multiplier", 0)
     context = scaling.integer("original_context_length", fields.get("context_length"), high=MAX_CONTEXT)
-    return replace(plain, scaling=_yarn(plain, factor, context))
+    return replace(plain, scaling=_yarn(plain, factor, context, scaling.flag("yarn_truncate", True)))
 
 
 def config_rope(config: Fields, head_size: int, partial: float | None) -> Rope:
@@ -55,18 +57,22 @@ def config_rope(config: Fields, head_size: int, partial: float | None) -> Rope:
     if kind == "llama3":
         low = rope.number("low_freq_factor")
         return replace(plain, scaling=RopeScaling(factor, low, rope.number("high_freq_factor", low=low), context))
-    for name, supported in (("beta_fast", _FAST_TURNS), ("beta_slow", _SLOW_TURNS), ("truncate", True)):
+    for name, supported in (("beta_fast", _FAST_TURNS), ("beta_slow", _SLOW_TURNS)):
         rope.only(name, supported)
     for name in ("attention_factor", "mscale", "mscale_all_dim"):
         rope.only(name)
-    return replace(plain, scaling=_yarn(plain, factor, context))
+    return replace(plain, scaling=_yarn(plain, factor, context, rope.flag("truncate", True)))
 
 
-def _yarn(rope: Rope, factor: float, original_context: int) -> Yarn:
+def _yarn(rope: Rope, factor: float, original_context: int, whole_ends: bool) -> Yarn:
     def pair_that_turns(turns: int) -> float:
-        return rope.dimensions / 2 * math.log(original_context / (2 * math.pi * turns), rope.base)
+        return round(rope.dimensions / 2 * math.log(original_context / (2 * math.pi * turns), rope.base), _DIGITS)
 
-    start = max(math.floor(pair_that_turns(_FAST_TURNS)), 0)
-    end = min(math.ceil(pair_that_turns(_SLOW_TURNS)), rope.dimensions - 1)
-    # Rounded, since the last bit of a logarithm varies with the C library.
-    return Yarn(factor, start, max(end, start + 1), round(1 + 0.1 * math.log(factor), 7))
+    start, end = max(pair_that_turns(_FAST_TURNS), 0), min(pair_that_turns(_SLOW_TURNS), rope.dimensions - 1)
+    if whole_ends:
+        start, end = math.floor(start), math.ceil(end)
+    return Yarn(factor, start, end if end > start else start + 1, yarn_magnitude(factor))
+
+
+def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
+    return round(1 + 0.1 * weight * math.log(factor), _DIGITS)

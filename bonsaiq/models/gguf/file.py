@@ -2,17 +2,19 @@
 
 import math
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bonsaiq.models.description import TensorType
+from bonsaiq.models.description import StoredTensor, TensorType
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import MAX_HEADER_BYTES, ModelFile, cut_short
-from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
+
+Opener = Callable[[Path], ModelFile]
 
 MAX_KEYS = MAX_TENSORS = 1 << 16
 # In all lists together. Bonsai 2 has half a million tokens and merges.
@@ -155,8 +157,8 @@ class _Cursor:
         return self._data
 
 
-def read_gguf(path: Path) -> GgufFile:
-    file = ModelFile(path)
+def read_gguf(path: Path, open_file: Opener = ModelFile) -> GgufFile:
+    file = open_file(path)
     cursor = _Cursor(file)
     _check_format(cursor, path)
     tensor_count, key_count = cursor.count("tensors", MAX_TENSORS), cursor.count("keys", MAX_KEYS)

@@ -7,10 +7,9 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsaiq.models.description import Hadamard
+from bonsaiq.models.description import Hadamard, StoredTensor
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.roles import EMBEDDING, OUTPUT
-from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
 PREFIX = "prism.hadamard."

@@ -9,7 +9,8 @@ from bonsaiq.models.description import Model
 from bonsaiq.models.encoders.gguf import is_encoder, load_encoder
 from bonsaiq.models.families.base import FAMILIES, Family, find_family
 from bonsaiq.models.fields import Fields
-from bonsaiq.models.gguf.file import GgufFile
+from bonsaiq.models.files import ModelFile
+from bonsaiq.models.gguf.file import GgufFile, Opener
 from bonsaiq.models.gguf.hadamard import read_hadamard
 from bonsaiq.models.gguf.parts import read_parts
 from bonsaiq.models.gguf.vocabulary import Vocabulary, read_vocabulary
@@ -34,8 +35,8 @@ _SAMPLING = {
 }
 
 
-def load_gguf(path: Path, name: str) -> Model:
-    file = read_parts(path)
+def load_gguf(path: Path, name: str, open_file: Opener = ModelFile) -> Model:
+    file = read_parts(path, open_file)
     family, keys = read_family(file.metadata)
     mtp, stored_layers = family.mtp_layers(keys), {split_name(name)[0] for name in file.tensors}
     if mtp and 0 not in stored_layers:
@@ -49,6 +50,7 @@ def load_gguf(path: Path, name: str) -> Model:
 
     # Drafts of any depth come from the first MTP layer.
     stored = {name: tensor for name, tensor in file.tensors.items() if split_name(name)[0] not in mtp[1:]}
+    architecture, stored = family.gguf_tensors(architecture, stored)
     shapes = tensor_shapes(architecture)
     tensors = select_tensors(shapes, stored, family.gguf_name)
     if hadamard := read_hadamard(file.metadata, file.tensors):

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from bonsaiq.models.files import reading
-from bonsaiq.models.gguf.file import GgufFile, read_gguf
-from bonsaiq.models.tensors import StoredTensor, add_part
+from bonsaiq.models.description import StoredTensor
+from bonsaiq.models.files import ModelFile, reading
+from bonsaiq.models.gguf.file import GgufFile, Opener, read_gguf
+from bonsaiq.models.tensors import add_part
 from bonsaiq.protocol.errors import ModelError
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(?!00000)(\d{5})(\.gguf)", re.I | re.S)
@@ -24,11 +25,11 @@ def whole_name(name: str) -> str:
     return match[1] + match[4] if (match := _PART.fullmatch(name)) else name
 
 
-def read_parts(path: Path) -> GgufFile:
+def read_parts(path: Path, open_file: Opener = ModelFile) -> GgufFile:
     """All the parts as one file."""
     paths = tuple(path.with_name(name) for name in part_names(path.name))
     if paths == (path,):
-        file = read_gguf(path)
+        file = read_gguf(path, open_file)
         if (count := file.metadata.integer("split.count", 1, low=0)) > 1:
             raise ModelError(f"it is one of {count} parts, whose names must end like -00001-of-{count:05}.gguf")
         return file
@@ -37,7 +38,7 @@ def read_parts(path: Path) -> GgufFile:
     tensors: dict[str, StoredTensor] = {}
     for number, part in enumerate(paths, 1):
         with reading(f"part {part.name}"):
-            files.append(read_gguf(part))
+            files.append(read_gguf(part, open_file))
             split = files[-1].metadata.under("split.")
             found = split.integer("no", low=0) + 1, split.integer("count")
             if found != (number, len(paths)):

@@ -9,10 +9,12 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from bonsaiq.models.fields import shown
-from bonsaiq.models.files import reading
+from bonsaiq.models.files import ModelFile, reading
+from bonsaiq.models.gguf.model import load_gguf
 from bonsaiq.models.hub import partial_files
 from bonsaiq.models.hub.cache import CachedRepo
 from bonsaiq.models.hub.names import COMMIT, HubName
+from bonsaiq.models.hub.remote_file import RemoteFile
 from bonsaiq.models.safetensors.folder import CONFIG, read_config
 from bonsaiq.protocol.errors import ModelError
 
@@ -121,6 +123,8 @@ def _list_files(repo: str, revision: str) -> tuple[str, set[str]]:
 def _fetch(name: HubName, repo: CachedRepo, commit: str, files: set[str]) -> Path | None:
     """Returns the last file that was not there before. On a terminal, huggingface_hub draws the progress bar."""
     snapshot, last = repo.snapshot(commit), None
+    if not name.is_checkpoint(files) and not name.mtp:
+        _check_headers(name, commit, files, snapshot)
     with partial_files.deleted_if_killed(repo.folder):
         for file in name.needs(files, snapshot):
             if not (snapshot / file).exists():
@@ -128,6 +132,17 @@ def _fetch(name: HubName, repo: CachedRepo, commit: str, files: set[str]) -> Pat
             if file == CONFIG:
                 read_config(snapshot)  # An unsupported model is refused before its weights are fetched.
     return last
+
+
+def _check_headers(name: HubName, commit: str, files: set[str], snapshot: Path) -> None:
+    """A GGUF model that would be refused is refused before its weights are fetched."""
+
+    def open_file(path: Path) -> ModelFile:
+        url = huggingface_hub.hf_hub_url(name.repo, path.relative_to(snapshot).as_posix(), revision=commit)
+        return ModelFile(path) if path.exists() else RemoteFile(path, url, _hub_errors)
+
+    if not all((snapshot / file).exists() for file in name.needs(files, snapshot)):
+        load_gguf(name.path(files, snapshot), name.for_clients, open_file)
 
 
 def _download(name: HubName, file: str, commit: str) -> Path:

@@ -9,14 +9,18 @@ from bonsaiq.models.encoders.modules import module_files
 from bonsaiq.models.fields import shown
 from bonsaiq.models.gguf.parts import part_names, whole_name
 from bonsaiq.models.safetensors.folder import CONFIG, DESCRIPTION_FILES, WEIGHTS, WEIGHTS_INDEX, weight_files
+from bonsaiq.models.tensors import unsupported_type
 from bonsaiq.protocol.errors import ModelError
 
 COMMIT = re.compile("[0-9a-f]{40}")
 _NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w.+-]*(?:/\w[\w.+-]*)*))?(?::(\w[\w./-]*))?", re.ASCII)
 # Without a QUANT, the first of these that the repository has.
-_PREFERRED = ("PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "BF16", "F16", "F32")
+_PREFERRED = (
+    *("PQ2_0", "PTQ1_0", "Q2_0", "Q1_0", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0"),
+    *("MXFP4", "BF16", "F16", "F32"),
+)
 # Told by the file's name, to spare a download that would end in a refusal.
-_UNSUPPORTED = re.compile(r"[-._](IQ[123]_\w+|Q[23]_K\w*|[MN][XV]FP4\w*)\.gguf$", re.I)
+_UNSUPPORTED = re.compile(r"[-._](IQ[123]_\w+|NVFP4\w*)\.gguf$", re.I)
 _NO_MODEL = re.compile("mmproj|imatrix", re.I)
 _MTP_HEAD = re.compile("(^|/)mtp[-_.]", re.I)
 
@@ -70,7 +74,7 @@ class HubName:
             raise ModelError(f"the repository has no GGUF model{hint or ', and no checkpoint that we can use'}")
         parts = part_names(self.quant if self.quant and self.quant in ggufs else _choose(models, self.quant))
         if label := _UNSUPPORTED.search(whole_name(parts[0])):
-            raise ModelError(f"the type {label[1]} is not supported; choose another, such as Q8_0 or Q4_K_M")
+            raise ModelError(unsupported_type(label[1]))
         if absent := set(parts) - ggufs:
             raise ModelError(f"the repository lacks the part {shown(min(absent))}")
         return parts
@@ -90,6 +94,8 @@ def _matches(models: set[str], quant: str | None) -> set[str]:
     patterns = [f"^{re.escape(quant)}$"] if quant else []
     # A name that ends with the label comes before one that only holds it, as X-Q8_0-MTP.gguf does.
     for label in [quant] if quant else _PREFERRED:
+        if not quant:  # An MTP head makes the same replies come sooner.
+            patterns.append(rf"(?i)(^|[-._/]){label}-mtp\.gguf$")
         patterns += [rf"(?i)(^|[-._/]){re.escape(label)}{ending}" for ending in (r"\.gguf$", r"([-./]|_g\d+)")]
     for pattern in patterns:
         if matches := {file for file in models if re.search(pattern, whole_name(file))}:

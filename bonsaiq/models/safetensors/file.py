@@ -2,13 +2,13 @@
 
 import math
 
+from bonsaiq.models.description import StoredTensor
 from bonsaiq.models.fields import shown
 from bonsaiq.models.files import MAX_HEADER_BYTES, ModelFile, cut_short, json_object
-from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.protocol.errors import ModelError
 
-# BERT stores the numbers of its positions, which nothing reads, as I64.
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8}
+# BERT stores the numbers of its positions, which nothing reads, as I64. U8 holds MXFP4.
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "I64": 8, "U8": 1}
 
 
 def read_safetensors(file: ModelFile) -> dict[str, StoredTensor]:
@@ -37,7 +37,9 @@ def _entry(name: str, entry: object) -> tuple[str, tuple[int, ...], int, int]:
             type(number) is int and 0 <= number < 2**63 for number in (*shape, start, end)
         ):
             if dtype not in _ELEMENT_BYTES:
-                raise ModelError(f"tensor {shown(name)} has type {shown(dtype)}; supported are F32, F16, BF16")
+                raise ModelError(
+                    f"tensor {shown(name)} has type {shown(dtype)}; supported are F32, F16, BF16, and gpt-oss's MXFP4"
+                )
             if end - start == math.prod(shape) * _ELEMENT_BYTES[dtype]:
                 return dtype, tuple(shape), start, end
     raise ModelError(f"its header is damaged at tensor {shown(name)}")

@@ -6,13 +6,13 @@ from typing import Any
 
 from bonsaiq.models import cards
 from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
-from bonsaiq.models.description import Model
+from bonsaiq.models.description import Model, StoredTensor
 from bonsaiq.models.families.base import MODEL_TYPES, Family, find_family
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
 from bonsaiq.models.roles import tensor_shapes
 from bonsaiq.models.safetensors.file import read_safetensors
-from bonsaiq.models.tensors import StoredTensor, add_part, select_tensors
+from bonsaiq.models.tensors import add_part, select_tensors
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.text.tokenizer import Tokenizer
@@ -28,7 +28,10 @@ DESCRIPTION_FILES = (
     WEIGHTS_INDEX,
 )
 
-_TOWERS = ("model.visual.", "model.vision_model.", "model.connector.")
+_TOWERS = (
+    *("visual.", "vision_model.", "connector."),
+    *("vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio."),
+)
 _SAMPLING = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -42,7 +45,7 @@ _SAMPLING = {
 def load_folder(folder: Path, name: str) -> Model:
     config, family, architecture = read_config(folder)
     with reading(CONFIG):
-        tied = config.flag("tie_word_embeddings", _text_settings(config).flag("tie_word_embeddings", False))
+        tied = config.flag("tie_word_embeddings", family.settings(config).flag("tie_word_embeddings", False))
     files = []
     stored: dict[str, StoredTensor] = {}
     for file in weight_files(folder):
@@ -50,6 +53,7 @@ def load_folder(folder: Path, name: str) -> Model:
             files.append(ModelFile(folder / file))
             stored = add_part(stored, _language_tensors(read_safetensors(files[-1])))
 
+    stored = family.checkpoint_tensors(architecture, stored)
     if tied and (head := stored.pop("lm_head.weight", None)):
         stored.setdefault("model.embed_tokens.weight", head)
     if not tied and "lm_head.weight" not in stored:
@@ -64,16 +68,16 @@ def load_folder(folder: Path, name: str) -> Model:
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
-    card = _card(folder, name, _text_settings(config), tokenizer_json, tokenizer)
+    card = _card(folder, name, family.settings(config), tokenizer_json, tokenizer)
     return Model(architecture, tensors, None, card, tokenizer, tuple(files))
 
 
 def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Without a vision tower, and without RoPE's frequencies, which old checkpoints store and the settings give."""
     return {
-        name.replace("model.language_model.", "model."): tensor
+        name.replace("language_model.", ""): tensor
         for name, tensor in stored.items()
-        if not name.startswith(_TOWERS) and not name.endswith("rotary_emb.inv_freq")
+        if not name.removeprefix("model.").startswith(_TOWERS) and not name.endswith("rotary_emb.inv_freq")
     }
 
 
@@ -89,15 +93,11 @@ def read_config(folder: Path) -> tuple[Fields, Family, Architecture]:
         for name in config.texts("architectures", []):
             if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
                 raise ModelError(f"it is a {shown(name)}, not a model that writes text")
-        config.only("quantization_config")
-        architecture = family.from_config(_text_settings(config))
+        if config.section("quantization_config").get("quant_method") not in family.quantisations:
+            config.only("quantization_config")
+        architecture = family.from_config(family.settings(config))
         architecture.check()
     return config, family, architecture
-
-
-def _text_settings(config: Fields) -> Fields:
-    """A model that can also see keeps its language model's settings apart."""
-    return config.section("text_config") if "text_config" in config else config
 
 
 def weight_files(folder: Path) -> list[str]:

@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsaiq.models.architecture import MAX_LAYERS
-from bonsaiq.models.description import Model, Tower, TowerSpec
+from bonsaiq.models.description import Model, StoredTensor, Tower, TowerSpec
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
 from bonsaiq.models.gguf.file import GgufFile
 from bonsaiq.models.gguf.parts import read_parts
 from bonsaiq.models.safetensors.file import read_safetensors
 from bonsaiq.models.safetensors.folder import CONFIG
-from bonsaiq.models.tensors import StoredTensor
 from bonsaiq.models.towers.base import Settings, TowerFamily, colours
 from bonsaiq.models.towers.qwen import QwenTower
 from bonsaiq.models.towers.smolvlm import SmolVlmTower

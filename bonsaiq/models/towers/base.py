@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsaiq.models.architecture import Architecture, Attention, DenseFfn, LayerSpec, Norm, Projection, Rope
-from bonsaiq.models.description import Model, Tensor, TensorType, Tower, TowerSpec
+from bonsaiq.models.description import Model, StoredTensor, Tensor, TensorType, Tower, TowerSpec
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.roles import split_name, tensor_shapes
-from bonsaiq.models.tensors import StoredTensor, select_tensors
+from bonsaiq.models.tensors import select_tensors
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.protocol.images import ImageRules
 

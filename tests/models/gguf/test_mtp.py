@@ -62,7 +62,7 @@ def test_a_side_file_brings_its_own_tables(tmp_path, trunk):
         ({"ffn_width": 128}, "tensor blk.4.ffn_gate.weight has shape [128, 128], but the settings call for [128, 256]"),
         ({"vocab_size": 800}, "tensor blk.4.nextn.embed_tokens.weight has shape [128, 800]"),
         ({"tensors": {"blk.4.nextn.enorm.weight": None}}, "tensor blk.4.nextn.enorm.weight is missing"),
-        ({"tensors": {"blk.4.attn_k.weight": plain_tensor(np.ones((64, 128)), "MXFP4")}}, "has type MXFP4"),
+        ({"tensors": {"blk.4.attn_k.weight": plain_tensor(np.ones((32, 128)), "F32")}}, "has shape [128, 32]"),
         ({"keys": {"qwen35.nextn_predict_layers": 0}}, "it has no MTP head"),
     ],
 )

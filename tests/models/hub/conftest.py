@@ -19,7 +19,7 @@ BONSAI_FILES = [
     "B-PTQ1_0-MTP.gguf",
     "dev/B-Q2_0_g64.gguf",
     "B-Q4_K_M.gguf",
-    "B-Q3_K_M.gguf",
+    "B-IQ3_M.gguf",
     "B-mmproj-Q8_0.gguf",
     "mtp-B-Q8_0.gguf",
     "B-F32-00001-of-00002.gguf",

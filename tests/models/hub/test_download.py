@@ -42,7 +42,7 @@ def test_one_gguf_file_is_fetched_once(hub, suffix, file):
     ("spec", "cause"),
     [
         ("prism/bonsai:Q8_0", "no file matches Q8_0; the repository has 'B-BF16.gguf'"),
-        ("prism/bonsai:Q3_K_M", "the type Q3_K_M is not supported"),
+        ("prism/bonsai:IQ3_M", "the type IQ3_M is not supported; fetch the model as Q3_K_M instead"),
         ("prism/bonsai:F32", "lacks the part 'B-F32-00002-of-00002.gguf'"),
         ("prism/bonsai:B", "several files match B"),
         ("prism/bonsai@v9", "no such commit, branch or tag"),

@@ -140,7 +140,7 @@ def test_refused_settings(folder, refusal, changes, cause):
     [
         ({"layer_types": ["mamba", "attention"]}, "layers of type 'mamba' are not supported"),
         ({"layer_types": None}, "layer_types is missing"),
-        ({"num_local_experts": 32}, "num_local_experts = 32 is not supported"),
+        ({"num_local_experts": 32}, "num_experts_per_tok is 0"),
         ({"position_embedding_type": "nope"}, "position_embedding_type = 'nope' is not supported"),
         ({"position_embedding_type": None}, "position_embedding_type is missing"),
         ({"logits_scaling": 0}, "logits_scaling is 0"),

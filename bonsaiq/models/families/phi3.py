@@ -1,0 +1,64 @@
+"""Phi-3, Phi-3.5, Phi-4 and Phi-4-mini.
+
+LongRoPE has two sets of divisors. transformers changes sets when a sequence passes the original context, and computes
+all its keys again. Here a key never depends on what follows it, so the long set always applies.
+"""
+
+import math
+from dataclasses import replace
+from typing import ClassVar
+
+from bonsaiq.models.architecture import MAX_CONTEXT, Architecture, PairScaling
+from bonsaiq.models.families.base import Family, trained_window, with_attention
+from bonsaiq.models.fields import Fields
+from bonsaiq.models.tensors import Stored
+from bonsaiq.protocol.errors import ModelError
+
+
+class Phi3(Family):
+    name, model_types = "phi3", ("phi3",)
+    partial_rope = 1.0
+    gguf_fixed: ClassVar = {"attention.causal": (True,), "attention.scale": (0,)}
+    config_defaults: ClassVar = {"rms_norm_eps": 1e-5, "max_position_embeddings": 4096}
+    gguf_names: ClassVar = {"ffn_gate_up": "blk.{}.ffn_up", "rope_freqs": "rope_factors_long"}
+    checkpoint_names: ClassVar = {
+        **Family.checkpoint_names,
+        "attn_qkv": "model.layers.{}.self_attn.qkv_proj",
+        "ffn_gate_up": "model.layers.{}.mlp.gate_up_proj",
+    }
+
+    def from_gguf(self, keys: Fields, vocab_size: int) -> Architecture:
+        a = super().from_gguf(keys.changed({"rope.scaling.attn_factor": None}), vocab_size)
+        a = with_attention(a, window=trained_window(keys, "attention.sliding_window", "context_length"))
+        if "rope.scaling.attn_factor" not in keys:
+            return a
+        keys.only("rope.scaling.factor", 0, 1)
+        return _long(a, PairScaling((), keys.number("rope.scaling.attn_factor", low=0.1, high=100)))
+
+    def gguf_tensors(self, a: Architecture, stored: Stored) -> tuple[Architecture, Stored]:
+        if isinstance(a.attentions[0].rope.scaling, PairScaling) and "rope_factors_long.weight" not in stored:
+            raise ModelError("tensor rope_factors_long.weight is missing")
+        return a, {name: tensor for name, tensor in stored.items() if name != "rope_factors_short.weight"}
+
+    def from_config(self, config: Fields) -> Architecture:
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        rope = config.section(key)
+        # Early configs have other names for it.
+        is_long = rope.text("rope_type", rope.text("type", "")) in ("longrope", "su", "yarn")
+        usual = config.changed({key: config.get(key) | {"rope_type": "default"}}) if is_long else config
+        a = with_attention(super().from_config(usual), window=trained_window(config))
+        return _long(a, _long_rope(config, rope, a.attentions[0].rope.dimensions // 2)) if is_long else a
+
+
+def _long_rope(config: Fields, rope: Fields, pairs: int) -> PairScaling:
+    key = "original_max_position_embeddings"
+    original = config.integer(key, rope.get(key, 4096), low=2, high=MAX_CONTEXT)
+    factor = rope.number("factor", config.integer("max_position_embeddings", high=MAX_CONTEXT) / original)
+    # Rounded, since the last bit of a logarithm varies with the C library.
+    usual = round(math.sqrt(1 + math.log(max(factor, 1), original)), 7)
+    divisors = tuple(each.number("long_factor", low=1e-6, high=1e6) for each in rope.each("long_factor", pairs))
+    return PairScaling(divisors, rope.number("attention_factor", usual, low=0.1, high=100))
+
+
+def _long(a: Architecture, scaling: PairScaling) -> Architecture:
+    return with_attention(a, rope=replace(a.attentions[0].rope, scaling=scaling))
