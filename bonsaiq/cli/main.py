@@ -12,7 +12,7 @@ from bonsaiq.native.handle import NativeError
 from bonsaiq.protocol.errors import BonsaiqError
 
 COMMANDS = {
-    "serve": "Run Redis, a worker and the API on this machine.",
+    "serve": "Run Redis, the API and each model's workers on this machine.",
     "worker": "Serve a model from the queue.",
     "api": "Run the HTTP API.",
     "chat": "Chat with a running API.",
@@ -54,8 +54,8 @@ def main() -> None:
     name, *arguments = sys.argv[1:] or [""]
     try:
         if name in COMMANDS:
-            if sum(word.partition("=")[0] == "--model" for word in arguments) > 1:
-                raise BonsaiqError("--model is given twice, but a process takes one model; run a `worker` for each")
+            if name != "serve" and sum(word.partition("=")[0] == "--model" for word in arguments) > 1:
+                raise BonsaiqError(f"--model is given twice, but `{name}` takes one model; `serve` takes several")
             app = importlib.import_module(f"bonsaiq.cli.commands.{name}").app
             # Called as a plain command, so that its errors reach the handler below.
             command = typer.main.get_command(app)

@@ -5,20 +5,22 @@ import http.client
 import logging
 import signal
 import subprocess
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import redis
 import typer
 
 from bonsaiq.api.config import ApiConfig
+from bonsaiq.cli.hosting.entries import Entry
+from bonsaiq.cli.hosting.host import Host, HostLimits
 from bonsaiq.cli.settings import command_line
 from bonsaiq.cli.supervisor import Child, Stopped, Supervisor
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue import embedded
 from bonsaiq.queue.connection import connect, probe_redis
 from bonsaiq.queue.data_folder import DataFolder
-from bonsaiq.queue.member import remove_dead_worker, reset_fleet, worker_of_process
-from bonsaiq.worker.config import WorkerConfig
+from bonsaiq.queue.member import reset_fleet
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +37,7 @@ def reachable(host: str) -> str:
 
 
 class Service:
-    def __init__(self, supervisor: Supervisor, worker: WorkerConfig, api: ApiConfig, data: DataFolder | None) -> None:
+    def __init__(self, supervisor: Supervisor, api: ApiConfig, data: DataFolder | None, limits: HostLimits) -> None:
         self._supervisor = supervisor
         self._address = reachable(api.host), api.port
         self._data = data
@@ -44,14 +46,7 @@ class Service:
         self._redis = None if api.redis_url else self._redis_child()
         api = replace(api, redis_url=self.redis_url, unannounced=True)
         self._api = Child("API", *command_line("api", api), is_frozen=self._api_is_frozen)
-        self._workers = []
-        for index in range(worker.one_of):
-            port = worker.metrics_port and worker.metrics_port + index
-            command = command_line("worker", replace(worker, redis_url=self.redis_url, metrics_port=port))
-            self._workers.append(
-                Child("worker", *command, {}, self._free_jobs_of, self._was_ever_listed, self._lost_its_lease)
-            )
-        self._once_listed: set[int] = set()
+        self.host = Host(supervisor, self.redis_url, self._client, limits)
         self._serving = False
 
     def _redis_child(self) -> Child:
@@ -60,30 +55,40 @@ class Service:
         options = {"umask": 0o077, "stdout": subprocess.DEVNULL, "pass_fds": [self._data.lock] if self._data else []}
         return Child("Redis server", command, {}, options, self._after_redis_died, is_frozen=self._redis_is_frozen)
 
-    def start(self) -> None:
+    def start(self, entries: Sequence[Entry], reread: Callable[[], Sequence[Entry]]) -> None:
+        """`reread` gives the entries after a SIGHUP."""
         supervisor = self._supervisor
         if self._data:
             embedded.remove_unfinished_rewrites(self._data.path)
         if self._redis:
             supervisor.start(self._redis)
             supervisor.wait_until(self._take_over_redis)
-        for child in (self._api, *self._workers):
-            supervisor.start(child)
+        supervisor.start(self._api)
+        self.host.change(entries)
+        supervisor.tend = self.host.tend
         supervisor.wait_until(self._is_ready)
-        supervisor.on_hangup = lambda: self._api.process.send_signal(signal.SIGHUP)
+        supervisor.on_hangup = lambda: self._reload(reread)
         if self._data:
             every_s = embedded.REWRITE_EVERY_S
             supervisor.repeat(every_s, lambda: embedded.rewrite_files(self._client, every_s))
         self._serving = True
 
+    def _reload(self, reread: Callable[[], Sequence[Entry]]) -> None:
+        self._api.process.send_signal(signal.SIGHUP)
+        try:
+            self.host.change(reread())
+        except BonsaiqError as error:
+            log.error("The models stay as they are. %s", error)
+
     def stop(self, drain_s: float) -> None:
         if not self._serving:
             return
+        self._supervisor.on_hangup = lambda: None
         with contextlib.suppress(Stopped):  # a second signal cuts the wait short
             self._api.process.send_signal(signal.SIGTERM if drain_s else signal.SIGINT)
-            if drain_s:
-                self._supervisor.stop(self._workers, signal.SIGTERM, drain_s)
-            self._supervisor.stop(self._workers, signal.SIGINT, _EXIT_S)
+            self.host.stop(drains=drain_s > 0)
+            self._supervisor.wait_for_exit(self.host.workers, drain_s)
+            self._supervisor.stop(self.host.workers, signal.SIGINT, _EXIT_S)
             # Only on a shared Redis can other workers take what is still queued. A second signal has the API refuse it.
             self._supervisor.wait_for_exit([self._api], _DELIVERY_S if self._redis else max(drain_s, _DELIVERY_S))
             self._supervisor.stop([self._api], signal.SIGTERM, _EXIT_S)
@@ -110,31 +115,13 @@ class Service:
 
     def _is_ready(self) -> bool:
         with contextlib.suppress(redis.RedisError, OSError, http.client.HTTPException):
-            listed = all(self._is_listed(child.process.pid) for child in self._workers)
-            return listed and self._status_of("/health") == http.client.OK
+            return self.host.has_started and self._status_of("/health") == http.client.OK
         return False
 
     def _status_of(self, path: str) -> int:
         with contextlib.closing(http.client.HTTPConnection(*self._address, timeout=_ANSWER_S)) as connection:
             connection.request("GET", path)
             return connection.getresponse().status
-
-    def _is_listed(self, pid: int) -> bool:
-        if is_listed := worker_of_process(self._client, pid) is not None:
-            self._once_listed.add(pid)
-        return is_listed
-
-    def _was_ever_listed(self, pid: int) -> bool:
-        """Then a job from before may be what killed it, and that must not keep the service from ever starting."""
-        with contextlib.suppress(redis.RedisError):
-            self._is_listed(pid)
-        return pid in self._once_listed
-
-    def _lost_its_lease(self, pid: int) -> bool:
-        """A worker that moves again lists itself within a second. One that was never listed is still loading."""
-        with contextlib.suppress(redis.RedisError):
-            return not self._is_listed(pid) and pid in self._once_listed
-        return False
 
     def _api_is_frozen(self, pid: int) -> bool:
         try:
@@ -149,11 +136,6 @@ class Service:
         except redis.RedisError as error:
             return isinstance(error, redis.TimeoutError)
         return False
-
-    def _free_jobs_of(self, child: Child) -> None:
-        self._once_listed.discard(child.process.pid)
-        with contextlib.suppress(redis.RedisError):  # then its lease lapses instead
-            remove_dead_worker(self._client, child.process.pid)
 
     def _after_redis_died(self, child: Child) -> None:
         if child.process.returncode > 0:

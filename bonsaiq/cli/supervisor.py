@@ -29,7 +29,7 @@ _LONGEST_PAUSE_S = 30.0
 _CHECKS_UNTIL_KILL = 5
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
     name: str
     command: list[str]
@@ -39,6 +39,9 @@ class Child:
     # These two get a pid. The second is called from a thread of its own.
     has_started: Callable[[int], bool] = lambda pid: False
     is_frozen: Callable[[int], bool] = lambda pid: False
+    # Once this is off, its death is its end.
+    restarts: bool = True
+    checks_until_kill: int = _CHECKS_UNTIL_KILL
     failed_checks: int = field(init=False, default=0)
     process: subprocess.Popen[bytes] = field(init=False)
     started_at: float = field(init=False)
@@ -59,7 +62,7 @@ class Child:
     def kill_if_frozen(self) -> None:
         process = self.process
         self.failed_checks = self.failed_checks + 1 if self.alive and self.is_frozen(process.pid) else 0
-        if self.failed_checks == _CHECKS_UNTIL_KILL:
+        if self.failed_checks >= self.checks_until_kill:
             log.error("The %s (process %d) is frozen; killing it", self.name, process.pid)
             self.failed_checks = 0
             process.kill()
@@ -81,7 +84,10 @@ class Supervisor:
     def __enter__(self) -> Self:
         self.folder = Path(tempfile.mkdtemp(prefix="bonsaiq-"))
         self.on_hangup: Callable[[], None] = lambda: None
+        # Called from the main loop. It returns the most seconds until the next call.
+        self.tend: Callable[[], float] = lambda: 5
         self._children: list[Child] = []
+        self._watches = False
         self._stopping = threading.Event()
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._watchdog = subprocess.Popen(
@@ -113,6 +119,8 @@ class Supervisor:
     def start(self, child: Child) -> None:
         self._spawn(child)
         self._children.append(child)
+        if self._watches:
+            self._watch(child)
 
     def _spawn(self, child: Child) -> None:
         child.process = subprocess.Popen(
@@ -128,45 +136,54 @@ class Supervisor:
         """For the start. A child that exits before it has started has a fault that a restart would not cure."""
         while not ready():
             for child in self._dead_children():
-                if not child.has_started(child.process.pid):
+                if child.restarts and not child.has_started(child.process.pid):
                     raise StartFailed(child)
-                self._plan_restart(child)
+                self._after_death(child)
             self._restart_and_pause(0.05)
 
-    def repeat(self, every_s: float, task: Callable[[], None]) -> None:
+    def repeat(self, every_s: float, task: Callable[[], None], lasts: Callable[[], bool] = lambda: True) -> None:
         """From now until a signal to stop, on a thread of its own, so that a task that waits delays no other."""
 
         def run() -> None:
             task()
-            while not self._stopping.wait(every_s):
+            while not self._stopping.wait(every_s) and lasts():
                 task()
 
         threading.Thread(target=run, daemon=True).start()
 
     def keep_running(self) -> None:
         """Ends only by raising Stopped."""
+        self._watches = True
         for child in self._children:
-            self.repeat(1, child.kill_if_frozen)
+            self._watch(child)
         while True:
             for child in self._dead_children():
-                self._plan_restart(child)
+                self._after_death(child)
             self._restart_and_pause(0.25 if any(child.restart_at for child in self._children) else 5)
+
+    def _watch(self, child: Child) -> None:
+        self.repeat(1, child.kill_if_frozen, lambda: child in self._children)
 
     def _dead_children(self) -> list[Child]:
         return [child for child in self._children if child.restart_at is None and not child.alive]
 
-    def _plan_restart(self, child: Child) -> None:
+    def _after_death(self, child: Child) -> None:
+        child.on_death(child)
+        if not child.restarts:
+            self._children.remove(child)
+            return
         steady = time.monotonic() - child.started_at > _STEADY_S
         child.pause_s = 0.0 if steady else min(max(2 * child.pause_s, 0.25), _LONGEST_PAUSE_S)
         child.restart_at = time.monotonic() + child.pause_s
         log.warning("The %s %s; restarting it in %g s", child.name, child.ending, child.pause_s)
-        child.on_death(child)
 
     def _restart_and_pause(self, timeout_s: float) -> None:
-        for child in self._children:
-            if child.restart_at is not None and child.restart_at <= time.monotonic():
+        for child in [child for child in self._children if child.restart_at is not None]:
+            if not child.restarts:
+                self._children.remove(child)
+            elif child.restart_at and child.restart_at <= time.monotonic():
                 self._spawn(child)
-        self._pause(timeout_s)
+        self._pause(min(timeout_s, self.tend()))
 
     def stop(self, children: Sequence[Child], signum: int, timeout_s: float) -> None:
         for child in children:

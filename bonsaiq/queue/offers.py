@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import redis
 
+from bonsaiq.protocol.encoder import Task
+from bonsaiq.queue.keys import card_key
 from bonsaiq.queue.routing import ModelVersion
 from bonsaiq.queue.scripts import run_script
 
@@ -30,6 +32,7 @@ class Demand(NamedTuple):
 
 class LocalWorker(NamedTuple):
     fingerprint: str
+    task: Task
     holds_jobs: bool
 
 
@@ -50,5 +53,13 @@ def demand(connection: redis.Redis, versions: Sequence[ModelVersion]) -> tuple[l
         run_script(connection, "demand", models=[each.model_dump() for each in versions]),
         socket.gethostname(),
     )
-    workers = {w["pid"]: LocalWorker(w["model"], w["holds_jobs"]) for w in reply["workers"] if w["host"] == host}
+    local = (worker for worker in reply["workers"] if worker["host"] == host)
+    workers = {w["pid"]: LocalWorker(w["model"], w.get("task", "generate"), w["holds_jobs"]) for w in local}
     return [Demand(**model) for model in reply["models"]], workers
+
+
+def published(connection: redis.Redis, fingerprint: str) -> tuple[ModelVersion, bytes] | None:
+    """A version and its packed card, as a worker has listed them."""
+    model = next((m for m in run_script(connection, "fleet")["models"] if m["fingerprint"] == fingerprint), None)
+    card = connection.get(card_key(fingerprint))
+    return (ModelVersion.from_stored({"replaces": None} | model), card) if model and isinstance(card, bytes) else None

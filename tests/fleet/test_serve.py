@@ -146,8 +146,8 @@ def test_what_cannot_start_is_one_line(tmp_path, workers):
         assert "already in use" in refusal(*serve, SAPLING, "--port", taken.getsockname()[1])
 
 
-def test_a_second_model_is_refused():
-    assert "one model" in refusal("serve", "--port", 0, "--model", SAPLING, f"--model={SAPLING}")
+def test_a_worker_refuses_a_second_model():
+    assert "one model" in refusal("worker", "--redis-url", "nonsense", "--model", SAPLING, f"--model={SAPLING}")
 
 
 def test_the_version_names_the_kernels_in_use():

@@ -82,7 +82,7 @@ class Serve(Process):
     """`bonsaiq serve`, on port 0 unless `options` name another. It can serve once the constructor returns."""
 
     def __init__(self, *options, model=SAPLING, timeout_s=120, **keywords):
-        super().__init__("serve", "--model", model, "--port", 0, *options, **keywords)
+        super().__init__("serve", *(["--model", model] if model else []), "--port", 0, *options, **keywords)
         self.url, self.redis_url = self.wait_for_log(
             r"(?s)serving at (\S+)\. .* info --url '?([^\s']+)", timeout_s
         ).groups()

@@ -1,18 +1,22 @@
 """`bonsaiq serve`: Redis, workers and the API on one machine, each in a process of its own."""
 
 import json
+import os
 import shlex
 import signal
 import socket
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bonsaiq.api.config import ApiConfig
-from bonsaiq.cli.commands.worker import describe
+from bonsaiq.cli.hosting.entries import Entry, WorkersFlag, read_entries
+from bonsaiq.cli.hosting.host import HostLimits
 from bonsaiq.cli.logs import set_up_logging
 from bonsaiq.cli.service import Service, reachable
 from bonsaiq.cli.settings import with_flags
@@ -22,16 +26,21 @@ from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.queue.connection import probe_redis, redact, wait_for_redis
 from bonsaiq.queue.data_folder import DataFolder, default_data_dir
 from bonsaiq.settings import REDIS_URLS, Flag
-from bonsaiq.worker.config import WorkerConfig
-from bonsaiq.worker.model.memory_plan import plan_memory
+from bonsaiq.worker.config import MODEL_FORMS, WorkerConfig
 
 app = typer.Typer(add_completion=False)
 
-_EXAMPLE = {
-    "messages": [{"role": "user", "content": "Is a bonsai a real tree?"}],
+_QUESTION = "Is a bonsai a real tree?"
+_CHAT = {
+    "messages": [{"role": "user", "content": _QUESTION}],
     "grammar": 'root ::= ("Yes" | "No") ", " [a-z ,]{20,160} "."',
     "dry_multiplier": 0.8,
     "stream": True,
+}
+_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": ("/v1/chat/completions", _CHAT),
+    "embed": ("/v1/embeddings", {"input": _QUESTION}),
+    "rerank": ("/v1/rerank", {"query": _QUESTION, "documents": ["Soup is hot.", "A bonsai is a tree in a pot."]}),
 }
 
 
@@ -41,23 +50,35 @@ def serve(
     worker: WorkerConfig,
     api: ApiConfig,
     redis_url: Annotated[str, Flag(f"{REDIS_URLS}. Default: a private server.", metavar="URL")] = "",
-    workers: Annotated[int, Flag("Workers, which share cores and memory.", min=1, max=256)] = 1,
+    model: Annotated[
+        list[str] | None,
+        typer.Option(help=f"{MODEL_FORMS} It repeats. \\[env var: BONSAIQ_MODEL]", allow_from_autoenv=False),
+    ] = None,
+    workers: WorkersFlag = None,
+    idle_unload_s: Annotated[
+        float, Flag("Seconds without a job until a model leaves memory. 0 is never.", min=0, max=1e9)
+    ] = 0,
 ) -> None:
-    """Run Redis, a worker and the API on this machine, and restart any that dies or freezes."""
+    """Run Redis, the API and each model's workers on this machine, and restart any that dies or freezes."""
     set_up_logging(api.log_format)
     # A port that was chosen at random would never find its folder again.
     keeps_data = api.port and not redis_url
     api = replace(api, port=_free_port(api.host, api.port))
-    worker = replace(worker, one_of=workers)
     data = DataFolder(worker.data_dir or default_data_dir(), api.port) if keeps_data else None
-    _refuse_early(worker, api)
+    flags = Entry(replace(worker, model=""), workers)
+    reread = partial(read_entries, flags, model or _models_of_the_variable(), api.config)
+    # What can be refused is refused before gigabytes are fetched.
+    entries = reread()
+    if any(entry.config.device == "cuda" for entry in entries):
+        open_gpu()
     if redis_url:
+        probe_redis(redis_url)
         wait_for_redis(redis_url)
     with Supervisor() as supervisor:
-        service = Service(supervisor, worker, api, data)
+        service = Service(supervisor, api, data, HostLimits(worker.memory_limit, idle_unload_s))
         try:
-            service.start()
-            print(_welcome(api, service.redis_url, data), flush=True)
+            service.start(entries, reread)
+            print(_welcome(api, service.redis_url, data, service.host.tasks), flush=True)
             supervisor.keep_running()
         except Stopped as stopped:
             service.stop(api.drain_timeout_s if stopped.signum == signal.SIGTERM else 0)
@@ -65,26 +86,11 @@ def serve(
             raise service.explain(failed.child) from None
 
 
-def _refuse_early(worker: WorkerConfig, api: ApiConfig) -> None:
-    """What can be refused is refused before gigabytes are fetched."""
-    if api.config:
-        from bonsaiq.api.access.config_file import load_config  # slow to import
-
-        load_config(api.config)
-    if api.redis_url:
-        probe_redis(api.redis_url)
-    if worker.device == "cuda":
-        open_gpu()
-    # Or each worker would fetch the model and report its faults. One alone does that seconds sooner by itself.
-    if worker.one_of > 1:
-        if worker.cache_store:
-            from bonsaiq.worker.cache.store.opening import check_location  # slow to import
-
-            check_location(worker.cache_store)
-        model = describe(worker)
-        # Asking a card for its free memory takes some for good, so there the workers alone plan.
-        if worker.device == "cpu":
-            plan_memory(model, **worker.plan_options).require_fit()
+def _models_of_the_variable() -> list[str]:
+    """A list with commas, unless it is the name of one file. Paths may have spaces, at which other lists split too."""
+    text = os.environ.get("BONSAIQ_MODEL", "")
+    names = [text] if os.path.exists(os.path.expanduser(text)) else [name.strip() for name in text.split(",")]  # noqa: PTH110, PTH111, as they never raise
+    return [name for name in names if name]
 
 
 def _free_port(host: str, port: int) -> int:
@@ -97,15 +103,17 @@ def _free_port(host: str, port: int) -> int:
         raise BonsaiqError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
 
 
-def _welcome(api: ApiConfig, redis_url: str, data: DataFolder | None) -> str:
+def _welcome(api: ApiConfig, redis_url: str, data: DataFolder | None, tasks: Mapping[str, str]) -> str:
     host = reachable(api.host)
     address = f"http://[{host}]:{api.port}" if ":" in host else f"http://{host}:{api.port}"
     key = ' -H "Authorization: Bearer $KEY"' if api.config else ""
     rq = Path(sys.executable).with_name("rq")
-    lines = [
-        f"bonsaiq is serving at {address}. Try:",
-        f"  curl -N {address}/v1/chat/completions{key} -d {shlex.quote(json.dumps(_EXAMPLE))}",
-    ]
+    lines = [f"bonsaiq is serving at {address}. Try:"]
+    for task, (path, body) in _EXAMPLES.items():
+        names = [name for name in tasks if tasks[name] == task]
+        if names:
+            example = ({"model": names[0]} if len(tasks) > 1 else {}) | body
+            lines.append(f"  curl -N {address}{path}{key} -d {shlex.quote(json.dumps(example))}")
     if "+sentinel://" not in redis_url:  # RQ's command does not take such a URL
         lines += ["To see the queues:", f"  {shlex.join([str(rq), 'info', '--url', redact(redis_url)])}"]
     if not api.redis_url:

@@ -1,15 +1,19 @@
 """bonsaiq worker"""
 
 import logging
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from bonsaiq.cli.hosting.survey import write_survey
 from bonsaiq.cli.logs import set_up_logging
 from bonsaiq.cli.settings import with_flags
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.settings import Flag
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.config import WorkerConfig
 from bonsaiq.worker.model.numa import pin
@@ -46,14 +50,18 @@ def log_chat_format(card: ModelCard, tokenizer: Tokenizer) -> None:
 
 @app.command()
 @with_flags
-def worker(config: WorkerConfig) -> None:
+def worker(config: WorkerConfig, survey: Annotated[Path | None, Flag(hidden=True)] = None) -> None:
     """Serve a model from the queue. SIGTERM drains; Ctrl-C hands the jobs back at once."""
-    from bonsaiq.diagnostics.gpu_self_check import check_kernels
-    from bonsaiq.worker.main import run  # slow to import, and `serve` needs only `describe`
-
     set_up_logging(config.log_format)
+    if survey:
+        write_survey(config, describe, survey)
+        return
     if config.numa_node is not None:
         pin(config.numa_node)
+
+    from bonsaiq.diagnostics.gpu_self_check import check_kernels
+    from bonsaiq.worker.main import run  # slow to import, and a survey does not need it
+
     if config.device == "cuda":
         check_kernels()  # a missing or faulty card should not wait for the model to download
     run(config, describe, log_chat_format)

@@ -40,6 +40,7 @@ return function(args)
   end
   for _, worker in ipairs(workers) do
     worker.holds_jobs = call('EXISTS', own('held', worker.name)) == 1
+    worker.task = (store.record('models', worker.model) or {}).task
   end
   return { models = models, workers = workers }
 end

@@ -1,0 +1,1 @@
+"""The models of one `serve`: which there are, what memory each gets, and when each is loaded."""
