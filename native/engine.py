@@ -16,8 +16,6 @@ from bonsaiq.native.handle import Handle, check
 PAGE_TOKENS: int = lib.BQ_PAGE_TOKENS
 NUMERICS_VERSION: int = lib.BQ_NUMERICS_VERSION
 STAGES = ("inputs", "products", "attention", "delta_net")
-MIXERS: dict[str, int] = {"attention": lib.BQ_ATTENTION, "delta_net": lib.BQ_DELTA_NET}
-ACTIVATIONS: dict[str, int] = {"silu": lib.BQ_SILU}
 
 KvType = Literal["q8", "f16"]
 Device = Literal["cpu", "cuda"]
@@ -55,6 +53,8 @@ class TensorLayout:
     columns: int
     to_q8: bool = False
     signs: NDArray[np.int8] | None = None
+    # And no matrix, whose size `loaded_bytes` would otherwise give.
+    is_array: bool = False
 
     @property
     def loaded_bytes(self) -> int:
@@ -78,6 +78,15 @@ class Span(NamedTuple):
     draft_rows: int = 0
     # A row for each token, in place of its embedding. Past layer 0, rows enter only so.
     vectors: NDArray[np.float32] | None = None
+    # Tokens from this index on are of type 1, unless it is 0.
+    pair_at: int = 0
+    # RoPE turns a token by its position plus the offset, or else by its place, which is a row of (t, y, x).
+    rope_offset: int = 0
+    places: NDArray[np.int32] | None = None
+    # Indices into `tokens`, and [levels, rows, width] for them. Level 0 replaces their embeddings, and level k is added
+    # before layer k.
+    image_rows: NDArray[np.int32] | None = None
+    image_vectors: NDArray[np.float32] | None = None
 
 
 class Cells(NamedTuple):
@@ -85,6 +94,11 @@ class Cells(NamedTuple):
 
     pages: Sequence[int]
     position: int
+
+
+def constant(name: str) -> int:
+    """A member of one of the header's enums, without its prefix."""
+    return int(getattr(lib, f"BQ_{name.upper()}"))
 
 
 def instruction_sets() -> list[str]:
@@ -106,11 +120,12 @@ class Engine(Handle):
         if instruction_set is not None:
             fields["instruction_set"] = ffi.new("char[]", instruction_set.encode())
         super().__init__(lib.bq_engine_new([architecture], [fields]), lib.bq_engine_free)
-        self.vocab_size: int = architecture["vocab_size"]
+        self.vocab_size: int = architecture.get("vocab_size", 0)
         self.width: int = architecture["width"]
         self.trunk = range(architecture["layer_count"])
         # With the MTP head, which has a part of each page and state.
         self.all_layers = range(len(geometry["layers"]))
+        self._projections = architecture.get("projections", [])
         self._logits = ffi.new("bq_logits *")
         # Decode steps leave their logits in one place, and a new view is slow once weights have filled the caches.
         self._view_logits = functools.lru_cache(1)(functools.partial(_view_logits, self.vocab_size))
@@ -127,11 +142,31 @@ class Engine(Handle):
         """The wanted rows of logits, in the spans' order. They may be changed, and last until the next step."""
         return self._give_logits(lib.bq_engine_step, spans, (first_layer, self.trunk.stop))
 
-    def step_to_vectors(self, spans: Sequence[Span], layers: range) -> NDArray[np.float32]:
-        """As `step`, but over any of the trunk's layers, and the wanted rows are of the residual stream."""
+    def step_to_vectors(self, spans: Sequence[Span], layers: range, *, normed: bool = False) -> NDArray[np.float32]:
+        """As `step`, but over any of the trunk's layers. The wanted rows are of the residual stream, or its norm."""
         vectors = np.empty((sum(max(0, min(s.logit_rows, len(s.tokens))) for s in spans), self.width), np.float32)
-        self._run(lib.bq_engine_step_to_vectors, spans, _bounds(layers), ffi.from_buffer("float[]", vectors))
+        self._run(lib.bq_engine_step_to_vectors, spans, _bounds(layers), normed, ffi.from_buffer("float[]", vectors))
         return vectors
+
+    def next_vectors(self, count: int, *, normed: bool = False) -> NDArray[np.float32]:
+        """The next rows of one span, after a step through one layer that goes both ways, from which none was wanted."""
+        vectors = np.empty((max(0, count), self.width), np.float32)
+        check(lib.bq_engine_next_vectors(self.pointer, count, normed, ffi.from_buffer("float[]", vectors)))
+        return vectors
+
+    def project(self, number: int, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Any number of rows, through one of the architecture's projections."""
+        spec = self._projections[number]
+        inputs = _array_field("float", rows, (len(rows), spec["inputs"]), "the projection's rows")
+        outputs = np.empty((len(rows), spec["outputs"]), np.float32)
+        check(lib.bq_engine_project(self.pointer, number, inputs, len(rows), ffi.from_buffer("float[]", outputs)))
+        return outputs
+
+    def chosen_experts(self, layer: int) -> NDArray[np.int32]:
+        """[rows, used] ascending ids, from when the layer last ran. A step's last layer runs only the wanted rows."""
+        ids, shape = ffi.new("int32_t **"), ffi.new("int32_t[2]")
+        check(lib.bq_engine_chosen_experts(self.pointer, layer, ids, shape, shape + 1))
+        return np.array(ffi.unpack(ids[0], shape[0] * shape[1]), np.int32).reshape(tuple(shape))
 
     def draft(self, spans: Sequence[Span], *, chained: bool) -> NDArray[np.float32]:
         """The MTP head's logits after one token per span. It follows the trunk's or, if `chained`, the last call's."""
@@ -226,21 +261,36 @@ def _architecture_fields(geometry: Geometry) -> dict[str, Any]:
     return {**geometry, "layers": ffi.new("bq_layer_spec[]", geometry["layers"])}
 
 
+def _array_field(element: str, array: NDArray[Any] | None, shape: tuple[int, ...], name: str) -> Any:
+    if array is None:
+        return ffi.NULL
+    if array.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {array.shape}")
+    return ffi.from_buffer(f"{element}[]", np.ascontiguousarray(array, np.float32 if element == "float" else np.int32))
+
+
 def _span_fields(span: Span, width: int) -> tuple[Any, ...]:
-    tokens, pages, vectors = ffi.new("int32_t[]", span.tokens), ffi.new("int32_t[]", span.pages), ffi.NULL
-    if span.vectors is not None:
-        if span.vectors.shape != (len(tokens), width):
-            raise ValueError(f"{len(tokens)} tokens need as many vectors of {width}, not {span.vectors.shape}")
-        vectors = ffi.from_buffer("float[]", np.ascontiguousarray(span.vectors, np.float32))
-    return tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows, span.draft_rows, vectors
+    tokens, pages = ffi.new("int32_t[]", span.tokens), ffi.new("int32_t[]", span.pages)
+    vectors = _array_field("float", span.vectors, (len(tokens), width), "a span's vectors")
+    places = _array_field("int32_t", span.places, (len(tokens), 3), "a span's places")
+    fields = (tokens, len(tokens), span.position, pages, len(pages), span.state, span.logit_rows, span.draft_rows)
+    return *fields, vectors, span.pair_at, span.rope_offset, places, *_image_fields(span, width)
+
+
+def _image_fields(span: Span, width: int) -> tuple[Any, ...]:
+    if span.image_rows is None:
+        return 0, 0, ffi.NULL, ffi.NULL
+    count, levels = len(span.image_rows), 0 if span.image_vectors is None else len(span.image_vectors)
+    rows = _array_field("int32_t", span.image_rows, (count,), "an image's rows")
+    return count, levels, rows, _array_field("float", span.image_vectors, (levels, count, width), "an image's vectors")
 
 
 def _capacity_fields(capacity: Capacity) -> dict[str, Any]:
-    fields = {**vars(capacity), "kv_type": getattr(lib, f"BQ_KV_{capacity.kv_type.upper()}")}
+    fields = {**vars(capacity), "kv_type": constant(f"kv_{capacity.kv_type}")}
     fields["gpu"] = open_gpu().driver if fields.pop("device") == "cuda" else ffi.NULL
     return fields
 
 
 def _tensor_fields(layout: TensorLayout) -> list[tuple[Any, ...]]:
     signs = ffi.NULL if layout.signs is None else ffi.from_buffer("int8_t[]", layout.signs)
-    return [(getattr(lib, f"BQ_{layout.type}"), layout.rows, layout.columns, layout.to_q8, signs)]
+    return [(getattr(lib, f"BQ_{layout.type}"), layout.rows, layout.columns, layout.to_q8, signs, layout.is_array)]

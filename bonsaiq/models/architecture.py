@@ -124,6 +124,8 @@ class Attention:
         turned = self.rope.dimensions
         if self.rope != NO_ROPE and (turned % 2 or not 0 < turned <= self.head_size):
             raise ModelError(f"RoPE turns {turned} values, which must be even and from 2 to {self.head_size}")
+        if isinstance(scaling := self.rope.scaling, PairScaling) and len(scaling.divisors) not in (0, turned // 2):
+            raise ModelError(f"RoPE has {len(scaling.divisors)} factors for {turned // 2} pairs")
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ OPTIONAL = {
     "nextn.embed_tokens.weight",
     "nextn.shared_head_head.weight",
 }
-# These have two dimensions, but are not multiplied by.
-_ARRAYS = {"ssm_conv1d.weight", "shortconv.conv.weight", "position_embd.weight", "token_types.weight"}
+# Besides norms, biases and scales, these are never multiplied by.
+_ARRAYS = {"ssm_conv1d", "shortconv.conv", "position_embd", "token_types", "rope_freqs", "attn_sinks"}
 # Rounding these would change which experts are chosen.
 ROUTERS = {"ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight"}
 
@@ -28,9 +28,10 @@ def split_name(name: str) -> tuple[int | None, str]:
     return None, name
 
 
-def is_matrix(name: str, shape: tuple[int, ...]) -> bool:
+def is_matrix(name: str) -> bool:
     """Only a matrix may be quantised. All else is F32, F16 or BF16."""
-    return len(shape) > 1 and name.endswith(".weight") and split_name(name)[1] not in _ARRAYS
+    stem, _, suffix = split_name(name)[1].rpartition(".")
+    return suffix == "weight" and stem not in _ARRAYS and "norm" not in stem and not stem.endswith("_scale")
 
 
 def tensor_shapes(a: Architecture) -> Shapes:

@@ -76,7 +76,7 @@ def _unstacked(
     shapes = list(parts.values())
     axis = min(len(shapes[0]) - 1, 1)
     whole = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][2:])
-    stack = _checked(stored_name(name), stack, whole, _types_for(name, whole))
+    stack = _checked(stored_name(name), stack, whole, _types_for(name))
     tensors, offset, row = {}, stack.offset, 0
     for part, shape in zip(map(stored_name, parts), shapes, strict=True):
         if part in stored:
@@ -90,12 +90,12 @@ def _unstacked(
 
 
 def _tensor(name: str, stored_name: str, stored: StoredTensor, shape: tuple[int, ...]) -> Tensor:
-    _checked(stored_name, stored, shape, _types_for(name, shape))
+    _checked(stored_name, stored, shape, _types_for(name))
     return Tensor(TensorType[stored.type_name], math.prod(shape[1:]), shape[0], stored.file, stored.offset)
 
 
-def _types_for(name: str, shape: tuple[int, ...]) -> Collection[str]:
-    return _ANY_TYPE if is_matrix(name, shape) else FLOATS
+def _types_for(name: str) -> Collection[str]:
+    return _ANY_TYPE if is_matrix(name) else FLOATS
 
 
 def _checked(name: str, stored: StoredTensor, shape: tuple[int, ...], types: Collection[str]) -> StoredTensor:

@@ -7,6 +7,8 @@ enum {
     // Rises whenever a change moves any bit of a logit, or of an exported page or state, so that workers that disagree
     // never share a queue.
     BQ_NUMERICS_VERSION = 1,
+    BQ_MAX_HEAD_SIZE = 512,
+    BQ_MAX_PROJECTIONS = 16,
 };
 
 // How a file stores a tensor.
@@ -40,7 +42,8 @@ typedef enum { BQ_KV_Q8, BQ_KV_F16 } bq_kv_type;
 // ---- A model is a list of layers. The fields are those of bonsaiq/models/architecture.py, which explains them. ----
 
 typedef struct {
-    float epsilon, offset;
+    float epsilon, offset; // a norm that may be absent is so if its epsilon is 0
+    bool centred;
 } bq_norm_spec;
 
 typedef struct {
@@ -50,8 +53,12 @@ typedef struct {
     double factor; // 0 if the frequencies are not scaled
     double low_freq_factor, high_freq_factor;
     int32_t original_context;
-    int32_t ramp_start, ramp_end;
-    double magnitude; // 0 unless the scaling is YaRN
+    double ramp_start, ramp_end; // the end is 0 unless the scaling is YaRN
+    double magnitude;            // 0 for 1, as is a divisor
+    float divisors[BQ_MAX_HEAD_SIZE / 2];
+    bool ignores_rope_freqs;
+    int32_t sections[3];
+    bool grid;
 } bq_rope_spec;
 
 typedef struct {
@@ -59,6 +66,12 @@ typedef struct {
     bq_rope_spec rope;
     bool gated, qk_norm, bias;
     float score_scale; // 0 for 1 / sqrt(head_size)
+    bool output_bias;
+    int32_t window;
+    bool sinks, both_ways;
+    float query_growth;
+    int32_t growth_period;
+    bool value_norm, values_from_keys, shares_kv;
 } bq_attention_spec;
 
 typedef struct {
@@ -66,29 +79,58 @@ typedef struct {
     bool grouped_heads;
 } bq_delta_net_spec;
 
-typedef enum { BQ_ATTENTION, BQ_DELTA_NET, BQ_MIXERS } bq_mixer;
-typedef enum { BQ_SILU, BQ_ACTIVATIONS } bq_activation;
+typedef struct {
+    int32_t conv_kernel;
+} bq_short_conv_spec;
+
+typedef enum { BQ_ATTENTION, BQ_DELTA_NET, BQ_SHORT_CONV, BQ_MIXERS } bq_mixer;
+typedef enum { BQ_IDENTITY, BQ_SILU, BQ_GELU, BQ_GELU_TANH, BQ_CLAMPED_SWIGLU, BQ_TANH, BQ_ACTIVATIONS } bq_activation;
+typedef enum { BQ_NORM_BEFORE, BQ_NORM_AROUND, BQ_NORM_AFTER, BQ_NORM_PLACES } bq_norm_place;
 
 typedef struct {
     int32_t width;
     bq_activation activation;
+    bool ungated, bias;
 } bq_ffn_spec;
 
 typedef struct {
-    bq_mixer mixer; // which of the next two is read
+    int32_t count, used, width;
+    bq_activation activation;
+    bool sigmoid, normalised;
+    float sum_epsilon, weight_scale;
+    bool choice_bias, bias, shared_gate, own_norms;
+} bq_experts_spec;
+
+typedef struct {
+    bq_mixer mixer; // which of the next three is read
     bq_attention_spec attention;
     bq_delta_net_spec delta_net;
-    bq_ffn_spec ffn;
+    bq_short_conv_spec short_conv;
+    bq_ffn_spec ffn;         // beside experts, the shared one, whose width may be 0
+    bq_experts_spec experts; // none if their count is 0
     bq_norm_spec norm;
     float residual_scale;
+    bq_norm_place norm_place;
+    bool scaled_output;
 } bq_layer_spec;
+
+typedef struct {
+    int32_t inputs, outputs; // 0 past the last projection
+    bool bias;
+    bq_activation activation;
+    bq_norm_spec norm;
+} bq_projection_spec;
 
 typedef struct {
     int32_t width, vocab_size, layer_count;
     bool draft_head;             // an MTP head follows the trunk, as layer number `layer_count`
     const bq_layer_spec *layers; // the trunk's, then the head's
     bq_norm_spec output_norm;
-    float embedding_scale, logit_scale;
+    float embedding_scale, logit_scale, logit_cap;
+    int32_t position_rows, first_position, type_rows;
+    bq_norm_spec embedding_norm;
+    int32_t layer_input_width;
+    bq_projection_spec projections[BQ_MAX_PROJECTIONS];
 
     int32_t hadamard_block; // read only if a tensor is rotated
     bool grouped_values;    // a rotated ssm_out wants its value heads grouped by key head
@@ -119,6 +161,7 @@ typedef struct {
     int32_t rows, columns;
     bool to_q8;          // convert a float matrix to Q8_0
     const int8_t *signs; // [columns] if the tensor is Hadamard-rotated, else NULL
+    bool is_array;       // and no matrix, as bq_tensor_bytes() would otherwise take it to be
 } bq_tensor;
 
 typedef struct {
@@ -126,7 +169,8 @@ typedef struct {
     uint64_t draft_log_bytes; // per drafting state
 } bq_sizes;
 
-// A run of one sequence's tokens. No two spans of a step may write the same page or state.
+// A run of one sequence's tokens. No two spans of a step may write the same page or state. Where attention goes both
+// ways, a span is a whole text or image at position 0, and has neither.
 //
 // Drafts are computed like any token, but leave the recurrent state before them. The sequence's next span says by its
 // position how many were accepted, and those are replayed from a small log. KV needs no undoing: it is overwritten.
@@ -140,6 +184,16 @@ typedef struct {
     int32_t logit_rows;   // logits, or vectors, are wanted for this many of the last tokens
     int32_t draft_rows;   // this many of the last tokens, never all, may yet be taken back
     const float *vectors; // [token_count][width] that enter in place of the tokens' embeddings, or NULL
+    int32_t pair_at;      // tokens from this index on are of type 1, unless it is 0
+
+    // RoPE turns a token by its position plus the offset, or else by its place.
+    int32_t rope_offset;
+    const int32_t *places; // [token_count][t, y, x], or NULL
+
+    // Of these tokens, level 0 replaces the embeddings, and level k is added before layer k.
+    int32_t image_row_count, image_levels;
+    const int32_t *image_rows;  // indices into `tokens`
+    const float *image_vectors; // [image_levels][image_row_count][width]
 } bq_span;
 
 // A place in a sequence's KV.
@@ -175,10 +229,21 @@ void bq_engine_free(bq_engine *engine);
 
 // Takes the spans through some of the trunk's layers. Past layer 0, rows enter as vectors. Each layer of a state keeps
 // its own position, but only a step over all layers takes or settles drafts. The first call must reach the last layer.
-// The second writes the wanted rows of the residual stream, as [rows][width].
+// The second writes the wanted rows of the residual stream, as [rows][width], if asked through the output norm.
 bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers, bq_logits *logits);
 bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
-                               float *vectors);
+                               bool normed, float *vectors);
+
+// Cuts a long layer into short calls. After a step of one span through one layer whose attention goes both ways, and
+// from which no row was wanted, each call gives the next `count` rows. Any other step or projection ends that.
+bool bq_engine_next_vectors(bq_engine *engine, int32_t count, bool normed, float *vectors);
+
+// One of the architecture's projections, from [rows][inputs] to [rows][outputs].
+bool bq_engine_project(bq_engine *engine, int32_t number, const float *inputs, int32_t rows, float *outputs);
+
+// The ids that a layer chose when it last ran, ascending, as [rows][used]. A step's last layer runs only wanted rows.
+bool bq_engine_chosen_experts(const bq_engine *engine, int32_t layer, const int32_t **ids, int32_t *rows,
+                              int32_t *used);
 
 // Runs the MTP head on one token per span, and gives its guess at the logits of the token after. The token follows
 // what the trunk has computed or, if `chained`, the token of the last call. No result of a step depends on this call.
@@ -191,7 +256,7 @@ bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t p
 
 // Some layers' part of a page or a state, in a form that every engine of the model and KV type shares. The MTP head
 // counts as a layer here, and only drafts suffer if its part is left out. A page's cells past `tokens` leave as zeros.
-// Exporting a state settles its drafts, and importing one drops them.
+// Exporting a state settles its drafts, and importing one drops them. Of a window, only what later tokens see leaves.
 bool bq_engine_part_sizes(const bq_engine *engine, bq_layers layers, bq_sizes *sizes);
 bool bq_engine_export_page(bq_engine *engine, int32_t page, int32_t tokens, bq_layers layers, void *out, size_t bytes);
 bool bq_engine_import_page(bq_engine *engine, int32_t page, bq_layers layers, const void *data, size_t bytes);

@@ -83,7 +83,7 @@ def test_copies_and_moves_stay_inside_their_pools():
     ("change", "cause"),
     [
         ({"width": 100}, "width is 100"),
-        ({"head_size": 512}, "head size is 512"),
+        ({"head_size": 544}, "head size is 544"),
         ({"heads": 3}, "heads is 3"),
         ({"residual_scale": 0.0}, "residual scale is 0"),
         ({"score_scale": float("nan")}, "attention scale is nan"),

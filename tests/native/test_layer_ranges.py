@@ -137,7 +137,10 @@ def ahead_in_one_layer(engine, span):
         (lambda e, span: e.step_to_vectors([span], range(0, 4, 2)), "not a run of layers"),
         (lambda e, span: e.step_to_vectors([span._replace(draft_rows=1)], range(1)), "cannot hold 1 drafts"),
         (lambda e, span: e.step_to_vectors([span._replace(logit_rows=-1)], range(1)), "cannot give -1 rows"),
-        (lambda e, span: e.step([span._replace(vectors=np.zeros((9, e.width)))]), "10 tokens need as many vectors"),
+        (
+            lambda e, span: e.step([span._replace(vectors=np.zeros((9, e.width)))]),
+            "vectors must have the shape .10, 256.",
+        ),
         (ahead_in_one_layer, "holds 0 tokens and 0 drafts in layer 1"),
         (lambda e, _: e.export_state(0, e.trunk, 11), "cannot go on at position 11"),
         (lambda e, _: e.export_state(4, e.trunk, 0), "state 4 is outside"),

@@ -1,5 +1,6 @@
 """Driving an engine in tests, with no worker around it."""
 
+import math
 import os
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, Dense
 from bonsaiq.models.description import Model, Tensor, TensorType
 from bonsaiq.models.files import ModelFile
 from bonsaiq.models.load import load_model
-from bonsaiq.models.roles import tensor_shapes
+from bonsaiq.models.roles import split_name, tensor_shapes
 from bonsaiq.native.engine import PAGE_TOKENS, Span
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
@@ -43,11 +44,18 @@ def motley_model(folder):
         LayerSpec(DeltaNet(1, 2, 64, 2, grouped_heads=True), DenseFfn(224), Norm(1e-5), 1.5),
         LayerSpec(Attention(4, 2, 32, Rope(32, 100.0)), DenseFfn(32), Norm(1e-5), 0.25),
     )
-    architecture, tensors = Architecture("motley", 96, 768, layers, Norm(0.2), 6.0, 0.4), {}
+    return random_model(folder, Architecture("motley", 96, 768, layers, Norm(0.2), 6.0, 0.4))
+
+
+def random_model(folder, architecture, **given):
+    """Any architecture, with random F32 weights and no file that describes it. `given` are values by role's stem."""
+    tensors = {}
     for name, shape in tensor_shapes(architecture).items():
-        if name != "rope_freqs.weight":
-            random_values(name, shape[::-1]).astype("<f4").tofile(folder / name)
-            tensors[name] = Tensor(TensorType.F32, (*shape, 1)[1], shape[0], ModelFile(folder / name), 0)
+        stem = split_name(name)[1].removesuffix(".weight")
+        if stem in given or stem != "rope_freqs":
+            values = np.broadcast_to(given[stem], shape[::-1]) if stem in given else random_values(name, shape[::-1])
+            values.astype("<f4").tofile(folder / name)
+            tensors[name] = Tensor(TensorType.F32, math.prod(shape[1:]), shape[0], ModelFile(folder / name), 0)
     return replace(load_model(str(SAPLING)), architecture=architecture, tensors=tensors, hadamard=None)
 
 

@@ -18,7 +18,18 @@ from tests.support.reference_model import dequantise_blocks
 TOKENIZER = DATA / "sapling/tokenizer.json"
 BOS, EOS = 748, 750
 # Types that the `gguf` package cannot write, and where their blocks have fp16 scales.
-_SCALE_OFFSETS = {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,), "IQ4_NL": (0,), "IQ4_XS": (0,), "Q1_0": (0,)}
+_SCALE_OFFSETS = {
+    "Q4_K": (0, 2),
+    "Q5_K": (0, 2),
+    "Q6_K": (208,),
+    "IQ4_NL": (0,),
+    "IQ4_XS": (0,),
+    "Q1_0": (0,),
+    "Q2_K": (80, 82),
+    "Q3_K": (108,),
+}
+# Where a block has a second scale, of its minima: at this many times the first, the weights average zero.
+_MINIMUM_FACTORS = {"Q2_K": 1.5, "Q4_K": 7.5, "Q5_K": 15.5}
 
 
 def llama(
@@ -69,7 +80,7 @@ def gain(name, columns):
 def random_values(name, shape):
     """For any tensor but the embedding and the output."""
     noise = random_for(name).standard_normal(shape)
-    if name.endswith("norm.weight"):
+    if name.endswith(("norm.weight", "norm_1.weight", "norm_2.weight", "scale", "scale.weight")):
         return 1 + 0.1 * noise
     return -np.exp(noise - 3) if name.endswith("ssm_a") else noise / shape[-1] ** 0.5
 
@@ -109,8 +120,7 @@ def _random_blocks(name, shape, kind, size):
     blocks = rng.integers(0, 256, (shape[0] * shape[1] // block_weights, block_bytes), np.uint8)
 
     def with_scales(scales):
-        # A second scale is that of the minima. At 7.5 or 15.5 times the first, the weights average zero.
-        for offset, factor in zip(_SCALE_OFFSETS[kind.name], (1, 15.5 if kind.name == "Q5_K" else 7.5), strict=False):
+        for offset, factor in zip(_SCALE_OFFSETS[kind.name], (1, _MINIMUM_FACTORS.get(kind.name)), strict=False):
             blocks[:, offset : offset + 2] = (factor * scales).astype("<f2")[:, None].view(np.uint8)
         return blocks
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from bonsaiq.models.architecture import Architecture, Attention, DeltaNet, Experts, LayerSpec, ShortConv
 from bonsaiq.models.description import Model
-from bonsaiq.native.engine import ACTIVATIONS, MIXERS, Geometry, TensorLayout
+from bonsaiq.models.roles import ROUTERS, is_matrix, split_name
+from bonsaiq.native.engine import Geometry, TensorLayout, constant
 
 _MIXER_NAMES = {Attention: "attention", DeltaNet: "delta_net", ShortConv: "short_conv"}
-_ENUMS = {"activation": ACTIVATIONS, "norm_place": {"before": 0}}
+_ENUM_PREFIXES = {"activation": "", "norm_place": "norm_"}
 
 
 def engine_geometry(model: Model) -> Geometry:
@@ -33,8 +34,8 @@ def _layer_fields(layer: LayerSpec) -> dict[str, Any]:
     if isinstance(layer.ffn, Experts):
         # The shared expert runs as the layer's dense FFN.
         experts = fields["experts"] = fields.pop("ffn")
-        fields["ffn"] = {"width": experts.pop("shared_width", 0), "activation": ACTIVATIONS[layer.ffn.activation]}
-    return fields | {"mixer": MIXERS[mixer], mixer: fields["mixer"]}
+        fields["ffn"] = {"width": experts.pop("shared_width", 0), "activation": constant(layer.ffn.activation)}
+    return fields | {"mixer": constant(mixer), mixer: fields["mixer"]}
 
 
 def _fields(record: Any) -> dict[str, Any]:
@@ -43,7 +44,7 @@ def _fields(record: Any) -> dict[str, Any]:
     for name, value in vars(record).items():
         if name == "scaling" and value:
             fields |= _fields(value)
-        elif plain := _ENUMS[name][value] if name in _ENUMS else _plain(value):
+        elif plain := constant(_ENUM_PREFIXES[name] + value) if name in _ENUM_PREFIXES else _plain(value):
             fields[name] = plain
     return fields
 
@@ -59,8 +60,8 @@ def tensor_layout(model: Model, name: str) -> TensorLayout:
     if hadamard and (hadamard.rotated_embedding if name == "token_embd.weight" else name in hadamard.rotated):
         signs = hadamard.signs[tensor.columns]
     # A GGUF file runs in the types that its maker chose. A checkpoint has made no such choice.
-    to_q8 = tensor.path.suffix == ".safetensors"
-    return TensorLayout(tensor.type.name, tensor.rows, tensor.columns, to_q8, signs)
+    to_q8 = tensor.path.suffix == ".safetensors" and split_name(name)[1] not in ROUTERS
+    return TensorLayout(tensor.type.name, tensor.rows, tensor.columns, to_q8, signs, not is_matrix(name))
 
 
 def without_draft_head(model: Model) -> Model:

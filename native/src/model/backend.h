@@ -13,26 +13,35 @@ typedef struct {
 
 static inline float *bq_row(bq_rows rows, int index) { return rows.values + index * rows.pitch; }
 
-// A product's input: the rows themselves, their norm, or their product with the activation of `gates`.
+// An odd number of cache lines, so that a column of many rows does not fall into a few cache sets.
+static inline size_t bq_pitch(int width) { return bq_padded_rows(width) + BQ_LANES; }
+
+// A product's input: the rows, or their norm, or their activation, or their product with the activation of `gates`.
 typedef struct {
     bq_rows rows;
     int count;
     bq_norm norm;
     const float *gates; // with the pitch of `rows`
     bq_activation activation;
+    const float *bias, *gate_bias; // added before the activation, unless NULL
+    bq_rows row_gates;             // if there are any, each row is then multiplied by the sigmoid of its first
 } bq_input;
 
-// A product's results stand side by side, each padded to whole panels. They are scaled, and then stored or added.
+// A product's results stand side by side, each padded to whole panels. They get their bias, are scaled, and are then
+// stored or added.
 typedef struct {
     bq_rows rows;
     float scale;
     bool adds;
+    const float *bias; // or NULL
 } bq_output;
 
-// Each token's row of a table, times the model's embedding scale. With a norm, which is for the MTP head, that is
-// normalised and the row's `hidden_in` copied after it.
+// Each token's row of a table, scaled, plus the rows for its position and its type, through the norm. Any of these
+// three may be absent. After a norm comes a copy of the row's `hidden_in`, which is for the MTP head.
 typedef struct {
     const bq_matrix *table;
+    float scale;
+    const float *positions, *types;
     bq_norm norm;
     bq_rows out;
 } bq_embedding;
@@ -64,8 +73,14 @@ typedef struct {
 
     void (*embed)(bq_engine *engine, const bq_batch *batch, bq_embedding embedding);
     void (*multiply)(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_output output);
-    // From `projected`, which they overwrite, to `mixed`. Attention also fills the KV pool, and DeltaNet moves each
-    // span's state on. For a span without tokens it only replays the accepted drafts.
+    // A product without a matrix or an output bias, which may work in place. A back end that lacks it, or any other
+    // operation, refuses the models that need it.
+    void (*adjust)(bq_engine *engine, bq_input input, int columns, bq_output output);
+    // Routes each row by its scores, and gives the weighted sum of its experts, added in order of id. The output may be
+    // the input's rows. It leaves `projected` and `mixed` alone.
+    void (*experts)(bq_engine *engine, const bq_layer *layer, bq_input input, bq_rows scores, bq_output output);
+    // From `projected`, which they overwrite, to `mixed`. Attention also fills the KV pool, and the others move each
+    // span's state on. For a span without tokens they only replay the accepted drafts.
     void (*mix[BQ_MIXERS])(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);
     // The part of attention that fills the KV pool. It reads no query.
     void (*store_keys)(bq_engine *engine, const bq_batch *batch, const bq_layer *layer);

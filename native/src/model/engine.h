@@ -3,7 +3,7 @@
 
 #include "model/backend.h"
 
-enum { BQ_MAX_SIGN_VECTORS = 8 };
+enum { BQ_MAX_SIGN_VECTORS = 8, BQ_PROJECTION_ROWS = 256 };
 
 // The back end's memory. All from BQ_RESIDUAL on is the scratch.
 typedef enum {
@@ -14,6 +14,11 @@ typedef enum {
     BQ_PROJECTED,
     BQ_MIXED,
     BQ_LOGITS,
+    // Few models need these four.
+    BQ_BRANCH,       // a mixer's or an FFN's result, on its way to a norm
+    BQ_HIDDEN,       // an FFN's hidden rows, where they must not overwrite `projected`
+    BQ_LAYER_INPUTS, // each layer's own embedding of the token, and then the gates for one of them
+    BQ_SPARE_RING,
     BQ_FORMS, // a product's input, as each of its matrices wants it
     BQ_BACKEND_SCRATCH = BQ_FORMS + BQ_MAX_SHARED_INPUTS,
     BQ_BUFFERS
@@ -30,27 +35,40 @@ typedef struct {
     bq_matrix join, embedding, output;
 } bq_draft_head;
 
+typedef struct {
+    bq_norm norm;
+    bq_matrix matrix;
+    const float *bias;
+} bq_projection;
+
 struct bq_engine {
     bq_architecture architecture; // without `layers`: each layer holds its spec
     bq_capacity capacity;
     bq_sizes sizes;
     bq_attention_kind kinds[BQ_MAX_ATTENTION_KINDS];
-    int kind_count, widest_input;
+    int kind_count, widest_input, most_used_experts;
+    bool both_ways;
 
     const bq_backend *backend;
     void *device; // the back end's own
     bq_arena buffers[BQ_BUFFERS];
-    bq_rows residual, projected, mixed, logits;
+    bq_rows residual, projected, mixed, logits, branch, hidden, layer_inputs;
 
     // In the host's memory.
     bq_arena weights, batch_room;
     float *host_logits;
     int *state_positions; // [states][trunk layers]
     int *logged_drafts;   // [states]; where there are any, all layers stand at one position
+    int *routed_rows;     // [layers], when each last ran
+    int32_t *choices;     // [layers][max_rows * most_used_experts]; see bq_choices()
+    bq_batch unfinished;  // for bq_engine_next_vectors(); without rows if there is none
 
     bq_matrix embedding, output;
-    bq_norm output_norm;
-    const float *rope_divisors;
+    bq_norm output_norm, embedding_norm;
+    const float *rope_divisors, *positions, *types;
+    bq_matrix layer_embedding, layer_mixing;
+    bq_norm layer_mixing_norm;
+    bq_projection projections[BQ_MAX_PROJECTIONS];
     bq_draft_head head;
     struct {
         int width;
@@ -73,4 +91,13 @@ static inline bool bq_is_trunk(const bq_engine *engine, bq_layers layers) {
 // Whether the MTP head takes the hidden state of every row that has passed these layers.
 static inline bool bq_head_follows(const bq_engine *engine, bq_layers layers) {
     return engine->architecture.draft_head && layers.end == engine->architecture.layer_count;
+}
+
+static inline bool bq_has_output_norm(const bq_engine *engine) {
+    return engine->layers[engine->architecture.layer_count - 1].spec.norm_place != BQ_NORM_AFTER;
+}
+
+// Where a layer's chosen experts go, as [rows][used].
+static inline int32_t *bq_choices(const bq_engine *engine, const bq_layer *layer) {
+    return engine->choices + (layer - engine->layers) * engine->capacity.max_rows * engine->most_used_experts;
 }

@@ -29,24 +29,26 @@ bool bq_kv_check(const bq_engine *engine, const bq_cells *cells, int count) {
     return true;
 }
 
-// Zeroes all but the first `kept` cells in each of some lines of `cells`, and returns where the lines end.
-static uint8_t *cut_lines(uint8_t *at, int lines, int cells, int kept, size_t cell_bytes) {
-    kept = bq_max(0, bq_min(kept, cells));
-    for (int line = 0; line < lines; line++, at += cells * cell_bytes)
-        memset(at + kept * cell_bytes, 0, (cells - kept) * cell_bytes);
+// Zeroes the cells outside [first, end) in each of some lines of `cells`, and returns where the lines end.
+static uint8_t *cut_lines(uint8_t *at, int lines, int cells, int first, int end, size_t cell_bytes) {
+    first = bq_max(0, bq_min(first, cells)), end = bq_max(0, bq_min(end, cells));
+    for (int line = 0; line < lines; line++, at += cells * cell_bytes) {
+        memset(at, 0, first * cell_bytes);
+        memset(at + end * cell_bytes, 0, (cells - end) * cell_bytes);
+    }
     return at;
 }
 
-uint8_t *bq_kv_cut_tile(uint8_t *at, bq_kv_type type, int size, int tokens) {
+uint8_t *bq_kv_cut_tile(uint8_t *at, bq_kv_type type, int size, int first, int end) {
     if (type == BQ_KV_F16) {
-        at = cut_lines(at, size, BQ_PAGE_TOKENS, tokens, sizeof(uint16_t));
-        return cut_lines(at, 1, BQ_PAGE_TOKENS, tokens, size * sizeof(uint16_t));
+        at = cut_lines(at, size, BQ_PAGE_TOKENS, first, end, sizeof(uint16_t));
+        return cut_lines(at, 1, BQ_PAGE_TOKENS, first, end, size * sizeof(uint16_t));
     }
-    for (int first = 0; first < BQ_PAGE_TOKENS; first += BQ_PANEL_ROWS)
+    for (int row = 0; row < BQ_PAGE_TOKENS; row += BQ_PANEL_ROWS)
         for (int group = 0; group < size / BQ_Q8_GROUP; group++) {
-            at = cut_lines(at, 1, BQ_PANEL_ROWS, tokens - first, sizeof(uint16_t));
-            at = cut_lines(at, BQ_Q8_GROUP / 4, BQ_PANEL_ROWS, tokens - first, 4);
+            at = cut_lines(at, 1, BQ_PANEL_ROWS, first - row, end - row, sizeof(uint16_t));
+            at = cut_lines(at, BQ_Q8_GROUP / 4, BQ_PANEL_ROWS, first - row, end - row, 4);
         }
-    at = cut_lines(at, 1, BQ_PAGE_TOKENS, tokens, sizeof(float));
-    return cut_lines(at, 1, BQ_PAGE_TOKENS, tokens, size);
+    at = cut_lines(at, 1, BQ_PAGE_TOKENS, first, end, sizeof(float));
+    return cut_lines(at, 1, BQ_PAGE_TOKENS, first, end, size);
 }

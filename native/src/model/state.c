@@ -31,6 +31,8 @@ static int trunk_end(const bq_engine *engine, bq_layers layers) {
     return bq_min(layers.end, engine->architecture.layer_count);
 }
 
+int bq_state_position(const bq_engine *engine, int state, int layer) { return positions_of(engine, state)[layer]; }
+
 void bq_state_mark(bq_engine *engine, int state, bq_layers layers, int position, int drafts) {
     for (int l = layers.first; l < trunk_end(engine, layers); l++) positions_of(engine, state)[l] = position;
     engine->logged_drafts[state] = drafts;

@@ -1,7 +1,9 @@
 // The pool of recurrent states, and the logs that let drafts be taken back.
 //
-//     a state:  each DeltaNet layer's part | the hidden row that the MTP head pairs with the next token
-//     its log:  each DeltaNet layer's part | one such row per draft | the head's own last hidden row
+//     a state:  each layer's part | the hidden row that the MTP head pairs with the next token
+//     its log:  each layer's part | one such row per draft | the head's own last hidden row
+//
+// A DeltaNet layer and a convolution have a part of both. A layer with a window has its ring in the state.
 #pragma once
 
 #include "model/engine.h"
@@ -24,9 +26,10 @@ bool bq_state_can_draft(const bq_engine *engine, int state);
 // Whether these layers of the state hold `position` tokens or, if they are the trunk, would with some logged drafts.
 bool bq_state_reaches(const bq_engine *engine, int state, int position, bq_layers layers);
 
-// How many of the logged drafts the span accepts, which each DeltaNet layer must replay.
+// How many of the logged drafts the span accepts, which each recurrent layer must replay.
 int bq_state_replays(const bq_engine *engine, const bq_span *span, bq_layers layers);
 
+int bq_state_position(const bq_engine *engine, int state, int layer);
 void bq_state_mark(bq_engine *engine, int state, bq_layers layers, int position, int drafts);
 
 // Readies the span's state and marks where it will end.

@@ -1,13 +1,14 @@
 // Copies and moves KV pages and recurrent states, and takes them out of an engine and into one.
 #include "core/handle.h"
 #include "model/kv.h"
+#include "model/ring.h"
 #include "model/spans.h"
 #include "model/state.h"
 
 // ---- Pages ----
 
 static uint8_t *page_at(const bq_engine *engine, int page, int layer) {
-    return bq_kv_tile(engine, &engine->layers[layer], &page, 0, 0);
+    return engine->buffers[BQ_PAGES].base + page * engine->sizes.page_bytes + engine->layers[layer].page_at;
 }
 
 bool bq_engine_copy_page(bq_engine *engine, int32_t to, int32_t from) {
@@ -21,7 +22,7 @@ bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells 
     bq_batch batch = bq_describe_move(engine, to, from, count);
     if (!engine->backend->begin(engine, &batch)) return false;
     for (int l = 0; l < bq_all_layers(&engine->architecture); l++)
-        if (engine->layers[l].spec.mixer == BQ_ATTENTION)
+        if (bq_has_pages(&engine->layers[l].spec))
             engine->backend->move_cells(engine, &batch, &engine->layers[l], count);
     return engine->backend->finish(engine);
 }
@@ -41,8 +42,8 @@ bool bq_engine_export_page(bq_engine *engine, int32_t page, int32_t tokens, bq_l
     // What lies past a sequence's end may be another tenant's, and would make equal prompts give unequal bytes.
     for (int l = layers.first; l < layers.end; l++) {
         const bq_layer_spec *spec = &engine->layers[l].spec;
-        for (int head = 0; spec->mixer == BQ_ATTENTION && head < spec->attention.kv_heads; head++)
-            out = bq_kv_cut_tile(out, engine->capacity.kv_type, spec->attention.head_size, tokens);
+        for (int head = 0; bq_has_pages(spec) && head < spec->attention.kv_heads; head++)
+            out = bq_kv_cut_tile(out, engine->capacity.kv_type, spec->attention.head_size, 0, tokens);
     }
     return true;
 }
@@ -64,8 +65,8 @@ static bool settle(bq_engine *engine, int state, int position, bq_layers layers)
     if (replays && !engine->backend->begin(engine, &batch)) return false;
     bq_state_enter(engine, &empty, layers);
     for (int l = layers.first; replays && l < layers.end; l++)
-        if (engine->layers[l].spec.mixer == BQ_DELTA_NET)
-            engine->backend->mix[BQ_DELTA_NET](engine, &batch, &engine->layers[l]);
+        if (engine->layers[l].spec.mixer != BQ_ATTENTION)
+            engine->backend->mix[engine->layers[l].spec.mixer](engine, &batch, &engine->layers[l]);
     return !replays || engine->backend->finish(engine);
 }
 
@@ -78,12 +79,17 @@ bool bq_engine_copy_state(bq_engine *engine, int32_t to, int32_t from, int32_t p
 }
 
 static bool can_stand_at(const bq_engine *engine, int state, int position) {
-    return bq_state_exists(engine, state) && (position >= 0 || bq_fail("position %d is out of range", position));
+    return bq_state_exists(engine, state) &&
+           ((position >= 0 && position <= INT32_MAX / 2) || bq_fail("position %d is out of range", position));
 }
 
 bool bq_engine_move_state(bq_engine *engine, int32_t state, int32_t position) {
     if (!engine->sizes.state_bytes) return true;
     if (!can_stand_at(engine, state, position)) return false;
+    for (int l = 0; l < engine->architecture.layer_count; l++)
+        if (bq_has_ring(&engine->layers[l].spec) && !bq_move_ring(engine, &engine->layers[l], bq_state(engine, state),
+                                                                  bq_state_position(engine, state, l), position))
+            return false;
     bq_state_mark(engine, state, bq_trunk(engine), position, 0);
     return true;
 }
@@ -102,7 +108,15 @@ bool bq_engine_export_state(bq_engine *engine, int32_t state, int32_t position, 
     if (!can_stand_at(engine, state, position) ||
         !settle(engine, state, position, engine->logged_drafts[state] ? bq_trunk(engine) : layers))
         return false;
-    engine->backend->copy(engine, out, bq_state(engine, state) + engine->layers[layers.first].state_at, bytes);
+    for (const bq_layer *first = &engine->layers[layers.first], *layer = first; layer < &engine->layers[layers.end];
+         layer++) {
+        uint8_t *part = (uint8_t *)out + (layer->exported_at - first->exported_at);
+        if (!bq_has_ring(&layer->spec))
+            engine->backend->copy(engine, part, bq_state(engine, state) + layer->state_at,
+                                  layer[1].state_at - layer->state_at);
+        else if (!bq_export_ring(engine, layer, bq_state(engine, state), position, part))
+            return false;
+    }
     return engine->backend->finish(engine);
 }
 
@@ -111,7 +125,15 @@ bool bq_engine_import_state(bq_engine *engine, int32_t state, int32_t position, 
     if (!check_state_part(engine, layers, bytes)) return false;
     if (!engine->sizes.state_bytes) return true;
     if (!can_stand_at(engine, state, position)) return false;
-    engine->backend->copy(engine, bq_state(engine, state) + engine->layers[layers.first].state_at, data, bytes);
+    for (const bq_layer *first = &engine->layers[layers.first], *layer = first; layer < &engine->layers[layers.end];
+         layer++) {
+        const uint8_t *part = (const uint8_t *)data + (layer->exported_at - first->exported_at);
+        if (bq_has_ring(&layer->spec))
+            bq_import_ring(engine, layer, bq_state(engine, state), position, part);
+        else
+            engine->backend->copy(engine, bq_state(engine, state) + layer->state_at, part,
+                                  layer[1].state_at - layer->state_at);
+    }
     bq_state_mark(engine, state, layers, position, 0);
     return engine->backend->finish(engine);
 }

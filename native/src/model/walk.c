@@ -2,41 +2,21 @@
 //
 // The MTP head is one more attention layer, whose row at position p joins the token at p to the hidden state at p - 1.
 #include "core/handle.h"
+#include "model/branches.h"
 #include "model/limits.h"
 #include "model/spans.h"
 #include "model/state.h"
 
-static bq_output stored(bq_rows rows) { return (bq_output){rows, .scale = 1}; }
-
-static void mix(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
-    static const int inputs[] = {[BQ_ATTENTION] = BQ_ATTENTION_INPUTS, [BQ_DELTA_NET] = BQ_DELTA_INPUTS};
-    const bq_input normed = {engine->residual, batch->row_count, .norm = layer->mixer_norm};
-    engine->backend->multiply(engine, normed, layer->mixer_in, inputs[layer->spec.mixer], stored(engine->projected));
-    engine->backend->mix[layer->spec.mixer](engine, batch, layer);
-}
-
-// Adds the mixer's result to the residual stream, and then the FFN's.
-static void feed_forward(bq_engine *engine, const bq_layer *layer, int rows) {
-    const bq_backend *backend = engine->backend;
-    const bq_output added = {engine->residual, layer->spec.residual_scale, .adds = true};
-    const bq_input mixed = {.rows = engine->mixed, .count = rows};
-    const bq_input normed = {engine->residual, rows, .norm = layer->ffn_norm};
-    const bq_rows ups = {engine->projected.values + layer->spec.ffn.width, engine->projected.pitch};
-    const bq_input gated = {ups, rows, .gates = engine->projected.values, .activation = layer->spec.ffn.activation};
-    backend->multiply(engine, mixed, &layer->mixer_out, 1, added);
-    backend->multiply(engine, normed, layer->ffn_in, BQ_FFN_INPUTS, stored(engine->projected));
-    backend->multiply(engine, gated, &layer->ffn_out, 1, added);
-}
-
 // The MTP head's input row, in `projected`, is the token's half and then the hidden half.
 static void embed_halves(bq_engine *engine, const bq_batch *batch) {
     engine->backend->embed(engine, batch,
-                           (bq_embedding){&engine->head.embedding, engine->head.token_norm, engine->projected});
+                           (bq_embedding){&engine->head.embedding, engine->architecture.embedding_scale,
+                                          .norm = engine->head.token_norm, .out = engine->projected});
 }
 
 static void join_halves(bq_engine *engine, const bq_batch *batch, bq_rows out) {
     const bq_input halves = {.rows = engine->projected, .count = batch->row_count};
-    engine->backend->multiply(engine, halves, &engine->head.join, 1, stored(out));
+    engine->backend->multiply(engine, halves, &engine->head.join, 1, bq_stored(out));
 }
 
 // Gives the head its keys and values for the rows that the trunk has finished. They depend on its input alone, so the
@@ -48,7 +28,7 @@ static void follow_with_head(bq_engine *engine, const bq_batch *batch) {
     embed_halves(engine, batch);
     engine->backend->keep_hidden(engine, batch, engine->output_norm);
     join_halves(engine, batch, engine->mixed);
-    engine->backend->multiply(engine, normed, &layer->mixer_in[BQ_KEY], 2, stored(keys));
+    engine->backend->multiply(engine, normed, &layer->mixer_in[BQ_KEY], 2, bq_stored(keys));
     engine->backend->store_keys(engine, batch, layer);
 }
 
@@ -56,33 +36,57 @@ static void gather(bq_engine *engine, const bq_batch *batch, bq_rows rows) {
     if (batch->output_count && batch->output_count < batch->row_count) engine->backend->gather(engine, batch, rows);
 }
 
-// Takes `residual` through the batch's layers, and leaves the output rows at its top. It reads only the batch's counts
-// and layers, so a back end may record it and repeat it.
+static const float *image_vector(const bq_engine *engine, const bq_span *span, int level, int index) {
+    return span->image_vectors + ((size_t)level * span->image_row_count + index) * engine->architecture.width;
+}
+
+static void add_images(bq_engine *engine, const bq_batch *batch, int level) {
+    const int width = engine->architecture.width;
+    for (int s = 0; s < batch->span_count; s++) {
+        const bq_span *span = &batch->deep_images[s];
+        for (int i = 0; level < span->image_levels && i < span->image_row_count; i++) {
+            const bq_rows from = {(float *)image_vector(engine, span, level, i), width};
+            const bq_rows to = {bq_row(engine->residual, batch->spans[s].first_row + span->image_rows[i]), width};
+            engine->backend->adjust(engine, (bq_input){from, .count = 1}, width, (bq_output){to, 1, .adds = true});
+        }
+    }
+}
+
+static void compute_logits(bq_engine *engine, const bq_batch *batch) {
+    const bq_architecture *a = &engine->architecture;
+    const bool is_head = batch->layers.first == a->layer_count;
+    const bq_input normed = {engine->residual, batch->output_count,
+                             .norm = is_head ? engine->head.output_norm : engine->output_norm};
+    if (is_head) engine->backend->keep_hidden(engine, batch, normed.norm);
+    engine->backend->multiply(
+        engine, normed, is_head ? &engine->head.output : &engine->output, 1,
+        (bq_output){engine->logits, .scale = a->logit_cap ? a->logit_scale / a->logit_cap : a->logit_scale});
+    if (a->logit_cap)
+        engine->backend->adjust(engine, (bq_input){engine->logits, batch->output_count, .activation = BQ_TANH},
+                                bq_padded_rows(a->vocab_size), (bq_output){engine->logits, .scale = a->logit_cap});
+}
+
+// Takes `residual` through the batch's layers, and leaves the output rows at its top. Without deep images it reads only
+// the batch's counts and layers, so a back end may record it and repeat it.
 static void walk(bq_engine *engine, const bq_batch *batch) {
     const bq_layer *last = &engine->layers[batch->layers.end - 1];
-    for (const bq_layer *layer = &engine->layers[batch->layers.first]; layer < last; layer++) {
-        mix(engine, batch, layer);
-        feed_forward(engine, layer, batch->row_count);
+    for (int l = batch->layers.first; l < batch->layers.end; l++) {
+        if (batch->deep_images && l) add_images(engine, batch, l);
+        bq_mix(engine, batch, &engine->layers[l]);
+        if (&engine->layers[l] < last) bq_feed_forward(engine, &engine->layers[l], batch->row_count);
     }
     // After the last mixer, a row that does not leave has no further effect, unless the head wants its hidden state.
-    mix(engine, batch, last);
     if (bq_head_follows(engine, batch->layers)) {
-        feed_forward(engine, last, batch->row_count);
+        bq_feed_forward(engine, last, batch->row_count);
         follow_with_head(engine, batch);
         gather(engine, batch, engine->residual);
     } else if (batch->output_count) {
         gather(engine, batch, engine->residual);
         gather(engine, batch, engine->mixed);
-        feed_forward(engine, last, batch->output_count);
+        if (engine->architecture.layer_input_width) gather(engine, batch, engine->layer_inputs);
+        bq_feed_forward(engine, last, batch->output_count);
     }
-    if (!batch->gives_logits || !batch->output_count) return;
-
-    const bool is_head = batch->layers.first == engine->architecture.layer_count;
-    const bq_input normed = {engine->residual, batch->output_count,
-                             .norm = is_head ? engine->head.output_norm : engine->output_norm};
-    if (is_head) engine->backend->keep_hidden(engine, batch, normed.norm);
-    engine->backend->multiply(engine, normed, is_head ? &engine->head.output : &engine->output, 1,
-                              (bq_output){engine->logits, .scale = engine->architecture.logit_scale});
+    if (batch->gives_logits && batch->output_count) compute_logits(engine, batch);
 }
 
 static bool give_logits(bq_engine *engine, const bq_batch *batch, bq_logits *logits) {
@@ -101,20 +105,42 @@ static void route_hidden_rows(const bq_engine *engine, const bq_span *span, bq_b
 }
 
 static void enter_rows(bq_engine *engine, const bq_batch *batch, const bq_span *spans) {
-    const size_t width = engine->architecture.width;
-    if (!batch->layers.first)
-        engine->backend->embed(engine, batch, (bq_embedding){&engine->embedding, .out = engine->residual});
-    for (int s = 0, row = 0; s < batch->span_count; row += spans[s++].token_count)
-        for (int t = 0; spans[s].vectors && t < spans[s].token_count; t++)
-            engine->backend->copy(engine, bq_row(engine->residual, row + t), spans[s].vectors + t * width,
-                                  width * sizeof(float));
+    const bq_architecture *a = &engine->architecture;
+    const size_t width = a->width, bytes = width * sizeof(float);
+    const float *positions = engine->positions ? engine->positions + a->first_position * width : NULL;
+    if (a->layer_input_width) bq_embed_for_layers(engine, batch);
+    if (!batch->layers.first && a->vocab_size)
+        engine->backend->embed(engine, batch,
+                               (bq_embedding){&engine->embedding, a->embedding_scale, positions, engine->types,
+                                              engine->embedding_norm, engine->residual});
+    for (int s = 0, row = 0; s < batch->span_count; row += spans[s++].token_count) {
+        const bq_span *span = &spans[s];
+        for (int t = 0; span->vectors && t < span->token_count; t++)
+            engine->backend->copy(engine, bq_row(engine->residual, row + t), span->vectors + t * width, bytes);
+        for (int i = 0; !batch->layers.first && i < span->image_row_count; i++)
+            engine->backend->copy(engine, bq_row(engine->residual, row + span->image_rows[i]),
+                                  image_vector(engine, span, 0, i), bytes);
+    }
+}
+
+// Whether every layer that shares KV has the one that writes it in the same range.
+static bool has_shared_kv(const bq_engine *engine, bq_layers layers) {
+    for (const bq_layer *first = &engine->layers[layers.first], *layer = first; layer < &engine->layers[layers.end];
+         layer++)
+        if (layer->spec.mixer == BQ_ATTENTION && layer->spec.attention.shares_kv &&
+            layer->kv_at < (layer->ring_pages ? first->state_at : first->page_at))
+            return bq_fail("layer %d reads the KV of one before layer %d", (int)(layer - engine->layers), layers.first);
+    return true;
 }
 
 static bool run_trunk(bq_engine *engine, bq_batch *batch, const bq_span *spans, int count, bq_layers layers,
                       bool gives_logits) {
     const int layer_count = engine->architecture.layer_count;
-    if (!bq_check_layers(layers, layer_count) || !bq_check_spans(engine, spans, count, layers, gives_logits))
+    if (!bq_check_layers(layers, layer_count) || !has_shared_kv(engine, layers) ||
+        !bq_check_spans(engine, spans, count, layers, gives_logits))
         return false;
+    if (gives_logits && !(engine->architecture.vocab_size && bq_has_output_norm(engine)))
+        return bq_fail("this model gives no logits");
     if (gives_logits && layers.end < layer_count)
         return bq_fail("logits come after layer %d, not %d", layer_count - 1, layers.end - 1);
     for (int s = 0; s < count; s++)
@@ -136,20 +162,48 @@ bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count,
     return run_trunk(engine, &batch, spans, span_count, layers, true) && give_logits(engine, &batch, logits);
 }
 
-bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
-                               float *vectors) {
+static bool can_norm(const bq_engine *engine) {
+    if (!bq_has_output_norm(engine)) return bq_fail("this model has no output norm");
+    return engine->backend->adjust || bq_fail("a GPU gives no vectors through the output norm");
+}
+
+static bool give_vectors(bq_engine *engine, const bq_batch *batch, bool normed, float *vectors) {
     const size_t width = engine->architecture.width;
-    bq_batch batch;
-    if (!run_trunk(engine, &batch, spans, span_count, layers, false)) return false;
-    for (int row = 0; row < batch.output_count; row++)
+    if (normed)
+        engine->backend->adjust(engine, (bq_input){engine->residual, batch->output_count, .norm = engine->output_norm},
+                                (int)width, bq_stored(engine->residual));
+    for (int row = 0; row < batch->output_count; row++)
         engine->backend->copy(engine, vectors + row * width, bq_row(engine->residual, row), width * sizeof(float));
     return engine->backend->finish(engine);
+}
+
+bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
+                               bool normed, float *vectors) {
+    bq_batch batch;
+    if ((normed && !can_norm(engine)) || !run_trunk(engine, &batch, spans, span_count, layers, false)) return false;
+    if (engine->both_ways && span_count == 1 && layers.end == layers.first + 1 && !batch.output_count) {
+        engine->unfinished = batch;
+        engine->unfinished.deep_images = NULL, batch.spans->first_wanted = 0;
+    }
+    return give_vectors(engine, &batch, normed, vectors);
+}
+
+// The rows go to the top of the buffers, where only rows that have left already are overwritten.
+bool bq_engine_next_vectors(bq_engine *engine, int32_t count, bool normed, float *vectors) {
+    const bq_batch_span *span = engine->unfinished.spans;
+    const int left = span ? span->tokens - span->first_wanted - span->wanted : 0;
+    if (count < 1 || count > left) return bq_fail("%d rows are asked for, and %d are unfinished", count, left);
+    if (normed && !can_norm(engine)) return false;
+    bq_batch batch = bq_describe_next(engine, count);
+    if (!engine->backend->begin(engine, &batch)) return false;
+    engine->backend->run(engine, &batch, walk);
+    return give_vectors(engine, &batch, normed, vectors);
 }
 
 // ---- The MTP head ----
 
 static bool can_draft(const bq_engine *engine, const bq_span *span, bool chained) {
-    if (span->token_count != 1 || span->logit_rows != 1 || !span->position || span->vectors)
+    if (span->token_count != 1 || span->logit_rows != 1 || !span->position || span->vectors || span->image_row_count)
         return bq_fail("the MTP head takes one token per span, after at least one other, and gives its logits");
     return bq_state_can_draft(engine, span->state) &&
            (chained || bq_state_reaches(engine, span->state, span->position, bq_trunk(engine)));

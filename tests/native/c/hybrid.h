@@ -8,7 +8,7 @@ static inline bq_layer_spec hybrid_layer(bq_mixer mixer, int head_size, int ffn_
         .mixer = mixer,
         .attention = {.heads = 4, .kv_heads = 2, .head_size = head_size, .rope = rope, .gated = true, .qk_norm = true},
         .delta_net = {.key_heads = 2, .value_heads = 4, .head_size = head_size, .conv_kernel = 4},
-        .ffn.width = ffn_width,
+        .ffn = {.width = ffn_width, .activation = BQ_SILU},
         .norm.epsilon = 1e-6f,
         .residual_scale = 1};
 }

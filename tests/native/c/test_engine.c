@@ -108,6 +108,8 @@ static void hand_over(bq_engine *to, bq_engine *from, const int32_t *pages, int 
     free(page), free(state);
 }
 
+#define SPAN(...) (&(bq_span){__VA_ARGS__, .pages = pages[0], .page_count = PAGES})
+
 static void run(bq_kv_type kv_type) {
     static const int32_t pages[2][PAGES] = {{9, 7, 5, 3, 1}, {0, 2, 4, 6, 8}};
     int32_t tokens[TOKENS];
@@ -117,18 +119,17 @@ static void run(bq_kv_type kv_type) {
 
     bq_engine *engine = new_engine(kv_type, 1);
     weights_are_read_only(engine);
-    CHECK(bq_engine_step(engine, &(bq_span){tokens, TOKENS, 0, pages[0], PAGES, 0, 1, 0, NULL}, 1, TRUNK, &logits));
+    CHECK(bq_engine_step(engine, SPAN(tokens, TOKENS, 0, .logit_rows = 1), 1, TRUNK, &logits));
     memcpy(expected, logits.values, sizeof expected);
     CHECK(isfinite(expected[0]) && expected[0] != expected[1]);
     bq_engine_free(engine);
 
     // The same tokens again: threaded, in pieces, with drafts of which two stand, and twice over from a copy.
     engine = new_engine(kv_type, 3);
-    CHECK(bq_engine_step(engine, &(bq_span){tokens, 270, 0, pages[0], PAGES, 0, 0, DRAFTS, NULL}, 1, TRUNK, &logits));
-    CHECK(bq_engine_draft(engine, &(bq_span){tokens + 269, 1, 269, pages[0], PAGES, 0, 1, 0, NULL}, 1, false, &logits));
-    CHECK(bq_engine_draft(engine, &(bq_span){tokens, 1, 270, pages[0], PAGES, 0, 1, 0, NULL}, 1, true, &logits));
-    CHECK(bq_engine_step(engine, &(bq_span){tokens + 269, 8, 269, pages[0], PAGES, 0, 8, DRAFTS, NULL}, 1, TRUNK,
-                         &logits));
+    CHECK(bq_engine_step(engine, SPAN(tokens, 270, 0, .draft_rows = DRAFTS), 1, TRUNK, &logits));
+    CHECK(bq_engine_draft(engine, SPAN(tokens + 269, 1, 269, .logit_rows = 1), 1, false, &logits));
+    CHECK(bq_engine_draft(engine, SPAN(tokens, 1, 270, .logit_rows = 1), 1, true, &logits));
+    CHECK(bq_engine_step(engine, SPAN(tokens + 269, 8, 269, .logit_rows = 8, .draft_rows = DRAFTS), 1, TRUNK, &logits));
     CHECK(bq_engine_copy_state(engine, 1, 0, 275));
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 30}, &(bq_cells){pages[0], PAGES, 0}, 275));
     CHECK(bq_engine_move_cells(engine, &(bq_cells){pages[1], PAGES, 0}, &(bq_cells){pages[0], PAGES, 0}, 275));
@@ -136,8 +137,8 @@ static void run(bq_kv_type kv_type) {
     bq_engine *other = new_engine(kv_type, 2);
     hand_over(other, engine, pages[0], 275, (bq_layers){0, 1});
     hand_over(other, engine, pages[0], 275, (bq_layers){1, 3});
-    const bq_span rest[] = {{tokens + 275, 15, 275, pages[0], PAGES, 0, 1, 0, NULL},
-                            {tokens + 275, 15, 275, pages[1], PAGES, 1, 1, 0, NULL}};
+    bq_span rest[] = {*SPAN(tokens + 275, 15, 275, .logit_rows = 1), *SPAN(tokens + 275, 15, 275, .logit_rows = 1)};
+    rest[1].pages = pages[1], rest[1].state = 1;
     CHECK(bq_engine_step(engine, rest, 2, TRUNK, &logits) && logits.rows == 2);
     CHECK(!memcmp(logits.values, expected, sizeof expected));
     CHECK(!memcmp(logits.values + logits.pitch, expected, sizeof expected));
@@ -147,7 +148,7 @@ static void run(bq_kv_type kv_type) {
     float vectors[15 * WIDTH];
     bq_span span = rest[0];
     span.logit_rows = 15;
-    CHECK(bq_engine_step_to_vectors(other, &span, 1, (bq_layers){0, 1}, vectors));
+    CHECK(bq_engine_step_to_vectors(other, &span, 1, (bq_layers){0, 1}, false, vectors));
     span.logit_rows = 1, span.vectors = vectors;
     CHECK(bq_engine_step(other, &span, 1, (bq_layers){1, 2}, &logits));
     CHECK(!memcmp(logits.values, expected, sizeof expected));

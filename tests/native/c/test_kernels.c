@@ -85,7 +85,7 @@ static void test_rows(int n, float magnitude) {
     ON_EVERY_SET(out, bytes, k->sigmoid_gate(out, a, b, n));
     for (int i = 0; i < n; i++) // the result may be subnormal
         CHECK(near(out[i], a[i] * sigmoid(b[i]), fabsf(out[i]) * (EXP_ERROR + 2 * ROUNDING) + 0x1p-150));
-    ON_EVERY_SET(out, bytes, k->silu_gate(out, a, b, n));
+    ON_EVERY_SET(out, bytes, k->activate(out, (bq_biased){a, NULL}, (bq_biased){b, NULL}, BQ_SILU, n));
     for (int i = 0; i < n; i++)
         CHECK(near(out[i], a[i] * sigmoid(b[i]) * b[i], fabsf(out[i]) * (EXP_ERROR + 3 * ROUNDING) + 0x1p-150));
     free(a), free(b), free(out);
@@ -94,7 +94,8 @@ static void test_rows(int n, float magnitude) {
 static void test_gates_saturate(void) {
     float gates[BQ_LANES] = {3e38f, 100, -100, -1e10f}, ones[BQ_LANES], out[BQ_LANES] = {0};
     for (int i = 0; i < BQ_LANES; i++) ones[i] = 1;
-    ON_EVERY_SET(out, sizeof out, k->silu_gate(out, ones, gates, BQ_LANES));
+    ON_EVERY_SET(out, sizeof out,
+                 k->activate(out, (bq_biased){ones, NULL}, (bq_biased){gates, NULL}, BQ_SILU, BQ_LANES));
     CHECK(out[0] == 3e38f && out[1] == 100 && near(out[2], 0, 1e-25) && near(out[3], 0, 1e-17) && out[4] == 0);
 }
 

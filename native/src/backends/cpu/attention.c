@@ -2,9 +2,11 @@
 // Prefill reads its own keys back from the pool, so a token's result does not depend on how its prompt was chunked.
 #include "backends/cpu/attention.h"
 
+#include <math.h>
+
 #include "backends/cpu/cells.h"
 #include "backends/cpu/segment.h"
-#include "model/kv.h"
+#include "core/portable_math.h"
 
 // A span with a single block per KV head has too few blocks to keep the threads busy, so its segments become separate
 // tasks, for as long as their results fit these bounds.
@@ -12,7 +14,7 @@ enum { MAX_SPLIT_TASKS = 4096, SPLIT_FLOATS = 4 << 20 };
 
 typedef struct {
     bq_query_block block;
-    int start;      // of the one segment, if split
+    int start;      // of its first segment, or if split its only one
     float *partial; // where that segment's result goes; NULL if the task walks every segment
 } task;
 
@@ -55,26 +57,34 @@ static int block_end(const bq_attention_spec *a, const bq_query_block *block) {
     return bq_visible(a, block, block->count - 1);
 }
 
+static int block_start(const bq_attention_spec *a, const bq_query_block *block) {
+    return bq_first_visible(a, block, 0) / BQ_SEGMENT_TOKENS * BQ_SEGMENT_TOKENS;
+}
+
+static int segments_of(const bq_attention_spec *a, const bq_query_block *block) {
+    return bq_ceil_div(block_end(a, block) - block_start(a, block), BQ_SEGMENT_TOKENS);
+}
+
 void bq_plan_attention(bq_attention_plan *plan, const bq_attention_spec *a, const bq_batch *batch) {
     size_t floats_used = 0, splits_left = MAX_SPLIT_TASKS;
     plan->split_count = plan->task_count = 0;
     for (const bq_batch_span *span = batch->spans; span < batch->spans + batch->span_count; span++) {
         const int queries = span->tokens * (a->heads / a->kv_heads);
-        const size_t segments = bq_ceil_div(span->position + span->tokens, BQ_SEGMENT_TOKENS);
         for (int head = 0; head < a->kv_heads; head++)
             for (int first = 0; first < queries; first += BQ_BLOCK_QUERIES) {
                 bq_query_block block = {span, head, first, bq_min(BQ_BLOCK_QUERIES, queries - first)};
-                const size_t floats = sum_floats(a, block.count);
+                const size_t floats = sum_floats(a, block.count), segments = segments_of(a, &block);
+                const int start = block_start(a, &block);
                 if (queries > BQ_BLOCK_QUERIES || segments == 1 || segments > splits_left ||
                     segments * floats > SPLIT_FLOATS - floats_used) {
-                    plan->tasks[plan->task_count++] = (task){.block = block};
+                    plan->tasks[plan->task_count++] = (task){block, start, NULL};
                     continue;
                 }
                 splits_left -= segments;
                 plan->splits[plan->split_count++] = &plan->tasks[plan->task_count];
                 for (size_t i = 0; i < segments; i++, floats_used += floats)
                     plan->tasks[plan->task_count++] =
-                        (task){block, (int)i * BQ_SEGMENT_TOKENS, plan->partials + floats_used};
+                        (task){block, start + (int)i * BQ_SEGMENT_TOKENS, plan->partials + floats_used};
             }
     }
 }
@@ -95,6 +105,32 @@ static float *query_at(const attention *job, int row, int head) {
     return bq_row(job->engine->projected, row) + head * (a->head_size << a->gated);
 }
 
+static float query_scale(const bq_attention_spec *a, int position) {
+    if (!a->query_growth) return a->score_scale;
+    const int periods = position / a->growth_period;
+    return (float)(a->score_scale * (1 + a->query_growth * bq_log(1 + periods)));
+}
+
+static void place_cell(const attention *job, int row, int kv_head) {
+    const bq_kernel_table *kernels = bq_kernels_of(job->engine);
+    const bq_attention_spec *a = job->spec;
+    const bq_batch_row *place = &job->batch->rows[row];
+    const int size = a->head_size;
+    float *key = bq_row(job->engine->projected, row) + bq_query_width(a) + kv_head * size,
+          *value = key + bq_kv_width(a);
+    add_bias(job, BQ_KEY, key, kv_head * size, size);
+    if (a->values_from_keys)
+        memcpy(value, key, size * sizeof *value);
+    else
+        add_bias(job, BQ_VALUE, value, kv_head * size, size);
+    if (a->value_norm)
+        kernels->scale(value, value,
+                       1 / sqrtf(kernels->dot(value, value, size) / (float)size + job->layer->spec.norm.epsilon), size);
+    normalise_and_turn(job, key, job->layer->key_norm, row);
+    uint8_t *tile = bq_kv_tile(job->engine, job->layer, &job->batch->spans[place->span], place->position, kv_head);
+    bq_store_cell(job->engine, job->layer, tile, place->position, key, value);
+}
+
 // An item is one row's KV head, with the queries that read it.
 static void place_heads(void *context, int begin, int end, int thread) {
     (void)thread;
@@ -104,21 +140,16 @@ static void place_heads(void *context, int begin, int end, int thread) {
     const int group = a->heads / a->kv_heads;
     for (int item = begin; item < end; item++) {
         const int row = item / a->kv_heads, kv_head = item % a->kv_heads;
-        const bq_batch_row *place = &job->batch->rows[row];
+        const float scale = query_scale(a, job->batch->rows[row].position);
         for (int head = kv_head * group; job->attends && head < (kv_head + 1) * group; head++) {
             float *query = query_at(job, row, head);
             const int length = a->head_size << a->gated;
             add_bias(job, BQ_QUERY, query, head * length, length);
             normalise_and_turn(job, query, job->layer->query_norm, row);
-            bq_kernels_of(engine)->scale(query, query, a->score_scale, a->head_size);
+            bq_kernels_of(engine)->scale(query, query, scale, a->head_size);
             bq_change_basis(engine, query, a->head_size);
         }
-        float *key = bq_row(job->engine->projected, row) + bq_query_width(a) + kv_head * a->head_size;
-        add_bias(job, BQ_KEY, key, kv_head * a->head_size, a->head_size);
-        add_bias(job, BQ_VALUE, key + bq_kv_width(a), kv_head * a->head_size, a->head_size);
-        normalise_and_turn(job, key, job->layer->key_norm, row);
-        uint8_t *tile = bq_kv_tile(engine, job->layer, job->batch->spans[place->span].pages, place->position, kv_head);
-        bq_store_cell(engine, job->layer, tile, place->position, key, key + bq_kv_width(a));
+        if (!a->shares_kv) place_cell(job, row, kv_head);
     }
 }
 
@@ -136,10 +167,7 @@ static bool is_read(const attention *job, const bq_query_block *block) {
     const bq_batch *batch = job->batch;
     if (job->layer != &job->engine->layers[batch->layers.end - 1] || bq_head_follows(job->engine, batch->layers))
         return true;
-    const int first = locate(job->spec, block, 0).row, last = locate(job->spec, block, block->count - 1).row;
-    for (int i = 0; i < batch->output_count; i++)
-        if (batch->outputs[i] >= first && batch->outputs[i] <= last) return true;
-    return false;
+    return locate(job->spec, block, block->count - 1).row >= block->span->first_row + block->span->first_wanted;
 }
 
 static void write_outputs(const attention *job, const bq_query_block *block, bq_weighted_sum total) {
@@ -148,6 +176,7 @@ static void write_outputs(const attention *job, const bq_query_block *block, bq_
     for (int i = 0; i < block->count; i++) {
         query_place at = locate(job->spec, block, i);
         float *out = bq_row(engine->mixed, at.row) + at.head * size;
+        if (job->spec->sinks) total.weight[i] += (float)bq_exp(job->layer->sinks[at.head] - total.largest[i]);
         bq_kernels_of(engine)->scale(out, total.values + i * size, 1 / total.weight[i], size);
         bq_change_basis(engine, out, size);
         if (job->spec->gated)
@@ -163,7 +192,8 @@ static void run_tasks(void *context, int begin, int end, int thread) {
     for (const task *first = job->plan->tasks + begin, *next = first; next < job->plan->tasks + end; next++) {
         const bq_query_block *block = &next->block;
         if (!is_read(job, block)) continue;
-        const bool has_queries = next > first && next->start > 0; // from the block's previous segment
+        const bool has_queries =
+            next > first && next->start > block_start(a, block); // from the block's previous segment
         for (int i = 0; !has_queries && i < block->count; i++) {
             query_place at = locate(a, block, i);
             bq_segment_set_query(engine, &own->buffers, i, block->count, query_at(job, at.row, at.head), a->head_size);
@@ -171,7 +201,7 @@ static void run_tasks(void *context, int begin, int end, int thread) {
         bq_weighted_sum total = sum_at(next->partial ? next->partial : own->total);
         bq_segment_attend(engine, job->layer, block, next->start, &own->buffers, total);
         if (next->partial) continue;
-        for (int start = BQ_SEGMENT_TOKENS; start < block_end(a, block); start += BQ_SEGMENT_TOKENS) {
+        for (int start = next->start + BQ_SEGMENT_TOKENS; start < block_end(a, block); start += BQ_SEGMENT_TOKENS) {
             bq_segment_attend(engine, job->layer, block, start, &own->buffers, sum_at(own->later));
             bq_segment_merge(engine, total, sum_at(own->later), block->count, a->head_size);
         }
@@ -185,7 +215,7 @@ static void merge_splits(void *context, int begin, int end, int thread) {
     for (int split = begin; split < end; split++) {
         const task *first = job->plan->splits[split];
         if (!is_read(job, &first->block)) continue;
-        const int segments = bq_ceil_div(block_end(job->spec, &first->block), BQ_SEGMENT_TOKENS);
+        const int segments = segments_of(job->spec, &first->block);
         for (int i = 1; i < segments; i++)
             bq_segment_merge(job->engine, sum_at(first->partial), sum_at(first[i].partial), first->block.count,
                              job->spec->head_size);

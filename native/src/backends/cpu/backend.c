@@ -2,23 +2,31 @@
 #include <stdlib.h>
 
 #include "backends/cpu/attention.h"
+#include "backends/cpu/both_ways.h"
 #include "backends/cpu/cells.h"
 #include "backends/cpu/delta_net.h"
+#include "backends/cpu/experts.h"
 #include "backends/cpu/pack.h"
 #include "backends/cpu/product.h"
 #include "backends/cpu/rows.h"
+#include "backends/cpu/short_conv.h"
 #include "core/handle.h"
 #include "model/spans.h"
 
 static size_t workspace_bytes(const bq_engine *engine) {
     const int rows = engine->capacity.max_rows;
-    const int mixers = bq_max(bq_attention_workspace_bytes(), bq_delta_workspace_bytes(rows));
+    const int mixers = engine->both_ways ? bq_both_ways_workspace_bytes()
+                                         : bq_max(bq_attention_workspace_bytes(), bq_delta_workspace_bytes(rows));
     return bq_round_up(bq_max(mixers, bq_product_workspace_bytes(rows, engine->widest_input)), 4096);
 }
 
+// Attention that goes both ways needs no plan.
+static int plan_count(const bq_engine *engine) { return engine->both_ways ? 0 : engine->kind_count; }
+
 static bool measure(const bq_engine *engine, size_t *bytes) {
-    *bytes = engine->capacity.threads * workspace_bytes(engine) + bq_batch_bytes(engine);
-    for (int k = 0; k < engine->kind_count; k++)
+    *bytes = engine->capacity.threads * workspace_bytes(engine) + bq_batch_bytes(engine) +
+             bq_experts_scratch_bytes(engine) + 2 * BQ_CACHE_LINE;
+    for (int k = 0; k < plan_count(engine); k++)
         *bytes += bq_attention_plan_bytes(engine->kinds[k].spec, engine->capacity.max_rows) + BQ_CACHE_LINE;
     return true;
 }
@@ -36,9 +44,10 @@ static bool open_cpu(bq_engine *engine) {
     cpu->workspaces = bq_arena_take(scratch, engine->capacity.threads * cpu->workspace_bytes);
     engine->batch_room =
         (bq_arena){.base = bq_arena_take(scratch, bq_batch_bytes(engine)), .capacity = bq_batch_bytes(engine)};
-    for (int k = 0; k < engine->kind_count; k++)
+    for (int k = 0; k < plan_count(engine); k++)
         cpu->plans[k] =
             bq_arena_take(scratch, bq_attention_plan_bytes(engine->kinds[k].spec, engine->capacity.max_rows));
+    cpu->expert_scratch = bq_arena_take(scratch, bq_experts_scratch_bytes(engine));
     engine->host_logits = (float *)engine->buffers[BQ_LOGITS].base;
     return (cpu->pool = bq_pool_new(engine->capacity.threads));
 }
@@ -61,7 +70,7 @@ static const float *load_floats(bq_engine *engine, const float *values, size_t c
 static bool begin(bq_engine *engine, bq_batch *batch) {
     bq_cpu *cpu = bq_cpu_of(engine);
     cpu->booked_until = bq_seconds();
-    for (int k = 0; k < engine->kind_count; k++) bq_plan_attention(cpu->plans[k], engine->kinds[k].spec, batch);
+    for (int k = 0; k < plan_count(engine); k++) bq_plan_attention(cpu->plans[k], engine->kinds[k].spec, batch);
     return true;
 }
 
@@ -82,6 +91,10 @@ static void clear(bq_engine *engine, void *memory, size_t bytes) {
     memset(memory, 0, bytes);
 }
 
+static void attend(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
+    (engine->both_ways ? bq_attend_both_ways : bq_attend)(engine, batch, layer);
+}
+
 static uint64_t progress(const bq_engine *engine) { return bq_pool_runs(bq_cpu_of(engine)->pool); }
 
 const bq_backend bq_cpu_backend = {
@@ -97,7 +110,9 @@ const bq_backend bq_cpu_backend = {
     .clear = clear,
     .embed = bq_embed,
     .multiply = bq_product,
-    .mix = {[BQ_ATTENTION] = bq_attend, [BQ_DELTA_NET] = bq_delta_net},
+    .adjust = bq_adjust,
+    .experts = bq_mix_experts,
+    .mix = {[BQ_ATTENTION] = attend, [BQ_DELTA_NET] = bq_delta_net, [BQ_SHORT_CONV] = bq_short_conv},
     .store_keys = bq_store_keys,
     .keep_hidden = bq_keep_hidden,
     .gather = bq_gather,

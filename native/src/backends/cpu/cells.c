@@ -109,7 +109,7 @@ static void move_f16_cell(const move *job, cell to, cell from) {
 
 static cell cell_at(const move *job, const bq_batch_span *span, int head, int index) {
     const int position = span->position + index;
-    return (cell){bq_kv_tile(job->engine, job->layer, span->pages, position, head), position % BQ_PAGE_TOKENS};
+    return (cell){bq_kv_tile(job->engine, job->layer, span, position, head), position % BQ_PAGE_TOKENS};
 }
 
 // An item is a page's worth of one KV head's cells.

@@ -16,6 +16,7 @@ typedef struct {
     uint8_t *workspaces; // one per thread
     size_t workspace_bytes;
     bq_attention_plan *plans[BQ_MAX_ATTENTION_KINDS];
+    void *expert_scratch;
     double booked_until;
 } bq_cpu;
 
@@ -27,7 +28,10 @@ static inline void *bq_workspace(const bq_engine *engine, int thread) {
 }
 
 static inline void bq_normalise(const bq_engine *engine, float *out, const float *x, bq_norm norm, int n) {
-    bq_kernels_of(engine)->rms_norm(out, x, norm.weights, norm.epsilon, n);
+    if (norm.bias)
+        bq_kernels_of(engine)->layer_norm(out, x, norm.weights, norm.bias, norm.epsilon, n);
+    else
+        bq_kernels_of(engine)->rms_norm(out, x, norm.weights, norm.epsilon, n);
 }
 
 // Runs a task on the pool. The stage gets all the time since `booked_until`, so setting the task up counts too.

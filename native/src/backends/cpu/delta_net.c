@@ -120,7 +120,7 @@ static void run_heads(void *context, int begin, int end, int thread) {
             const float *gate = bq_row(job->engine->projected, span->first_row + t) + bq_conv_channels(d) + head * size;
             float *out = rule.out + t * rule.out_pitch;
             bq_normalise(job->engine, out, out, job->layer->delta_norm, size);
-            kernels->silu_gate(out, out, gate, size);
+            kernels->activate(out, (bq_biased){.values = out}, (bq_biased){.values = gate}, BQ_SILU, size);
         }
     }
 }

@@ -1,12 +1,44 @@
 #include "backends/cpu/rows.h"
 
+#include "core/portable_math.h"
+
 const float *bq_input_row(const bq_engine *engine, const bq_input *input, int row, int columns, float *spare) {
-    void (*const gates[BQ_ACTIVATIONS])(float *, const float *, const float *,
-                                        int) = {[BQ_SILU] = bq_kernels_of(engine)->silu_gate};
+    const bq_kernel_table *kernels = bq_kernels_of(engine);
     const float *x = bq_row(input->rows, row);
-    if (input->norm.weights) bq_normalise(engine, spare, x, input->norm, columns);
-    if (input->gates) gates[input->activation](spare, x, input->gates + row * input->rows.pitch, columns);
-    return input->norm.weights || input->gates ? spare : x;
+    if (input->norm.weights) bq_normalise(engine, spare, x, input->norm, columns), x = spare;
+    if (input->gates || input->activation || input->bias) {
+        const bq_biased gate = {input->gates ? input->gates + row * input->rows.pitch : NULL, input->gate_bias};
+        kernels->activate(spare, (bq_biased){x, input->bias}, gate, input->activation, columns), x = spare;
+    }
+    if (input->row_gates.values)
+        kernels->scale(spare, x, (float)(1 / (1 + bq_exp(-*bq_row(input->row_gates, row)))), columns), x = spare;
+    return x;
+}
+
+typedef struct {
+    const bq_engine *engine;
+    bq_input input;
+    int columns;
+    bq_output output;
+} adjustment;
+
+// A row that is stored needs no room of its own, so it may be as wide as the vocabulary.
+static void adjust_rows(void *context, int begin, int end, int thread) {
+    const adjustment *job = context;
+    const bq_kernel_table *kernels = bq_kernels_of(job->engine);
+    for (int row = begin; row < end; row++) {
+        float *out = bq_row(job->output.rows, row);
+        const float *x = bq_input_row(job->engine, &job->input, row, job->columns,
+                                      job->output.adds ? bq_workspace(job->engine, thread) : out);
+        if (job->output.adds)
+            kernels->blend(out, 1, x, job->output.scale, job->columns);
+        else if (x != out || job->output.scale != 1)
+            kernels->scale(out, x, job->output.scale, job->columns);
+    }
+}
+
+void bq_adjust(bq_engine *engine, bq_input input, int columns, bq_output output) {
+    bq_run(engine, BQ_STAGE_INPUTS, adjust_rows, &(adjustment){engine, input, columns, output}, input.count);
 }
 
 typedef struct {
@@ -21,17 +53,21 @@ static void embed_rows(void *context, int begin, int end, int thread) {
     const bq_architecture *a = &job->engine->architecture;
     const bq_kernel_table *kernels = bq_kernels_of(job->engine);
     const bq_matrix *table = job->embedding.table;
+    const int width = table->columns;
     for (const bq_batch_row *row = job->batch->rows + begin; row < job->batch->rows + end; row++) {
         float *out = bq_row(job->embedding.out, row - job->batch->rows);
         bq_matrix_row(table, row->token, out);
         if (table->signs) {
-            kernels->hadamard(out, a->hadamard_block, a->width);
-            kernels->multiply(out, out, table->signs, a->width);
+            kernels->hadamard(out, a->hadamard_block, width);
+            kernels->multiply(out, out, table->signs, width);
         }
-        kernels->scale(out, out, a->embedding_scale, a->width);
+        kernels->scale(out, out, job->embedding.scale, width);
+        if (job->embedding.types) kernels->blend(out, 1, job->embedding.types + (size_t)row->type * width, 1, width);
+        if (job->embedding.positions)
+            kernels->blend(out, 1, job->embedding.positions + (size_t)row->position * width, 1, width);
         if (!job->embedding.norm.weights) continue;
-        bq_normalise(job->engine, out, out, job->embedding.norm, a->width);
-        if (row->hidden_in) memcpy(out + a->width, row->hidden_in, a->width * sizeof *out);
+        bq_normalise(job->engine, out, out, job->embedding.norm, width);
+        if (row->hidden_in) memcpy(out + width, row->hidden_in, width * sizeof *out);
     }
 }
 

@@ -2,8 +2,6 @@
 
 #include <math.h>
 
-#include "model/kv.h"
-
 // With more queries than one register tile holds, widening a KV tile once beats widening it in every register tile.
 enum { WIDEN_ABOVE_QUERIES = 12 };
 enum { SCORE_PITCH = sizeof((bq_segment_buffers *)0)->scores[0] / sizeof(float) };
@@ -55,16 +53,19 @@ static void score_tiles(const segment *s, const uint8_t *keys, int column) {
 
 static void score_long_tile(const segment *s, const uint8_t *keys, int column) {
     const size_t panel_bytes = s->key_bytes * BQ_PANEL_ROWS / BQ_PAGE_TOKENS;
-    s->kernels->long_tile(&(bq_long_tile){.out = s->buffers->scores[0] + column,
-                                          .out_pitch = SCORE_PITCH,
-                                          .weights = keys,
-                                          .format = BQ_Q8_FORMAT,
-                                          .activations = (uint8_t *)s->buffers->queries,
-                                          .tokens = s->queries,
-                                          .groups = s->head_size / BQ_Q8_GROUP,
-                                          .row_groups = s->head_size / BQ_Q8_GROUP,
-                                          .ahead = keys + s->key_bytes,
-                                          .ahead_bytes = panel_bytes});
+    const int groups = s->head_size / BQ_Q8_GROUP, most = BQ_LARGEST_BLOCK / BQ_Q8_GROUP;
+    for (int group = 0; group < groups; group += most)
+        s->kernels->long_tile(
+            &(bq_long_tile){.out = s->buffers->scores[0] + column,
+                            .out_pitch = SCORE_PITCH,
+                            .weights = keys + group * bq_block_bytes(BQ_Q8_FORMAT),
+                            .format = BQ_Q8_FORMAT,
+                            .activations = (uint8_t *)s->buffers->queries + group * bq_long_group_bytes(BQ_Q8_FORMAT),
+                            .tokens = s->queries,
+                            .groups = bq_min(most, groups - group),
+                            .row_groups = groups,
+                            .ahead = keys + s->key_bytes,
+                            .ahead_bytes = panel_bytes});
 }
 
 // Scores go to columns [first, first + length) of the buffer, and maybe beyond. The tile's values are prefetched.
@@ -89,9 +90,12 @@ static void score_tile(const segment *s, const uint8_t *tile, int first, int len
     memcpy(s->buffers->value_scales + first, tile + s->key_bytes, BQ_PAGE_TOKENS * sizeof(float));
 }
 
-// Turns one query's first `visible` scores into weights, and the rest into zeros, whatever stale cells made them.
-static void weigh(const segment *s, int query, int visible, int length, bq_weighted_sum out) {
+// Turns one query's scores from `hidden` up to `visible` into weights, and the rest into zeros, whatever stale cells
+// made them.
+static void weigh(const segment *s, int query, int hidden, int visible, int length, bq_weighted_sum out) {
     float *scores = s->buffers->scores[query];
+    if (hidden >= visible) hidden = visible = 0;
+    for (int i = 0; i < hidden; i++) scores[i] = -INFINITY;
     out.largest[query] = s->kernels->max(scores, visible);
     out.weight[query] = s->kernels->exp_sum(scores, scores, visible, out.largest[query]);
     if (s->q8) s->kernels->multiply(scores, scores, s->buffers->value_scales, (int)bq_round_up(visible, BQ_LANES));
@@ -107,33 +111,37 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
                        .head_size = a->head_size,
                        .queries = block->count,
                        .key_bytes = layer->key_bytes};
-    const int end = bq_visible(a, block, block->count - 1), length = bq_min(end - start, BQ_SEGMENT_TOKENS);
+    const int end = bq_visible(a, block, block->count - 1), limit = bq_min(end, start + BQ_SEGMENT_TOKENS);
+    // Whole pages before the block's window would add only zeros, and leaving them out moves no term to another lane.
+    start = bq_max(start, bq_first_visible(a, block, 0) / BQ_PAGE_TOKENS * BQ_PAGE_TOKENS);
+    const int length = limit - start;
 
     for (int query = 0; query < s.queries; query++)
         memset(buffers->scores[query], 0, bq_round_up(length, BQ_PANEL_ROWS) * sizeof(float));
     for (int first = 0; first < length; first += BQ_PAGE_TOKENS)
-        score_tile(&s, bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head), first,
+        score_tile(&s, bq_kv_tile(engine, layer, block->span, start + first, block->kv_head), first,
                    bq_min(BQ_PAGE_TOKENS, length - first));
     for (int query = 0; query < s.queries; query++)
-        weigh(&s, query, bq_max(0, bq_min(length, bq_visible(a, block, query) - start)), length, out);
+        weigh(&s, query, bq_max(0, bq_first_visible(a, block, query) - start),
+              bq_min(length, bq_visible(a, block, query) - start), length, out);
 
     memset(out.values, 0, sizeof(float) * s.queries * s.head_size);
     for (int first = 0; first < length; first += BQ_PAGE_TOKENS) {
-        const uint8_t *tile = bq_kv_tile(engine, layer, block->span->pages, start + first, block->kv_head);
+        const uint8_t *tile = bq_kv_tile(engine, layer, block->span, start + first, block->kv_head);
         const int later = start + first + BQ_SEGMENT_TOKENS; // whose keys the next segment will want
-        multiply_by_tile(&s, (bq_float_tile){.out = out.values,
-                                             .out_pitch = s.head_size,
-                                             .left = buffers->scores[0] + first,
-                                             .left_pitch = SCORE_PITCH,
-                                             .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
-                                             .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
-                                             .right_pitch = s.head_size,
-                                             .rows = s.queries,
-                                             .columns = s.head_size,
-                                             .depth = bq_min(BQ_PAGE_TOKENS, length - first),
-                                             .ahead = later < end ? bq_kv_tile(engine, layer, block->span->pages, later,
-                                                                               block->kv_head)
-                                                                  : NULL});
+        multiply_by_tile(
+            &s, (bq_float_tile){.out = out.values,
+                                .out_pitch = s.head_size,
+                                .left = buffers->scores[0] + first,
+                                .left_pitch = SCORE_PITCH,
+                                .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
+                                .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
+                                .right_pitch = s.head_size,
+                                .rows = s.queries,
+                                .columns = s.head_size,
+                                .depth = bq_min(BQ_PAGE_TOKENS, length - first),
+                                .ahead = later < end ? bq_kv_tile(engine, layer, block->span, later, block->kv_head)
+                                                     : NULL});
     }
 }
 
@@ -141,6 +149,7 @@ void bq_segment_merge(const bq_engine *engine, bq_weighted_sum total, bq_weighte
     float factors[BQ_BLOCK_QUERIES][2] = {0};
     for (int query = 0; query < count; query++) {
         float largest = later.largest[query] > total.largest[query] ? later.largest[query] : total.largest[query];
+        if (largest == -INFINITY) continue; // both lie before the query's window
         factors[query][0] = total.largest[query] - largest;
         factors[query][1] = later.largest[query] - largest;
         total.largest[query] = largest;

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backends/cpu/cpu.h"
+#include "model/kv.h"
 
 enum { BQ_BLOCK_QUERIES = 4 * BQ_TILE_TOKENS };
 
@@ -30,9 +31,13 @@ typedef struct {
     float value_scales[BQ_SEGMENT_TOKENS];
 } bq_segment_buffers;
 
-// How many positions query `index` of the block sees.
+// Where the positions that query `index` of the block sees end, and where they begin.
 static inline int bq_visible(const bq_attention_spec *a, const bq_query_block *block, int index) {
     return block->span->position + (block->first + index) / (a->heads / a->kv_heads) + 1;
+}
+
+static inline int bq_first_visible(const bq_attention_spec *a, const bq_query_block *block, int index) {
+    return bq_window_start(a, bq_visible(a, block, index) - 1);
 }
 
 void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,

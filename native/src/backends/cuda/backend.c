@@ -17,8 +17,43 @@ bool bq_gpu_memory(const bq_gpu_driver *driver, uint64_t *free_bytes, uint64_t *
     return passed(driver->memory(free_bytes, total_bytes));
 }
 
+static const char *lacking_attention(const bq_attention_spec *a) {
+    if (a->both_ways) return "attention that goes both ways";
+    if (a->window) return "sliding windows";
+    if (a->sinks) return "attention sinks";
+    if (a->head_size > BQ_GPU_LARGEST_HEAD) return "heads of more than 256";
+    if (a->output_bias) return "a bias after attention";
+    if (a->query_growth) return "queries that grow with the position";
+    return a->value_norm || a->values_from_keys || a->shares_kv ? "normalised or shared values" : NULL;
+}
+
+static const char *lacking_in_layer(const bq_layer_spec *spec) {
+    if (spec->experts.count) return "experts";
+    if (spec->mixer == BQ_SHORT_CONV) return "short convolutions";
+    if (spec->mixer == BQ_ATTENTION && lacking_attention(&spec->attention)) return lacking_attention(&spec->attention);
+    if (spec->norm.centred || spec->norm_place != BQ_NORM_BEFORE) return "LayerNorms, or norms after a branch";
+    if (spec->ffn.activation != BQ_SILU || spec->ffn.ungated || spec->ffn.bias)
+        return "an FFN other than SwiGLU without biases";
+    return spec->scaled_output ? "scaled layers" : NULL;
+}
+
+// What the model needs and no kernel does, or NULL.
+static const char *lacking(const bq_engine *engine) {
+    const bq_architecture *a = &engine->architecture;
+    for (int l = 0; l < bq_all_layers(a); l++)
+        if (lacking_in_layer(&engine->layers[l].spec)) return lacking_in_layer(&engine->layers[l].spec);
+    if (a->position_rows || a->type_rows || a->embedding_norm.epsilon || a->layer_input_width)
+        return "embeddings other than the token's";
+    if (a->output_norm.centred) return "LayerNorms";
+    for (int p = 0; p < BQ_MAX_PROJECTIONS; p++)
+        if (a->projections[p].inputs) return "projections outside the layers";
+    return a->logit_cap ? "capped logits" : NULL;
+}
+
 static bool measure(const bq_engine *engine, size_t *bytes) {
     const bq_architecture *a = &engine->architecture;
+    if (lacking(engine))
+        return bq_fail("this model needs %s, which no GPU kernel runs; use --device cpu", lacking(engine));
     for (int l = 0; l < a->layer_count; l++) {
         const int size =
             engine->layers[l].spec.delta_net.head_size; // a thread keeps a column of the state in registers

@@ -8,7 +8,7 @@
 
 #include "model/backend.h"
 
-enum { BQ_GPU_LARGEST_HADAMARD = 4096, BQ_GPU_BLOCK_QUERIES = 8, BQ_GPU_MIXER_PHASES = 3 };
+enum { BQ_GPU_LARGEST_HADAMARD = 4096, BQ_GPU_LARGEST_HEAD = 256, BQ_GPU_BLOCK_QUERIES = 8, BQ_GPU_MIXER_PHASES = 3 };
 
 // A part of a launch that must be complete before the rest goes on. It starts as zeros; see kernels/phases.cuh.
 typedef struct {

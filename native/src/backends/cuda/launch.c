@@ -82,7 +82,7 @@ void bq_gpu_embed(bq_engine *engine, const bq_batch *batch, bq_embedding embeddi
     const bq_architecture *a = &engine->architecture;
     const bq_gpu_embedding job = {
         *batch,   describe(embedding.table), embedding.table->signs, embedding.norm, embedding.out,
-        a->width, a->hadamard_block,         a->embedding_scale};
+        a->width, a->hadamard_block,         embedding.scale};
     bq_gpu_of(engine)->driver->embed(bq_gpu_of(engine)->stream, &job);
 }
 

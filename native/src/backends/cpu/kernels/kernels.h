@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "bonsaiq.h"
 #include "core/arena.h"
 #include "model/delta_state.h"
 #include "model/panels/layout.h"
@@ -111,6 +112,10 @@ typedef struct {
 } bq_delta_head;
 
 typedef struct {
+    const float *values, *bias; // the bias may be NULL
+} bq_biased;
+
+typedef struct {
     const char *name;
 
     void (*int_tile)(const bq_int_tile *tile);
@@ -135,7 +140,9 @@ typedef struct {
     // out = out * out_factor + x * x_factor
     void (*blend)(float *out, float out_factor, const float *x, float x_factor, int n);
     void (*rms_norm)(float *out, const float *x, const float *weights, float epsilon, int n);
-    void (*silu_gate)(float *out, const float *x, const float *gate, int n);
+    void (*layer_norm)(float *out, const float *x, const float *weights, const float *bias, float epsilon, int n);
+    // x times the activation of the gate or, if that has no values, the activation of x.
+    void (*activate)(float *out, bq_biased x, bq_biased gate, bq_activation activation, int n);
     void (*sigmoid_gate)(float *out, const float *x, const float *gate, int n);
     // The normalised Walsh-Hadamard transform of each run of `block` values, in place.
     void (*hadamard)(float *x, int block, int n);

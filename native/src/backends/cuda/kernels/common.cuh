@@ -24,7 +24,7 @@ struct bq_gpu_stream {
 
 namespace {
 
-constexpr int WARP = 32, LANES = BQ_LANES, PANEL_ROWS = BQ_PANEL_ROWS, LARGEST_HEAD = BQ_MAX_HEAD_SIZE;
+constexpr int WARP = 32, LANES = BQ_LANES, PANEL_ROWS = BQ_PANEL_ROWS, LARGEST_HEAD = BQ_GPU_LARGEST_HEAD;
 constexpr unsigned WHOLE_WARP = 0xFFFFFFFF;
 
 template <class Job> void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, const Job *job) {

@@ -7,15 +7,6 @@ namespace {
 
 using Stretch = float[BQ_GPU_LARGEST_HADAMARD];
 
-// x times the activation of its gate.
-__device__ float gated(bq_activation activation, float x, float gate) {
-    switch (activation) {
-    case BQ_SILU: return times_sigmoid(x * gate, gate);
-    case BQ_ACTIVATIONS: break;
-    }
-    return x;
-}
-
 // A warp per group.
 __device__ void quantize(const float *x, int count, const bq_gpu_form &form, int8_t *codes, GroupHeader *headers) {
     for (int group = warp_id(); group < count / form.group; group += thread_count() / WARP) {
@@ -50,7 +41,10 @@ __device__ void prepare_input(const bq_gpu_product &job, int item, Stretch &valu
     for (int i = first + thread_id(); i < first + count; i += thread_count()) {
         float value = x[i];
         if (norm) value = value * factor * norm[i];
-        if (input.gates) value = gated(input.activation, value, input.gates[row * input.rows.pitch + i]);
+        if (input.gates) { // SiLU, the only activation that `measure` lets through
+            const float gate = input.gates[row * input.rows.pitch + i];
+            value = times_sigmoid(value * gate, gate);
+        }
         values[i - first] = form.signs ? value * form.signs[i] : value;
     }
     hadamard(values, form.signs ? job.hadamard_block : 1, count);

@@ -36,13 +36,6 @@ static void rms_norm(float *out, const float *x, const float *weights, float eps
     EACH_VECTOR (i, n) vec_store(out + i, vec_mul(vec_mul(vec_load(x + i), factor), vec_load(weights + i)));
 }
 
-static void silu_gate(float *out, const float *x, const float *gate, int n) {
-    EACH_VECTOR (i, n) {
-        vec g = vec_load(gate + i);
-        vec_store(out + i, vec_times_sigmoid(vec_mul(vec_load(x + i), g), g));
-    }
-}
-
 static void sigmoid_gate(float *out, const float *x, const float *gate, int n) {
     EACH_VECTOR (i, n) vec_store(out + i, vec_times_sigmoid(vec_load(x + i), vec_load(gate + i)));
 }

@@ -2,11 +2,13 @@
 // takes int_tile() and unpack(), which the SIMD sets get from int_tile.h. Each set adds its float_tile().
 #pragma once
 
+#include "backends/cpu/kernels/generic/activations.h"
 #include "backends/cpu/kernels/generic/delta_net.h"
 #include "backends/cpu/kernels/generic/math.h"
 #include "backends/cpu/kernels/generic/rows.h"
 
 #define GENERIC_KERNELS                                                                                                \
     .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .widen = widen, .dot = dot, .multiply = multiply,    \
-    .scale = scale, .blend = blend, .rms_norm = rms_norm, .silu_gate = silu_gate, .sigmoid_gate = sigmoid_gate,        \
-    .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve, .delta_rule = delta_rule
+    .scale = scale, .blend = blend, .rms_norm = rms_norm, .layer_norm = layer_norm, .activate = activate,              \
+    .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve,          \
+    .delta_rule = delta_rule
