@@ -1,6 +1,6 @@
 """Projects how far 16 and 64 threads could speed up a step of the eighth of the 27B, from one core.
 
-The engine cuts its work as for that many threads, and traced_pool.c times each piece. A step then takes its serial work,
+The engine cuts its work as for that many threads, and traced_pool.c times each piece. A step takes its serial work,
 each parallel run's longest thread, and a barrier for each run. Memory is taken to keep up, which in decode it will not.
 """
 
