@@ -146,6 +146,10 @@ class GenerationRequest(SettingFields):
         """How many alternatives to report beside each token; None for no probabilities at all."""
         return None
 
+    def thinks(self, prompt: Prompt) -> bool:
+        """Some models have other sampling defaults for a reply without a thought."""
+        return prompt.reasoning is not None and prompt.reasoning.budget != 0
+
     def check_room(self, model: ServedModel, prompts: Sequence[Prompt]) -> None:
         if len(prompts) * self.n > MAX_CHOICES:
             raise InvalidRequest(f"n: prompts times choices may be {MAX_CHOICES} at most")
@@ -158,7 +162,7 @@ class GenerationRequest(SettingFields):
     ) -> list[Generation]:
         """For prompts that have passed `check_room`. `fields` are further fields of `Generation`."""
         model.check_tokens(self.stop_token_ids, "stop_token_ids")
-        sampling, top_logprobs = self.sampling(model), self.logprobs_wanted()
+        sampling, top_logprobs = self.sampling(model, thinks=self.thinks(prompts[0])), self.logprobs_wanted()
         first_choices = [
             Generation(
                 prompt=tuple(prompt.tokens),
@@ -193,6 +197,10 @@ class PromptRequest(GenerationRequest):
 
     # Checked against the model, in `raw_prompts`.
     prompt: SkipValidation[_OnePrompt | list[_OnePrompt]]
+
+    def thinks(self, prompt: Prompt) -> bool:
+        """Nothing tells, and these models think unless they are told not to."""
+        return True
 
     def plan(self, model: ServedModel, **fields: Any) -> Plan:
         prompts = raw_prompts(model, self.prompt)

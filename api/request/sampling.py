@@ -9,6 +9,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, Valid
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.body import Fields, Integer, describe
 from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.protocol.recommended import default_sampling
 from bonsaiq.protocol.sampling import MAX_BREAKERS, MAX_STAGES, Sampling
 
 MAX_BIASES = 65536
@@ -125,13 +126,14 @@ class SamplingFields(Fields):
         names = SamplingFields.model_fields.keys() - {"seed", "logit_bias"}
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def sampling(self, model: ServedModel) -> Sampling:
+    def sampling(self, model: ServedModel, *, thinks: bool) -> Sampling:
         given = self.plain_settings()
         # Under 2^31, a drawn seed survives the trip through any client that wants to send it again.
         given["seed"] = secrets.randbelow(2**31) if self.seed in _RANDOM_SEEDS else self.seed % 2**64
         given["logit_bias"] = _biases(self.logit_bias, model)
+        defaults = default_sampling(model.card.sampling_defaults, model.route.sampling_advice, thinks=thinks)
         try:
-            return Sampling.model_validate(model.card.sampling_defaults | given)
+            return Sampling.model_validate(defaults | given)
         except ValidationError as error:
             raise InvalidRequest(describe(error)) from None
 

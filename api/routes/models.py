@@ -11,6 +11,7 @@ from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import parameters
 from bonsaiq.api.service import Service, admit
+from bonsaiq.protocol.recommended import default_sampling
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
 
@@ -68,7 +69,8 @@ async def props(request: Request) -> Response:
     service, caller = await admit(request)
     model = await service.find_model(caller, request.query_params.get("model"))
     card, preset = model.card, service.config.presets.get(model.name)
-    defaults = Sampling.model_validate(card.sampling_defaults | (preset.plain_settings() if preset else {}))
+    of_model = default_sampling(card.sampling_defaults, model.route.sampling_advice, thinks=True)
+    defaults = Sampling.model_validate(of_model | (preset.plain_settings() if preset else {}))
     params = defaults.model_dump() | {"seed": -1, "n_predict": preset.max_tokens if preset else -1}
     return json_response(
         {

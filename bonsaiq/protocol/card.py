@@ -21,6 +21,8 @@ class ModelCard(Record):
     end_tokens: tuple[int, ...]
     # Fields of `Sampling` that the model's files recommend.
     sampling_defaults: dict[str, int | float]
+    # A name of `recommended.py`. It travels with the model's version, since the first release reads such cards.
+    sampling_advice: str | None = Field(None, exclude=True)
     trained_context: int
     # Prompt plus reply, per request. A worker lowers it to what it planned memory for.
     context_limit: int

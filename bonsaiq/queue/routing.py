@@ -39,6 +39,7 @@ class ModelVersion(Record):
     replaces: str | None
     context_limit: int
     task: Task = "generate"
+    sampling_advice: str | None = None
 
     @classmethod
     def of(
@@ -75,6 +76,7 @@ class ModelVersion(Record):
             replaces=format1_weights and fingerprint(fields, format1_weights),
             context_limit=card.context_limit,
             task=card.task,
+            sampling_advice=card.sampling_advice,
         )
 
 
@@ -93,6 +95,7 @@ class Route:
     # Its workers are of the first release, which cannot read our jobs. Those wait, and move to the first new worker.
     outdated: bool = False
     task: Task = "generate"
+    sampling_advice: str | None = None
     # What a supervisor says of it.
     offer: ModelState = "unavailable"
 
@@ -129,6 +132,7 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
             context_limits=tuple(sorted({source["context_limit"] for source in ready or [model]})),
             outdated=outdated,
             task=model.get("task", "generate"),
+            sampling_advice=model.get("sampling_advice"),
             offer=model.get("offer", "unavailable"),
         )
         if ready or model["latest"]:

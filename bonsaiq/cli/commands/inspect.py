@@ -12,6 +12,8 @@ from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
 from bonsaiq.native.gpu import open_gpu
+from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.recommended import default_sampling
 from bonsaiq.worker.config import MODEL_FORMS, MtpFlag, Sizing
 from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
 
@@ -61,12 +63,19 @@ def _model_table(model: Model) -> Table:
         "End tokens": ", ".join(ends),
         "Trained context": f"{card.trained_context:,} tokens",
         "Chat template": "yes" if card.chat_template else "none",
-        "Sampling": ", ".join(f"{name} {value:g}" for name, value in card.sampling_defaults.items()) or "no defaults",
+        "Sampling": _sampling(card, thinks=True) or "no defaults",
     }
+    if card.sampling_advice:
+        facts["Without a thought"] = _sampling(card, thinks=False)
     table = Table.grid("", "", padding=(0, 2))
     for label, fact in facts.items():
         table.add_row(label, "".join(letter if letter.isprintable() else "?" for letter in fact))
     return table
+
+
+def _sampling(card: ModelCard, *, thinks: bool) -> str:
+    defaults = default_sampling(card.sampling_defaults, card.sampling_advice, thinks=thinks)
+    return ", ".join(f"{name} {value:g}" for name, value in defaults.items())
 
 
 def _plan_table(plan: MemoryPlan) -> Table:

@@ -18,8 +18,11 @@ from bonsaiq.models.roles import EMBEDDING, split_name, tensor_shapes
 from bonsaiq.models.tensors import select_tensors, stacks
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.protocol.recommended import BONSAI_2_27B, BONSAI_2_SMALL
 from bonsaiq.text.tokenizer import Tokenizer
 
+# Bonsai 2 and 2.5 are known by their rotation and their sizes, since a file's general.name may be anything.
+_BONSAI_2_VOCAB, _WIDTH_OF_27B = 248_320, 5120
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -61,6 +64,9 @@ def load_gguf(path: Path, name: str, open_file: Opener = ModelFile) -> Model:
     vocabulary = read_vocabulary(file.metadata)
     tokenizer = cards.checked_tokenizer(vocabulary.tokenizer_json, architecture.vocab_size)
     card = _card(file.metadata, name, vocabulary, tokenizer, context)
+    if hadamard and architecture.vocab_size == _BONSAI_2_VOCAB:
+        advice = BONSAI_2_27B if architecture.width >= _WIDTH_OF_27B else BONSAI_2_SMALL
+        card = card.model_copy(update={"sampling_advice": advice})
     return Model(architecture, tensors, hadamard, card, tokenizer, file.parts)
 
 
