@@ -19,7 +19,20 @@ from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import describe_api
 from bonsaiq.api.http.origins import OriginPolicy
 from bonsaiq.api.metrics import Metrics
-from bonsaiq.api.routes import admin, jobs, models, operations, page, replies, stored_responses, text, usage, vectors
+from bonsaiq.api.routes import (
+    admin,
+    batches,
+    files,
+    jobs,
+    models,
+    operations,
+    page,
+    replies,
+    stored_responses,
+    text,
+    usage,
+    vectors,
+)
 from bonsaiq.api.service import Service
 
 log = logging.getLogger(__name__)
@@ -33,7 +46,20 @@ def create_app(service: Service, origins: OriginPolicy) -> FastAPI:
     app = FastAPI(title="bonsaiq", version=version("bonsaiq"), docs_url=None, redoc_url=None)
     app.openapi = lambda: describe_api(app)  # type: ignore[method-assign]
     app.state.service = service
-    for module in (replies, vectors, stored_responses, jobs, usage, admin, models, text, operations, page):
+    for module in (
+        replies,
+        vectors,
+        stored_responses,
+        jobs,
+        files,
+        batches,
+        usage,
+        admin,
+        models,
+        text,
+        operations,
+        page,
+    ):
         app.include_router(module.router)
     app.add_exception_handler(HTTPException, _answer_routing_error)
     app.add_middleware(_Outcomes, metrics=service.metrics)

@@ -21,6 +21,10 @@ class ApiConfig(ServiceConfig):
         tuple[str, ...], Flag("A host name that an API without keys answers to.", metavar="NAME", check=parse_host)
     ] = ()
     result_ttl_s: Annotated[int, Flag("Seconds that a reply is kept.", min=1, max=365 * 24 * 3600)] = 3600
+    file_space: Annotated[
+        int,
+        Flag("MiB of Redis for batches' files, compressed. 0 is half its maxmemory, or else 1024.", min=0, max=1 << 20),
+    ] = 0
     suffix_reuse: Annotated[
         bool,
         Flag("Unless a request says otherwise, reuse cached text that follows an edit. Replies are then approximate."),

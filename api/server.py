@@ -18,6 +18,7 @@ import uvloop
 
 from bonsaiq.api.access.config_watcher import ConfigWatcher
 from bonsaiq.api.app import create_app
+from bonsaiq.api.batches.runner import BatchRunner
 from bonsaiq.api.config import ApiConfig
 from bonsaiq.api.http.origins import OriginPolicy
 from bonsaiq.api.http.protocol import IDLE_S, BoundedProtocol
@@ -93,7 +94,7 @@ async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.s
 
         # The probes answer meanwhile. A Redis that can never work, as with a wrong password, stops the server.
         serving = asyncio.create_task(server.serve([listener]))
-        upkeep = asyncio.create_task(service.keep_up())
+        upkeep = [asyncio.create_task(part.keep_up()) for part in (service, BatchRunner(service))]
         try:
             await asyncio.to_thread(wait_for_redis, settings.redis_url, unless=serving.done)
         except BonsaiqError:
@@ -101,7 +102,7 @@ async def _serve(settings: ApiConfig, watcher: ConfigWatcher, listener: socket.s
             raise
         finally:
             await serving
-            await stop_tasks([upkeep])
+            await stop_tasks(upkeep)
             await service.close()
 
 

@@ -61,6 +61,8 @@ class Service:
         self.connections = Connections()
         self.uploads = Uploads()
         self.job_readers = Quota(MAX_JOB_READERS, f"This tenant is already reading {MAX_JOB_READERS:,} jobs at once.")
+        # Spares a batch the wait for the runner's next look.
+        self.batches_changed = asyncio.Event()
         self._held_bytes = Quota(
             MAX_HELD_BYTES,
             f"This tenant's open requests already hold {MAX_HELD_BYTES >> 20} MiB. Jobs hold none: see /v1/jobs.",
@@ -88,6 +90,9 @@ class Service:
     async def respond(self, caller: Caller, content: Any) -> Response:
         """For JSON that may be large."""
         return await stream_json(paced_json(content, self.pacer(caller)), self.connections)
+
+    async def file_space(self) -> int:
+        return self.settings.file_space << 20 or await self.queue.files.default_space()
 
     async def models(self, caller: Caller) -> list[ServedModel]:
         """The models and then the presets that the caller may use."""

@@ -144,6 +144,10 @@ class ConfigFile(_Table):
         """The keys that are not revoked."""
         return {key.sha256: key for key in self.keys if key.sha256 not in self.revoked_digests}
 
+    @cached_property
+    def digest_by_id(self) -> dict[str, str]:
+        return {key_id(digest): digest for digest in self.key_by_digest}
+
     @property
     def all_digests(self) -> frozenset[str]:
         return self.revoked_digests.union(self.key_by_digest)

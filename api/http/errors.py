@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Failed
-from bonsaiq.queue.errors import IdempotencyConflict, JobNotFound, OverLimit, Unavailable
+from bonsaiq.queue.errors import IdempotencyConflict, NoSpace, NotFound, OverLimit, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,9 @@ def api_error(error: Exception) -> ApiError:
             return error
         case InvalidRequest():
             return ApiError(400, str(error))
-        case JobNotFound():
+        case NoSpace():
+            return ApiError(413, str(error))
+        case NotFound():
             return ApiError(404, str(error))
         case IdempotencyConflict():
             return ApiError(422, str(error))

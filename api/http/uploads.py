@@ -52,7 +52,7 @@ class Uploads:
                 if not has_room and max(announced, size) > SMALL_BODY_BYTES:
                     await room.enter_async_context(self._room(account, min(announced or limit, ACCOUNT_ROOM_BYTES)))
                     has_room, began = True, clock()
-                chunk = await _next_chunk(stream, min(clock(), began + size / SLOWEST_BYTES_PER_S) + SILENCE_S)
+                chunk = await next_chunk(stream, min(clock(), began + size / SLOWEST_BYTES_PER_S) + SILENCE_S)
                 if not chunk:
                     break
                 chunks.append(chunk)
@@ -100,7 +100,7 @@ def _check_size(size: int, limit: int) -> None:
         raise too_large()
 
 
-async def _next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
+async def next_chunk(stream: AsyncIterator[bytes], deadline: float) -> bytes:
     """Empty at the end."""
     try:
         async with asyncio.timeout_at(deadline):

@@ -69,13 +69,17 @@ async def cancel_any_job(request: Request, job_id: str) -> Response:
 
 @router.delete("/tenants/{tenant}/jobs")
 async def cancel_tenants_jobs(request: Request, tenant: str) -> Response:
-    """Cancels all that a tenant and its users have queued or running."""
+    """Cancels all that a tenant and its users have queued or running, with their batches."""
     service, caller = await _admit_admin(request)
     parent = named_tenant(tenant)
+    # These first, or they would fill the queue again.
+    batches = [each for each in await service.queue.batches.open() if is_within(each.tenant, parent) and not each.stop]
+    for batch in batches:
+        await service.queue.batches.cancel(batch.tenant, batch.id)
     names = await service.queue.oversight.tenants(lambda name: is_within(name, parent))
     jobs = sum([await service.queue.oversight.cancel_all(name) for name in names])
-    log.info("The admin %s cancelled %d jobs of %s", caller.account, jobs, tenant)
-    return json_response({"tenant": tenant, "canceled_jobs": jobs})
+    log.info("The admin %s cancelled %d jobs and %d batches of %s", caller.account, jobs, len(batches), tenant)
+    return json_response({"tenant": tenant, "canceled_jobs": jobs, "canceled_batches": len(batches)})
 
 
 @router.get("/keys")

@@ -1,7 +1,6 @@
 """The dialect routes: queue a request's jobs, follow them while the client waits, and cancel them if it leaves."""
 
 import asyncio
-import io
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -10,26 +9,22 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.access.auth import Caller
-from bonsaiq.api.chat.tools.parser import CallDelta
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
+from bonsaiq.api.dialects.fold import Updates, fold
 from bonsaiq.api.dialects.llama import Llama
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import job_error
 from bonsaiq.api.http.openapi import request_body
 from bonsaiq.api.http.sse import EventStream
-from bonsaiq.api.request.logprobs import LogprobList
 from bonsaiq.api.routes.stored_responses import keep, recall
 from bonsaiq.api.service import Service, admit, hold
-from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Failed, Progress, Tokens
 from bonsaiq.queue.records import Entry
 
-# A reply that is not streamed is held until it ends. These take 100 MB.
-MAX_WHOLE_ALTERNATIVES = 1 << 23
 _ERASE_WAIT_S = 2
 
 DIALECTS: dict[str, type[Dialect[Any]]] = {
@@ -42,9 +37,6 @@ DIALECTS: dict[str, type[Dialect[Any]]] = {
 # Other spellings that llama-server answers to.
 _ALIASES: dict[str, type[Dialect[Any]]] = {"/chat/completions": Chat, "/responses": Responses, "/completions": Llama}
 
-# What happened, and to which choice. The first update is None: the jobs are queued.
-Updates = AsyncGenerator[tuple[int, Delta | Progress | Done | None], None]
-
 
 def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable[Response]]:
     async def reply(request: Request) -> Response:
@@ -53,7 +45,7 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
             frames, keep_alive_s = _frames(service, caller, dialect, updates), service.settings.keep_alive_s
             return EventStream(frames, service.connections, dialect.error_frame, dialect.keep_alive_frame, keep_alive_s)
         async with aclosing(updates), service.connections.watch(request.receive):
-            replies, endings = await _fold(dialect, updates)
+            replies, endings = await fold(dialect, updates)
         whole = await service.compute(caller, dialect.whole, replies, endings)
         await keep(service, caller, dialect)
         return await service.respond(caller, whole)
@@ -167,44 +159,6 @@ async def _frames(
             if data := b"".join(frames):
                 yield data
     yield b"".join(dialect.closing_frames([endings[index] for index in sorted(endings)]))
-
-
-async def _fold(dialect: Dialect[Any], updates: Updates) -> tuple[list[Delta], list[Done]]:
-    sums = [_ReplySum() for _ in dialect.generations]
-    endings: dict[int, Done] = {}
-    alternatives = 0
-    async for index, update in updates:
-        if isinstance(update, Done):
-            endings[index] = update
-        elif update is not None:
-            alternatives += sum(len(entry.top) for entry in update.logprobs)
-            if alternatives > MAX_WHOLE_ALTERNATIVES:
-                raise InvalidRequest(
-                    f"the reply has more than {MAX_WHOLE_ALTERNATIVES:,} alternatives; stream it, or use /v1/jobs"
-                )
-            if isinstance(update, Delta):
-                sums[index].add(update)
-    return [each.whole() for each in sums], [endings[index] for index in sorted(endings)]
-
-
-class _ReplySum:
-    """One choice's deltas so far, in little more memory than their text."""
-
-    def __init__(self) -> None:
-        self._content, self._reasoning = io.StringIO(), io.StringIO()
-        self._tokens: list[int] = []
-        self._logprobs = LogprobList()
-        self._calls: list[CallDelta] = []
-
-    def add(self, delta: Delta) -> None:
-        self._content.write(delta.content)
-        self._reasoning.write(delta.reasoning)
-        self._tokens += delta.tokens
-        self._logprobs.extend(delta.logprobs)
-        self._calls += delta.calls
-
-    def whole(self) -> Delta:
-        return Delta(self._content.getvalue(), self._reasoning.getvalue(), self._tokens, self._logprobs, self._calls)
 
 
 router = APIRouter()

@@ -6,17 +6,20 @@ import hashlib
 import json
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import pydantic_core
 
+from bonsaiq.api.batches.lines import LineSplitter, request_of
 from bonsaiq.cli.batch_replies import Expected, cut_off, expected_of
-from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 
 ROUTES = (
     *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/completion"),
@@ -24,6 +27,7 @@ ROUTES = (
 )
 # A plain body goes to the route of the field that it has.
 _ROUTE_OF_FIELD = {"messages": "/v1/chat/completions", "prompt": "/v1/completions", "documents": "/v1/rerank"}
+_READ_BYTES = 1 << 20
 _RESULT_START = b'{"id": "batch_req_'
 
 
@@ -55,23 +59,17 @@ def index_lines(file: IO[bytes]) -> Index:
 
 
 def read_lines(file: IO[bytes]) -> Iterator[Line]:
-    """Bytes, so that a line that is not UTF-8 is one bad line and the rest go on."""
     file.seek(0)
     repeats: Counter[bytes] = Counter()
-    for number, raw in enumerate((line for chunk in file for line in chunk.splitlines()), 1):
-        if number == 1 and b"\0" in raw:
-            raise BonsaiqError("the input is not UTF-8 text (it may be UTF-16); save it as UTF-8")
-        raw = raw.removeprefix(codecs.BOM_UTF8).strip()
-        if not raw:
-            continue
-        if not repeats and raw.startswith(b"["):
-            raise BonsaiqError("the input is a JSON array; it should have one JSON object on each line")
+    splitter = LineSplitter(sys.maxsize)
+    chunks = chain(iter(lambda: file.read(_READ_BYTES), b""), [None])
+    for number, raw in chain.from_iterable(map(splitter.feed, chunks)):
         record = fault = None
         try:
             record = pydantic_core.from_json(raw, allow_inf_nan=False)
             raw = pydantic_core.to_json(record)
             route, body = _request(record)
-        except ValueError as error:
+        except (ValueError, InvalidRequest) as error:
             route, body = "", None
             fault = str(error) if record is not None else "not valid JSON: " + re.sub("line 1 ", "", str(error))
         digest = hashlib.sha256(raw).digest()[:12]
@@ -81,16 +79,9 @@ def read_lines(file: IO[bytes]) -> Iterator[Line]:
 
 
 def _request(record: Any) -> tuple[str, dict[str, Any]]:
-    """From an OpenAI batch line or a plain body."""
-    body = record.get("body", record) if isinstance(record, dict) else None
-    if not isinstance(body, dict):
-        raise ValueError("a line, and its `body`, should be a JSON object")
-    if str(record.get("method") or "POST").upper() != "POST":
-        raise ValueError("`method` should be POST")
-    if record.get("url") is not None and "body" in record:
-        if record["url"] not in ROUTES:
-            raise ValueError(f"`url` should be one of {', '.join(ROUTES)}")
-        return record["url"], body
+    url, body = request_of(record, ROUTES)
+    if url:
+        return url, body
     routes = [route for field, route in _ROUTE_OF_FIELD.items() if body.get(field) is not None]
     if not routes and body.get("input") is not None:
         return "/v1/embeddings", body

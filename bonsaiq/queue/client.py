@@ -9,15 +9,19 @@ import secrets
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self
 
+import msgpack
+
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import BonsaiqError, InvalidRequest
 from bonsaiq.protocol.jobs import AnyJob
+from bonsaiq.queue.batches import Batches
 from bonsaiq.queue.connection import connect_async
 from bonsaiq.queue.contact import Contact
 from bonsaiq.queue.errors import NO_SUCH_JOB, IdempotencyConflict, JobNotFound, OverLimit, Unavailable
 from bonsaiq.queue.events import START, EventHub
+from bonsaiq.queue.files import Files
 from bonsaiq.queue.health import Fault, Health
-from bonsaiq.queue.keys import HAD_KEYS, attachment_key, card_key, request_key
+from bonsaiq.queue.keys import HAD_KEYS, attachment_key, card_key, idempotency_key, request_key
 from bonsaiq.queue.ledger import Ledger
 from bonsaiq.queue.oversight import Oversight
 from bonsaiq.queue.records import (
@@ -57,6 +61,8 @@ class QueueClient:
         self._scripts = AsyncScripts(connect_async(url))
         self.ledger = Ledger(self._scripts)
         self.oversight = Oversight(self._scripts)
+        self.files = Files(self._scripts)
+        self.batches = Batches(self._scripts)
         self._hub = EventHub(self._scripts)
         self._health = Health(self._scripts.connection)
         self._name = secrets.token_hex(8)
@@ -197,6 +203,11 @@ class QueueClient:
             if (cursor := page.get("cursor")) is None:
                 break
         return JobPage(jobs, cursor)
+
+    async def jobs_of(self, tenant: str, key: str) -> list[str]:
+        """The jobs that were queued with an idempotency key."""
+        packed = await self._scripts.command("GET", idempotency_key(tenant, _sha256(key.encode())))
+        return list(msgpack.unpackb(packed)["ids"]) if packed else []
 
     async def attach(self, tenant: str, job_id: str, data: bytes) -> None:
         """Keeps `data` for as long as the reply of a job that has ended. Does nothing for any other."""

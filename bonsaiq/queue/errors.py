@@ -17,7 +17,15 @@ class OverLimit(BonsaiqError):
         self.retry_after_s = retry_after_s
 
 
-class JobNotFound(BonsaiqError):
+class NoSpace(BonsaiqError):
+    """The space for files is used up. Waiting would not help, so over HTTP this is a 413."""
+
+
+class NotFound(BonsaiqError):
+    """No such thing of this tenant. Over HTTP this is a 404."""
+
+
+class JobNotFound(NotFound):
     """The job never existed, has expired, or is another tenant's."""
 
 

@@ -23,6 +23,10 @@ def attachment_key(tenant: str, job_id: str) -> str:
     return f"{OWN_PREFIX}attachment:{tenant}:{job_id}"
 
 
+def idempotency_key(tenant: str, digest: str) -> str:
+    return f"{OWN_PREFIX}idempotency:{tenant}:{digest}"
+
+
 def card_key(fingerprint: str) -> str:
     return f"{OWN_PREFIX}card:{fingerprint}"
 

@@ -38,7 +38,7 @@ def jobs(
         typer.echo(f"The job {job['id']} of {job['tenant']} {outcome}.")
     elif action == "clear":
         answer = call_api("DELETE", f"/v1/admin/tenants/{name}/jobs", url, api_key)
-        typer.echo(f"Cancelled {answer['canceled_jobs']} jobs of {answer['tenant']}.")
+        typer.echo(f"Cancelled of {target}: jobs {answer['canceled_jobs']}, batches {answer['canceled_batches']}.")
     else:
         rows, cursor = [], ""
         while cursor is not None:

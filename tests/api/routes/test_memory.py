@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from bonsaiq.api.access.quota import Quota
+from bonsaiq.api.dialects import fold
 from bonsaiq.api.dialects.base import Delta
-from bonsaiq.api.routes import replies
 from bonsaiq.api.routes.text import MAX_TOKENIZE_BYTES
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Logprobs
@@ -76,7 +76,7 @@ def test_replies_with_many_alternatives_are_never_whole_in_memory(redis_server):
 
 
 def test_a_reply_that_is_held_whole_has_a_bound_on_its_alternatives(monkeypatch):
-    monkeypatch.setattr(replies, "MAX_WHOLE_ALTERNATIVES", 4)
+    monkeypatch.setattr(fold, "MAX_WHOLE_ALTERNATIVES", 4)
     delta = Delta("a", tokens=[5], logprobs=[Logprobs(chosen=-1, top=[(5, -1), (6, -2)])])
 
     async def updates(count):
@@ -84,7 +84,7 @@ def test_a_reply_that_is_held_whole_has_a_bound_on_its_alternatives(monkeypatch)
             yield index % 2, delta
 
     two_choices = SimpleNamespace(generations=[None, None])
-    sums, _ = asyncio.run(replies._fold(two_choices, updates(2)))
+    sums, _ = asyncio.run(fold.fold(two_choices, updates(2)))
     assert [list(each.logprobs) for each in sums] == [delta.logprobs] * 2
     with pytest.raises(InvalidRequest, match="more than 4 alternatives; stream it"):
-        asyncio.run(replies._fold(two_choices, updates(3)))
+        asyncio.run(fold.fold(two_choices, updates(3)))
