@@ -159,9 +159,7 @@ class Framer:
         parse_special, chars = not self._encoder.labels, _FIRST_CHARS
         while True:
             part = text[-chars:] if self._cut.from_start else text[:chars]
-            ids = self._model.tokenizer.encode(
-                part.lower() if self._encoder.lower_case else part, parse_special=parse_special
-            )
+            ids = self._model.tokenizer.encode(part, parse_special=parse_special)
             if len(part) == len(text):
                 return _Tokens(ids)
             if len(ids) > self._limit + _TOKENS_PER_CUT:

@@ -33,7 +33,6 @@ class Encoder(Record):
     pools_prompt: bool = True
     # A vector is scaled to length 1, or a score is put through the sigmoid.
     normalizes: bool = True
-    lower_case: bool = False
     # Texts to put in front, by name.
     prompts: dict[str, str] = Field({})
     default_prompt: str = ""

@@ -1,5 +1,6 @@
 """An embedding model or a reranker from a folder of sentence-transformers, or from a bare checkpoint."""
 
+import json
 import re
 from dataclasses import replace
 from functools import partial
@@ -34,13 +35,19 @@ def is_encoder(folder: Path, name: str, config: Fields, family: Family, a: Archi
 
 
 def load_encoder(
-    folder: Path, name: str, config: Fields, family: Family, a: Architecture, stored: dict[str, StoredTensor]
+    folder: Path,
+    name: str,
+    config: Fields,
+    family: Family,
+    a: Architecture,
+    stored: dict[str, StoredTensor],
+    files: list[ModelFile],
 ) -> Model:
-    """`stored` is all that the checkpoint holds."""
-    modules = read_modules(folder)
-    files = list(dict.fromkeys(tensor.file for tensor in stored.values() if isinstance(tensor.file, ModelFile)))
+    """`stored` is all that the checkpoint's `files` hold."""
+    modules, files = read_modules(folder), list(files)
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
+        tokenizer_json = _lower_casing(tokenizer_json) if modules.lower_case else tokenizer_json
         tokenizer = cards.checked_tokenizer(tokenizer_json, a.vocab_size)
     with reading(_CONFIG):
         config.only("is_causal", not a.both_ways)
@@ -73,13 +80,18 @@ def load_encoder(
 
     settings = {
         "normalizes": modules.normalizes if encoder.task == "embed" else _has_sigmoid(config, modules),
-        "lower_case": modules.lower_case,
         "prompts": modules.prompts,
         "default_prompt": modules.default_prompt or encoder.default_prompt,
     }
     limit = min(limit, modules.max_length or _tokenizer_limit(folder) or limit)
     card = parts.encoder_card(name, tokenizer_json, a, encoder.model_copy(update=settings), limit)
     return Model(a, parts.without_output(tensors), None, card, tokenizer, tuple(files))
+
+
+def _lower_casing(tokenizer_json: str) -> str:
+    document = json_object(tokenizer_json)
+    steps = [step for step in ({"type": "Lowercase"}, document.get("normalizer")) if step]
+    return json.dumps(document | {"normalizer": {"type": "Sequence", "normalizers": steps}})
 
 
 def _renamed(stored: dict[str, StoredTensor], family: Family, a: Architecture) -> dict[str, StoredTensor]:

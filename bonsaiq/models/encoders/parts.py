@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-
-import numpy as np
-from numpy.typing import NDArray
+from dataclasses import replace
 
 from bonsaiq.models.architecture import Architecture, Projection
-from bonsaiq.models.description import Tensor
+from bonsaiq.models.description import StoredTensor, Tensor
+from bonsaiq.models.rearranged import stacked
 from bonsaiq.models.roles import EMBEDDING, OUTPUT
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.encoder import Encoder, Frame, Task
@@ -76,22 +74,14 @@ def needed_token(tokenizer: Tokenizer, text: str) -> int:
     return token
 
 
-@dataclass(frozen=True)
-class _ChosenRows(Tensor):
-    sources: tuple[Tensor, ...] = ()
-
-    def read(self) -> NDArray[np.uint8]:
-        return np.concatenate([source.read() for source in self.sources])
-
-
 def with_verdict(
     a: Architecture, tensors: Mapping[str, Tensor], tokens: Sequence[int]
 ) -> tuple[Architecture, dict[str, Tensor]]:
     """Of the output layer, a judge needs only the rows of its answers."""
     table = tensors.get(OUTPUT, tensors[EMBEDDING])
     row_bytes = table.type.size_bytes(table.columns)
-    rows = tuple(replace(table, rows=1, offset=table.offset + token * row_bytes) for token in tokens)
-    head = _ChosenRows(table.type, len(rows), table.columns, table.file, table.offset, sources=rows)
+    rows = [StoredTensor(table.type.name, (a.width,), table.file, table.offset + n * row_bytes) for n in tokens]
+    head = replace(table, rows=len(rows), file=stacked(rows).file, offset=0)
     return replace(a, projections=(Projection(a.width, len(rows)),)), {**tensors, "projection.0.weight": head}
 
 

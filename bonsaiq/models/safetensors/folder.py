@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from bonsaiq.models import cards
-from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
+from bonsaiq.models.architecture import Architecture
 from bonsaiq.models.description import Model, StoredTensor
+from bonsaiq.models.encoders.folder import is_encoder, load_encoder
 from bonsaiq.models.families.base import MODEL_TYPES, Family, find_family
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
@@ -52,6 +53,8 @@ def load_folder(folder: Path, name: str) -> Model:
         with reading(file):
             files.append(ModelFile(folder / file))
             stored = add_part(stored, _language_tensors(read_safetensors(files[-1])))
+    if is_encoder(folder, name, config, family, architecture):
+        return load_encoder(folder, name, config, family, architecture, stored, files)
 
     stored = family.checkpoint_tensors(architecture, stored)
     if tied and (head := stored.pop("lm_head.weight", None)):
@@ -68,7 +71,7 @@ def load_folder(folder: Path, name: str) -> Model:
     with reading("tokenizer.json"):
         tokenizer_json = read_text(folder / "tokenizer.json")
         tokenizer = cards.checked_tokenizer(tokenizer_json, architecture.vocab_size)
-    card = _card(folder, name, family.settings(config), tokenizer_json, tokenizer)
+    card = _card(folder, name, family, family.settings(config), tokenizer_json, tokenizer)
     return Model(architecture, tensors, None, card, tokenizer, tuple(files))
 
 
@@ -91,8 +94,8 @@ def read_config(folder: Path) -> tuple[Fields, Family, Architecture]:
     with reading(CONFIG):
         family = find_family(config.text("model_type"), MODEL_TYPES)
         for name in config.texts("architectures", []):
-            if not str(name).endswith(("ForCausalLM", "ForConditionalGeneration")):
-                raise ModelError(f"it is a {shown(name)}, not a model that writes text")
+            if not str(name).endswith(family.classes):
+                raise ModelError(f"it is a {shown(name)}, not a model that writes text, embeds or reranks")
         if config.section("quantization_config").get("quant_method") not in family.quantisations:
             config.only("quantization_config")
         architecture = family.from_config(family.settings(config))
@@ -117,10 +120,12 @@ def _read_json(path: Path, *, optional: bool = False) -> Fields:
         return Fields({} if optional and not path.exists() else json_object(read_text(path)))
 
 
-def _card(folder: Path, name: str, config: Fields, tokenizer_json: str, tokenizer: Tokenizer) -> ModelCard:
+def _card(
+    folder: Path, name: str, family: Family, config: Fields, tokenizer_json: str, tokenizer: Tokenizer
+) -> ModelCard:
     vocab_size = tokenizer.vocab_size
     with reading(CONFIG):
-        context = config.integer("max_position_embeddings", 2048, high=MAX_CONTEXT)
+        context = family.trained_context(config)
         starts, ends = _token_ids(config, "bos_token_id", vocab_size), _token_ids(config, "eos_token_id", vocab_size)
 
     generation = _read_json(folder / "generation_config.json", optional=True)
