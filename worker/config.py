@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from bonsaiq.native.engine import Device, KvType
 from bonsaiq.settings import Flag, ServiceConfig
@@ -69,6 +69,9 @@ class Sizing:
             check=parse_location,
         ),
     ] = None
+    split_prefill: Annotated[
+        Literal["auto", "off"], Flag("Whether idle workers read a long prompt together. It never changes a reply.")
+    ] = "auto"
     # How many workers share the machine's cores and memory.
     one_of: Annotated[int, Flag(min=1, hidden=True)] = 1
 
@@ -79,6 +82,7 @@ class Sizing:
         rows = MAX_DRAFT_ROWS if self.draft == "auto" else int(self.draft)
         stores = None if self.cache_store is None else parse_location(self.cache_store) is not None
         derived = {"max_draft_rows": rows, "share": 1 / self.one_of, "stores": stores}
+        derived["splits"] = self.split_prefill == "auto"
         derived["memory_limit"] = parse_size(self.memory_limit) if self.memory_limit else None
         return {name: getattr(self, name) for name in same} | derived
 

@@ -10,10 +10,11 @@ from collections.abc import Callable
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import NUMERICS_VERSION
 from bonsaiq.protocol.card import ModelCard
-from bonsaiq.queue.connection import probe_redis, wait_for_redis
+from bonsaiq.queue.connection import connect, probe_redis, wait_for_redis
 from bonsaiq.queue.data_folder import default_data_dir
 from bonsaiq.queue.records import StoreStatus
 from bonsaiq.queue.routing import ModelVersion
+from bonsaiq.queue.wire import Wire
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.cache.store.health import Health
 from bonsaiq.worker.cache.store.location import parse_size
@@ -68,9 +69,12 @@ def run(
                 store.keep_within(loaded.plan.available_bytes - loaded.plan.total_bytes)
         # Less than the fingerprint, since a model's name and template change no KV.
         identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
-        runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity)
+        wire = _open_wire(config, loaded, stack)
+        runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity, wire=wire)
         stack.callback(runner.close)
-        worker = SlotWorker(config, runner, card, version, metrics, lambda: _store_status(store, health, runner))
+        worker = SlotWorker(
+            config, runner, card, version, metrics, lambda: _store_status(store, health, runner), runner.splitter
+        )
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
@@ -88,6 +92,14 @@ def _open_store(config: WorkerConfig, health: Health) -> Store | None:
     return open_store(
         config.cache_store, data_dir, config.cache_store_secret, health, size=size, ttl_s=config.cache_store_ttl_s
     )
+
+
+def _open_wire(config: WorkerConfig, loaded: LoadedModel, stack: contextlib.ExitStack) -> Wire | None:
+    if loaded.plan.splits:
+        return stack.enter_context(contextlib.closing(Wire(connect(config.redis_url), config.lease_s)))
+    if config.split_prefill == "auto":
+        log.info("This worker reads prompts alone: split prefill needs a CPU, three layers and some spare memory")
+    return None
 
 
 def _log_store(config: WorkerConfig) -> None:

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from bonsaiq.protocol.events import Event, Tokens
 from bonsaiq.protocol.jobs import AnyJob
+from bonsaiq.queue.crew import Call, Helper, Offer
 
 
 class Update(NamedTuple):
@@ -45,3 +46,14 @@ class Stepper(Protocol):
 
     def progress(self) -> int:
         """A count that keeps rising during a step, unless the engine is stuck."""
+
+
+class Teamwork(Protocol):
+    """What a stepper that splits prompts has to say to Redis between steps. Its parts come by `Stepper.start`."""
+
+    def offer(self) -> Offer | None: ...
+
+    def call(self) -> Call | None: ...
+
+    def hear(self, call: Call, crew: Sequence[Helper]) -> None:
+        """The answer to `call`."""

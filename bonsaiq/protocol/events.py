@@ -22,6 +22,8 @@ class Progress(Record):
     # Of `processed`, those that came from the cache, and those of them that suffix reuse moved.
     cached: int = 0
     moved: int = 0
+    # How many are reading it. Like `Done.prefill_workers` it is stored only above 1, for the first release's APIs.
+    workers: int = Field(1, exclude_if=lambda workers: workers == 1)
     elapsed_ms: float
     # If asked for: those of the prompt's tokens that this step predicted, the last at min(processed, total - 1).
     logprobs: tuple[Logprobs, ...] = ()
@@ -63,6 +65,8 @@ class Done(Record):
     # Drafts that were verified, and those of them that stood.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    # The most workers that read the prompt together.
+    prefill_workers: int = Field(1, exclude_if=lambda workers: workers == 1)
     prompt_ms: float
     predicted_ms: float
 

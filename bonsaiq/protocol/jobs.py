@@ -2,5 +2,6 @@
 
 from bonsaiq.protocol.encoding import Encoding
 from bonsaiq.protocol.generation import Generation
+from bonsaiq.protocol.part import Part
 
-AnyJob = Generation | Encoding
+AnyJob = Generation | Encoding | Part

@@ -12,6 +12,7 @@ from bonsaiq.protocol.events import Event, Progress, Tokens
 from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.record import unpack_fields
 from bonsaiq.queue.affinity import BLOCK_TOKENS, SLICE_BLOCKS
+from bonsaiq.queue.crew import Call, Helper, Offer
 from bonsaiq.queue.health import fault_of
 from bonsaiq.queue.job import ForeignJob, RqJob
 from bonsaiq.queue.keys import log_key, request_key
@@ -34,6 +35,8 @@ class Holding(NamedTuple):
     # Reports taken so far in this execution.
     step: int
     parked: bool
+    # Of another worker's prompt. It takes no slot, and goes as soon as a job does.
+    is_part: bool = False
 
 
 class Report(NamedTuple):
@@ -65,6 +68,8 @@ class Member:
         # How long this worker takes to read a prompt token, which is what a cache miss is weighed by.
         self.prompt_token_s = _GUESSED_PROMPT_TOKEN_S
         self.store_status: Callable[[], StoreStatus | None] = lambda: None
+        # Who can help, by the answer to the last call for that.
+        self.crew: list[Helper] = []
         self._connection = connection
         self._step_link = Link(connection, "step")
         self._version = version.model_dump()
@@ -99,7 +104,13 @@ class Member:
             self._left = True
             run_script(self._connection, "leave", worker=self.info.name, died=died)
 
-    def send(self, reports: Mapping[str, Report], hand_over: HandOver | None = None) -> None:
+    def send(
+        self,
+        reports: Mapping[str, Report],
+        hand_over: HandOver | None = None,
+        offer: Offer | None = None,
+        call: Call | None = None,
+    ) -> None:
         """Has Redis log a step's events. Unless this raises, `receive` must follow."""
         packed = {
             job_id: {
@@ -113,14 +124,21 @@ class Member:
             for job_id, report in reports.items()
         }
         self._step_link.send(
-            worker=self.info.name, reports=packed, hand_over=hand_over, prompt_token_s=self.prompt_token_s
+            worker=self.info.name,
+            reports=packed,
+            hand_over=hand_over,
+            prompt_token_s=self.prompt_token_s,
+            offer=offer and offer._asdict(),
+            call=call and _for_the_script(call),
         )
 
     def receive(self) -> list[Holding]:
         """Every job that the worker holds after what it sent, parked ones first."""
-        while (held := self._step_link.receive()) is False:
+        while (answer := self._step_link.receive()) is False:
             self.register()
             self._step_link.send_again()
+        held, crew = answer
+        self.crew = [Helper(**helper) for helper in crew]
         return [Holding(*job) for job in held]
 
     def fetch(self, holding: Holding) -> Assignment | None:
@@ -170,6 +188,12 @@ class Member:
         """Returns the names of the workers that it reaped."""
         reaped: list[str] = run_script(self._connection, "sweep", connected_s=connected_s)["reaped"]
         return reaped
+
+
+def _for_the_script(call: Call) -> dict[str, Any]:
+    part = call.part
+    data = RqJob.pack_data(part.kind, part.model_dump())
+    return {"job": call.job_id, "workers": call.workers, "line": part.line, "context": part.context, "data": data}
 
 
 def _for_the_log(event: Event) -> tuple[str, bytes, int, bytes]:

@@ -106,6 +106,8 @@ class WorkerInfo(Record):
 class WorkerLoad(WorkerInfo):
     running: int
     parked: int
+    # Whether it has a part in reading another worker's prompt.
+    helping: bool = False
     store: StoreStatus | None = None
 
 
@@ -151,6 +153,8 @@ class Snapshot:
     # By name.
     routes: dict[str, Route]
     totals: dict[str, ModelTotals]
+    # By fingerprint: the prompt tokens that queued and running jobs have yet to have read.
+    unread_tokens: dict[str, int]
     workers: list[WorkerLoad]
     queues: list[QueueLoad]
     tenants: list[TenantLoad]

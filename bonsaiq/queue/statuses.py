@@ -57,6 +57,7 @@ async def take_snapshot(scripts: AsyncScripts, *, backlog: bool) -> Snapshot:
         models={model["fingerprint"]: model["name"] for model in fleet["models"]},
         routes=choose_routes(fleet["models"], fleet["workers"]),
         totals={model["name"]: _totals(model["totals"]) for model in fleet["models"]},
+        unread_tokens={model["fingerprint"]: model["unread"] for model in fleet["models"]},
         workers=sorted(map(WorkerLoad.from_stored, fleet["workers"]), key=lambda worker: worker.name),
         queues=list(queues.values()),
         tenants=[tenants[name] for name in sorted(tenants)],

@@ -6,7 +6,8 @@ from bonsaiq.protocol.events import Done, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.protocol.sampling import Sampling
 
-_CIRCUMSTANCES = {"prompt_ms", "predicted_ms", "cached_tokens", "draft_tokens", "accepted_draft_tokens"}
+_CIRCUMSTANCES = {"prompt_ms", "predicted_ms", "cached_tokens", "prefill_workers"}
+_CIRCUMSTANCES |= {"draft_tokens", "accepted_draft_tokens"}
 
 
 def generation(prompt, max_tokens=24, **fields):

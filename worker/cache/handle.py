@@ -43,12 +43,17 @@ class CacheHandle:
 
     def window(self, length: int) -> range:
         """The positions below `length` that the next step may compute. Call `PrefixCache.prepare` first."""
-        pauses = [
-            *self._checkpoints_due,
-            *(move.to for move, _ in self._moves),
-            *(self.recording.pauses if self.recording else ()),
-        ]
-        return range(self.entry.computed, min([length, *pauses]) if self.looked_up else 0)
+        return range(self.entry.computed, min([length, *self.pauses]) if self.looked_up else 0)
+
+    @property
+    def pauses(self) -> list[int]:
+        """Where it should come to stand, as far as is known yet."""
+        recorded = self.recording.pauses if self.recording else ()
+        return [*self._checkpoints_due, *(move.to for move, _ in self._moves), *recorded]
+
+    @property
+    def has_moves(self) -> bool:
+        return bool(self._moves)
 
     def pages(self, length: int) -> list[int]:
         """The page table, with room for `length` tokens."""
@@ -131,12 +136,13 @@ class CacheHandle:
 
     def do_what_is_due(self) -> None:
         """Leaves a checkpoint if one is due here, and skips over moved cells if they begin here."""
+        # A splice skips places, and a split prefill may have passed one when another prompt asks for it.
+        self._checkpoints_due = {due for due in self._checkpoints_due if due >= self.entry.computed}
         if self.entry.computed in self._checkpoints_due:
             self._checkpoints_due.remove(self.entry.computed)
             self._tier.states.save(self.entry, self.state)
         if self._moves and self._moves[0][0].to == self.entry.computed:
             self._splice(*self._moves.pop(0))
-            self._checkpoints_due = {due for due in self._checkpoints_due if due >= self.entry.computed}
             self.do_what_is_due()
 
     def _splice(self, move: Move, checkpoint: Checkpoint | None) -> None:

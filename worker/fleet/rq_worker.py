@@ -33,7 +33,7 @@ from bonsaiq.worker.fleet.lease import LeaseKeeper, beat_s
 from bonsaiq.worker.fleet.life import Life, Lifecycle
 from bonsaiq.worker.fleet.slots import Slots
 from bonsaiq.worker.monitoring.metrics import State, WorkerMetrics
-from bonsaiq.worker.stepper import Stepper
+from bonsaiq.worker.stepper import Stepper, Teamwork
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,7 @@ class SlotWorker(BaseWorker):
         version: ModelVersion,
         metrics: WorkerMetrics | None = None,
         store_status: Callable[[], StoreStatus | None] = lambda: None,
+        teamwork: Teamwork | None = None,
     ) -> None:
         host, pid = socket.gethostname(), os.getpid()
         super().__init__(
@@ -86,7 +87,7 @@ class SlotWorker(BaseWorker):
         self._member.store_status = store_status
         self._stepper = stepper
         self._written_out_at: Life | None = None
-        self._slots = Slots(stepper, self._member, self._metrics)
+        self._slots = Slots(stepper, self._member, self._metrics, teamwork)
         self._turns = 0
         self._lease = LeaseKeeper(self._member, lambda: (self._turns, stepper.progress()))
         # A SimpleQueue, unlike an Event, may be used from a signal handler.
@@ -156,13 +157,22 @@ class SlotWorker(BaseWorker):
 
         if self._slots.outbox.unsent:  # steps have run meanwhile, or a job was refused
             return True
-        if self._slots.busy:
+        if self._slots.only_helps:
+            self._help()
+        elif self._slots.busy:
             self._slots.step()
         elif stage >= Life.DRAINING and not holdings:
             return False
         else:
             self._idle()
         return True
+
+    def _help(self) -> None:
+        """Like an idle worker, it asks Redis again when it is woken, and once a beat."""
+        until = time.monotonic() + beat_s(self._config.lease_s)
+        while self._slots.only_helps and self._wakeups.empty() and time.monotonic() < until:
+            self._slots.step()
+            self._turns += 1
 
     def _idle(self) -> None:
         until = time.monotonic() + beat_s(self._config.lease_s)  # stands in for a wake-up that was lost

@@ -9,7 +9,7 @@ from bonsaiq.queue.job import ForeignJob
 from bonsaiq.queue.member import HandOver, Holding, Member
 from bonsaiq.worker.fleet.outbox import Outbox
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
-from bonsaiq.worker.stepper import Stepper
+from bonsaiq.worker.stepper import Stepper, Teamwork
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +29,11 @@ def _about(job: Holding) -> dict[str, str]:
 class Slots:
     """Logs name jobs and count tokens. They never quote a prompt, a reply, or an error that might."""
 
-    def __init__(self, stepper: Stepper, member: Member, metrics: WorkerMetrics) -> None:
+    def __init__(
+        self, stepper: Stepper, member: Member, metrics: WorkerMetrics, teamwork: Teamwork | None = None
+    ) -> None:
         self._stepper = stepper
+        self._teamwork = teamwork
         self._member = member
         self._metrics = metrics
         self.held: dict[str, Holding] = {}
@@ -41,11 +44,16 @@ class Slots:
         metrics.parked.set_function(lambda: self._count(parked=True))
 
     def _count(self, *, parked: bool) -> int:
-        return sum(job.parked == parked for job in list(self.held.values()))
+        return sum(job.parked == parked and not job.is_part for job in list(self.held.values()))
 
     @property
     def busy(self) -> bool:
-        return self._count(parked=False) > 0
+        return any(not job.parked for job in self.held.values())
+
+    @property
+    def only_helps(self) -> bool:
+        """Then its steps have nothing to report."""
+        return any(job.is_part for job in self.held.values()) and not (self.outbox.unsent or self.outbox.unconfirmed)
 
     @property
     def has_work(self) -> bool:
@@ -58,12 +66,16 @@ class Slots:
         works, and leave their reports for the next call. Raises redis.RedisError, after which it is called again."""
         may_overlap = self._steady and not self.outbox.unconfirmed
         began = time.perf_counter()
-        self._member.send(self.outbox.take(), hand_over)
+        team = self._teamwork
+        offer, call = (team.offer(), team.call()) if team else (None, None)
+        self._member.send(self.outbox.take(), hand_over, offer, call)
         step_s = self._decode_on(is_calm) if may_overlap and is_calm else 0
         holdings = self._member.receive()
         self._metrics.exchange.observe(time.perf_counter() - began - step_s)
         self.outbox.confirm()
         self._adopt(holdings)
+        if team and call:
+            team.hear(call, self._member.crew)
         return holdings
 
     def _decode_on(self, is_calm: Callable[[], bool]) -> float:
@@ -83,8 +95,9 @@ class Slots:
             self._stepper.release(job.job_id)
             del self.held[job.job_id]
             self._steady = False
-            self._metrics.jobs.labels("released").inc()
-            log.info("Job %s was canceled, expired or handed over", job.job_id, extra=_about(job))
+            if not job.is_part:
+                self._metrics.jobs.labels("released").inc()
+                log.info("Job %s was canceled, expired or handed over", job.job_id, extra=_about(job))
         for job in holdings:
             known = self.held.get(job.job_id)
             if known is None:
@@ -111,6 +124,8 @@ class Slots:
             return
         self._stepper.start(job.job_id, job.tenant, assignment.job, assignment.history)
         self.held[job.job_id] = job
+        if job.is_part:
+            return
         self._metrics.queue_time.observe(assignment.waited_s)
         if assignment.history:
             self._metrics.resumes.inc()
@@ -124,8 +139,10 @@ class Slots:
         started = time.perf_counter()
         updates = self._stepper.step()
         step_s = time.perf_counter() - started
-        self._metrics.step.observe(step_s)
-        if (prefilled := sum(update.prefilled for update in updates)) >= _TIMED_PROMPT_TOKENS:
+        if not self.only_helps:
+            self._metrics.step.observe(step_s)
+        prefilled, call = sum(update.prefilled for update in updates), self._teamwork and self._teamwork.call()
+        if prefilled >= _TIMED_PROMPT_TOKENS and not (call and call.workers):
             self._member.prompt_token_s += (step_s / prefilled - self._member.prompt_token_s) / 4
         held_before = len(self.held)
         for update in updates:
@@ -135,6 +152,8 @@ class Slots:
 
     def _report(self, job: Holding, events: Sequence[Event], prefilled: int = 0, surcharge: int = 0) -> None:
         step = self.outbox.add(job, events, prefilled, surcharge)
+        if job.is_part:  # which reports only that it is given up
+            return
         if prefilled:
             self._metrics.prompt_tokens.inc(prefilled)
         for event in events:

@@ -56,6 +56,9 @@ class RunningJob:
         self._draft_tokens = self._accepted_draft_tokens = 0
         self._prompt_ms = self._predicted_ms = 0.0
         self._own_s = 0.0
+        # How far the engine has come. That is past `computed` while a split prefill has yet to settle.
+        self._reached = 0
+        self._prefill_workers = 1
         self._lap_began = time.perf_counter()
 
     def prepare(self, tenant: str, history: Sequence[Tokens], tools: ReplyTools, *, drafts: bool) -> None:
@@ -83,11 +86,17 @@ class RunningJob:
         self._lap_began = time.perf_counter()
 
     @property
+    def unread(self) -> range:
+        """Empty unless it is reading, and knows what the cache has for it."""
+        is_reading = self.sequence.phase is Phase.PREFILL and self.cache.looked_up
+        return range(self.cache.entry.computed, len(self.sequence.tokens) if is_reading else 0)
+
+    @property
     def scores_prompt(self) -> bool:
         """Whether each row that it reads needs logits. After a resume with tokens, the log has them all."""
         return self._generation.prompt_logprobs and not self.reply.length
 
-    def span(self, rows: range, guesses: Sequence[Guess]) -> Span:
+    def span(self, rows: range, guesses: Sequence[Guess] = ()) -> Span:
         """Only the sequence's last token gives logits, and the `guesses` that follow it."""
         tokens = [*self.sequence.tokens[rows.start : rows.stop], *(guess.token for guess in guesses)]
         draws = self.reply.end is None and rows.stop == len(self.sequence.tokens)
@@ -109,14 +118,27 @@ class RunningJob:
     def record(self, span: Span, guesses: Sequence[Guess], logits: Logits) -> None:
         """The engine has read `span`, which ends with `guesses`."""
         self.sequence.computed = span.position + len(span.tokens) - len(guesses)
+        self._note(span, guesses, logits, 1)
+
+    def record_shared(self, span: Span, logits: Logits, workers: int, *, settled: bool) -> None:
+        """So many `workers` have read `span`. Only if it has `settled` do the job's pages and state stand for it."""
+        self.sequence.computed = span.position + len(span.tokens) if settled else self.cache.entry.computed
+        self._prefill_workers = max(self._prefill_workers, workers)
+        self._note(span, (), logits, workers)
+
+    def _note(self, span: Span, guesses: Sequence[Guess], logits: Logits, workers: int) -> None:
         self.cache.commit(self.sequence.tokens, self.sequence.computed)
         self._lap()
-        self._in_step = True
+        end, reached = span.position + len(span.tokens) - len(guesses), self._reached
+        if end <= reached:  # a split prefill broke, and the tenant neither sees nor pays for what is read again
+            return
+        self._in_step, self._reached = True, end
         events = self._outcome.events
-        self._outcome = Outcome(events, len(span.tokens) if self.sequence.phase is Phase.PREFILL else 0, guesses)
+        prefilled = end - max(reached, span.position) if self.sequence.phase is Phase.PREFILL else 0
+        self._outcome = Outcome(events, prefilled, guesses)
         # The engine's own rows last only until its next step.
         rows = logits.copy() if self._works_aside or not self.lane.idle else logits
-        self._begin(lambda: events.extend(self._events(span, rows)))
+        self._begin(lambda: events.extend(self._events(span, rows, workers)))
 
     def collect(self) -> Outcome | None:
         """None if it has nothing to report, or is still at work."""
@@ -168,23 +190,24 @@ class RunningJob:
         self._own_s += spent_s
         return spent_s
 
-    def _events(self, span: Span, logits: Logits) -> Iterator[Event]:
-        sequence = self.sequence
+    def _events(self, span: Span, logits: Logits, workers: int) -> Iterator[Event]:
+        sequence, end = self.sequence, span.position + len(span.tokens) - span.draft_rows
         scores: tuple[Logprobs, ...] = ()
         if self.scores_prompt:
-            predicted = self._generation.prompt[span.position + 1 : sequence.computed + 1]
+            predicted = self._generation.prompt[span.position + 1 : end + 1]
             scores = tuple(map(self.reply.score, logits, predicted))
             logits = logits[len(predicted) :] if self.reply.end is None else logits[:0]
         if not self.reply.length:
             yield Progress(
-                processed=sequence.computed,
+                processed=end,
                 total=len(self._generation.prompt),
                 cached=self.cache.cached,
                 moved=self.cache.moved,
+                workers=workers,
                 elapsed_ms=self._prompt_ms,
                 logprobs=scores,
             )
-        if sequence.computed == len(sequence.tokens):
+        if end == len(sequence.tokens):
             sequence.phase = Phase.DECODE
             yield from self._draw(logits, span.tokens[len(span.tokens) - span.draft_rows :])
             if (done := self._done()) is not None:
@@ -228,6 +251,7 @@ class RunningJob:
             completion_tokens=self.reply.length,
             draft_tokens=self._draft_tokens,
             accepted_draft_tokens=self._accepted_draft_tokens,
+            prefill_workers=self._prefill_workers,
             prompt_ms=self._prompt_ms,
             predicted_ms=self._predicted_ms,
         )

@@ -11,6 +11,8 @@ from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.protocol.jobs import AnyJob
+from bonsaiq.protocol.part import Part
+from bonsaiq.queue.wire import Wire
 from bonsaiq.worker.cache.checkpoints import message_boundaries
 from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.pages import PoolExhausted
@@ -26,6 +28,8 @@ from bonsaiq.worker.generate.scheduler import Scheduler
 from bonsaiq.worker.generate.sequence import Phase
 from bonsaiq.worker.model.loading import LoadedModel
 from bonsaiq.worker.reply.reply import ReplyTools
+from bonsaiq.worker.split.kit import Kit
+from bonsaiq.worker.split.splitter import Splitter
 from bonsaiq.worker.stepper import Update
 
 # How long a step waits for any job's work when it has nothing else to do.
@@ -45,11 +49,18 @@ class Runner:
     """A `Stepper`. Whatever goes wrong with one job fails that job alone; only the engine's errors are raised."""
 
     def __init__(
-        self, loaded: LoadedModel, *, fixed_drafts: bool = False, store: Store | None = None, identity: str = ""
+        self,
+        loaded: LoadedModel,
+        *,
+        fixed_drafts: bool = False,
+        store: Store | None = None,
+        identity: str = "",
+        wire: Wire | None = None,
     ) -> None:
         """Drafts are as deep as pays, up to the plan's `max_draft_rows`; with `fixed_drafts`, always that deep.
 
-        Runners with the same `identity`, which names the weights and the arithmetic, share what is in `store`.
+        Runners with the same `identity`, which names the weights and the arithmetic, share what is in `store`. With a
+        `wire`, and room in the plan, it reads prompts together with other workers.
         """
         self._engine = loaded.engine
         self._vocab_size = loaded.card.vocab_size
@@ -68,6 +79,7 @@ class Runner:
         token_s = plan.weight_bytes / (plan.threads * _WEIGHT_BYTES_PER_THREAD_S)
         link = store and Link(store, loaded.engine, memory, Layout(loaded.engine), plan.store_window_bytes, token_s)
         self.cache = PrefixCache(memory, StoreTier(link, identity) if link else None)
+        self.splitter = Splitter(Kit(loaded.engine, plan, memory, wire)) if wire and plan.splits else None
         self._max_logit_rows = plan.max_logit_rows
         self._speculator = Speculator(loaded.engine, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts)
         # Of the last step.
@@ -78,9 +90,12 @@ class Runner:
     def start(self, job_id: str, tenant: str, job: AnyJob, history: Sequence[Tokens]) -> None:
         self.release(job_id)
         try:
-            if not isinstance(job, Generation):
+            if isinstance(job, Generation):
+                self._start_generation(job_id, tenant, job, history)
+            elif isinstance(job, Part) and self.splitter and not self._in_slots():
+                self.splitter.join(job_id, job)
+            else:
                 raise InvalidRequest(f"this model generates text, and runs no job of the kind `{job.kind}`")
-            self._start_generation(job_id, tenant, job, history)
         except (InvalidRequest, PoolExhausted) as error:
             self._refused[job_id] = Update(job_id, [failure(job_id, error)])
 
@@ -98,6 +113,8 @@ class Runner:
     def park(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
             job.parked = True
+        if self.splitter:
+            self.splitter.release(job_id)
 
     def unpark(self, job_id: str) -> None:
         if job := self._jobs.get(job_id):
@@ -105,17 +122,26 @@ class Runner:
 
     def release(self, job_id: str) -> None:
         self._refused.pop(job_id, None)
+        if self.splitter:
+            self.splitter.release(job_id)
         if job := self._jobs.pop(job_id, None):
             job.close()
 
     def step(self) -> list[Update]:
-        began = time.perf_counter()
-        in_slots = [job for job in self._jobs.values() if not job.parked]
-        batch = self._choose(in_slots)
+        began, in_slots = time.perf_counter(), self._in_slots()
+        if self.splitter and self.splitter.is_helping and not in_slots:
+            self.cache.write_out(0)
+            return self.splitter.help()
+        jobs = self._take_part(in_slots)
+        self.cache.prepare([job.cache for job in jobs])
+        shared = self.splitter and self.splitter.take_job(jobs, is_busy=len(in_slots) > 1)
+        batch = self._choose([job for job in jobs if job is not shared])
+        if self.splitter and shared:
+            self.cache.note_step(0, self.splitter.step(beside_s=self._engine_s if batch.spans else None))
         if batch.spans:
             updates = self._record(in_slots, batch, *self._run(batch))
         else:
-            if not self.cache.wait_for_fetches(IDLE_WAIT_S):
+            if not (shared or self.cache.wait_for_fetches(IDLE_WAIT_S)):
                 wait([job.lane.last for job in in_slots], IDLE_WAIT_S, FIRST_COMPLETED)
             updates = self._collect(in_slots)
         updates += self._refused.values()
@@ -125,6 +151,8 @@ class Runner:
         return updates
 
     def write_out(self, timeout_s: float, *, stopping: bool = False) -> bool:
+        if self.splitter:
+            self.splitter.read_wire()  # so that an idle worker keeps nothing that came too late
         return self.cache.write_out(timeout_s, [job.cache for job in self._jobs.values() if stopping and job.ready])
 
     def progress(self) -> int:
@@ -137,6 +165,9 @@ class Runner:
         for lane in self._lanes:
             lane.close()
         self._tools.close()
+
+    def _in_slots(self) -> list[RunningJob]:
+        return [job for job in self._jobs.values() if not job.parked]
 
     def _take_part(self, in_slots: Sequence[RunningJob]) -> list[RunningJob]:
         """A job that has overdrawn its allowance sits out, for as long as another can use the step."""
@@ -151,9 +182,7 @@ class Runner:
             job.allowance.forgive()
         return ready
 
-    def _choose(self, in_slots: Sequence[RunningJob]) -> Batch:
-        jobs = self._take_part(in_slots)
-        self.cache.prepare([job.cache for job in jobs])
+    def _choose(self, jobs: Sequence[RunningJob]) -> Batch:
         windows = {job: job.cache.window(len(job.sequence.tokens)) for job in jobs}
         # Every job has one row of logits. Drafts get the spare ones, and jobs that score their prompt what is left.
         spare_rows = self._max_logit_rows - len(jobs)
@@ -193,7 +222,10 @@ class Runner:
         updates = self._collect(in_slots)
         self.times.engine_s += engine_s
         self._scheduler.record(engine_s)
-        self.cache.note_step(sum(len(span.tokens) for span in batch.spans.values()), engine_s)
+        rows = sum(len(span.tokens) for span in batch.spans.values())
+        self.cache.note_step(rows, engine_s)
+        if self.splitter and len(logits) <= len(batch.spans):  # logits for many rows would spoil the measure
+            self.splitter.kit.note_whole(rows, engine_s)
         batch.proposal.record(sum(len(_drawn(update.events)) for update in updates), engine_s)
         return updates
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from bonsaiq.models.architecture import Experts
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import PAGE_TOKENS, Capacity, Device, KvType, Sizes, measure
 from bonsaiq.native.gpu import open_gpu
@@ -30,6 +31,9 @@ PROCESS_BYTES = 512 * 2**20
 SAMPLER_BYTES_PER_TOKEN = 28
 # The prompt store holds one state and four windows: reads, writes, and the encrypted copies that its threads work on.
 STORE_WINDOW_BYTES, STORE_WINDOW_PAGES, STORE_WINDOWS = 32 * 2**20, 6, 4
+# Beside its spare state, the owner of a split prefill holds copies of states that are settling, the rows since the last
+# one that did, and what waits for the wire.
+SPLIT_STATES, SPLIT_ROWS, SPLIT_WIRE_BYTES = 2, 2560, 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,11 @@ class MemoryPlan:
     device: Device = "cpu"
     # Whether there is room for a prompt store's buffers.
     stores: bool = False
+    # Whether there is room for split prefill. No worker's share of the layers may begin after `last_cut`.
+    splits: bool = False
+    last_cut: int = 0
+    # How many times a layer's weights outnumber those that one row passes.
+    sparsity: float = 1.0
 
     @property
     def recurrent(self) -> bool:
@@ -67,8 +76,13 @@ class MemoryPlan:
         return self.pages * self.sizes.page_bytes
 
     @property
+    def spare_state(self) -> int:
+        """That of a split prefill, after all that the cache hands out."""
+        return self.states + self.checkpoints
+
+    @property
     def state_bytes(self) -> int:
-        return (self.states + self.checkpoints) * self.sizes.state_bytes + self.states * self.sizes.draft_log_bytes
+        return (self.spare_state + self.splits) * self.sizes.state_bytes + self.states * self.sizes.draft_log_bytes
 
     @property
     def store_window_bytes(self) -> int:
@@ -100,7 +114,7 @@ class MemoryPlan:
             self.max_rows,
             self.max_logit_rows,
             pages=self.pages,
-            states=self.states + self.checkpoints,
+            states=self.spare_state + self.splits,
             weight_bytes=self.weight_bytes,
             drafting_states=self.states,
             max_draft_rows=self.max_draft_rows,
@@ -137,10 +151,12 @@ def plan_memory(
     memory_limit: int | None = None,
     device: Device = "cpu",
     stores: bool | None = False,
+    splits: bool = False,
 ) -> MemoryPlan:
     """`share` is this worker's part of the machine's cores and memory. The plan may not fit: ask it.
 
-    With `stores` None it has a prompt store if that takes nothing from the context.
+    With `stores` None it has a prompt store if that takes nothing from the context. With `splits` it has room for
+    split prefill if that takes nothing from anything else.
     """
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
@@ -179,7 +195,22 @@ def plan_memory(
         plan = replace(plan, ctx_size=min(plan.ctx_size, max(plan.largest_context, SMALLEST_DEFAULT_CONTEXT)))
     if checkpoints is None and plan.recurrent:
         plan = replace(plan, checkpoints=_default_checkpoints(plan, slots))
-    return plan
+    return _with_splitting(plan, model) if splits and device == "cpu" and not model.card.encoder else plan
+
+
+def _with_splitting(plan: MemoryPlan, model: Model) -> MemoryPlan:
+    architecture = model.architecture
+    buffer_bytes = SPLIT_STATES * plan.sizes.state_bytes + SPLIT_ROWS * 4 * architecture.width + SPLIT_WIRE_BYTES
+    ffns = [layer.ffn for layer in architecture.layers]
+    splitting = replace(
+        plan,
+        splits=True,
+        last_cut=architecture.last_cut,
+        sparsity=max((ffn.count / ffn.used for ffn in ffns if isinstance(ffn, Experts)), default=1.0),
+        process_bytes=plan.process_bytes + buffer_bytes,
+    )
+    # The owner keeps a layer before the last cut, and a partner needs another.
+    return splitting if splitting.fits and architecture.last_cut >= 2 else plan
 
 
 def _tensor_bytes(model: Model, name: str, device: Device) -> int:

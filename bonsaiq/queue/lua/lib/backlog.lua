@@ -3,7 +3,7 @@
 -- find a job that fits, however many do not.
 
 local fleet, keys, shares = require('lib.fleet'), require('lib.keys'), require('lib.shares')
-local store, tenants = require('lib.store'), require('lib.tenants')
+local store, tenants, unread = require('lib.store'), require('lib.tenants'), require('lib.unread')
 local call, own = redis.call, keys.own
 
 local backlog = {}
@@ -36,6 +36,7 @@ function backlog.push(job, command)
   call(command, job.queue.key, job.id)
   call('SADD', keys.rq('queues'), job.queue.key)
   call('SADD', own('live', job.queue.model), job.id)
+  unread.set(job.queue.model, job.id, job.prompt_tokens)
   backlog.index(job)
 end
 

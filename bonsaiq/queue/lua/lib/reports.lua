@@ -1,7 +1,7 @@
 -- What a worker's steps produced: into the jobs' logs, and onto their tenants' accounts.
 
 local fleet, jobs, rq, shares = require('lib.fleet'), require('lib.jobs'), require('lib.rq'), require('lib.shares')
-local tenants, transitions = require('lib.tenants'), require('lib.transitions')
+local tenants, transitions, unread = require('lib.tenants'), require('lib.transitions'), require('lib.unread')
 local call = redis.call
 
 local reports = {}
@@ -27,6 +27,10 @@ local function log(job, report)
   local read = math.min(report.prefilled, furthest - job.prompt_charged)
   tenants.record_usage(job.queue.tenant, read, drawn)
   shares.charge(job.queue, report.prefilled, drawn + report.surcharge)
+
+  if report.prefilled > 0 then -- a resumed job reports no progress, so it counts until its next token
+    unread.set(job.queue.model, job.id, drawn > 0 and 0 or math.max(job.prompt_tokens - report.processed, 0))
+  end
 
   job.step, job.reach = report.step, job.reach + report.prefilled + drawn
   job.turn = job.turn + report.prefilled + drawn + report.surcharge

@@ -3,7 +3,8 @@
 local affinity, backlog, fleet = require('lib.affinity'), require('lib.backlog'), require('lib.fleet')
 local jobs, keys, rq, store = require('lib.jobs'), require('lib.keys'), require('lib.rq'), require('lib.store')
 local placement, settings, tenants = require('policy.placement'), require('settings'), require('lib.tenants')
-local ledger, requests = require('lib.ledger'), require('lib.requests')
+local ledger, parts, requests = require('lib.ledger'), require('lib.parts'), require('lib.requests')
+local unread = require('lib.unread')
 local call, own, count, now = redis.call, keys.own, store.count, store.now
 
 local transitions = {}
@@ -72,6 +73,7 @@ end
 function transitions.move(job, target)
   backlog.remove(job)
   call('SREM', own('live', job.queue.model), job.id)
+  unread.set(job.queue.model, job.id, 0)
   call('SREM', own('begun', job.queue.model), job.id) -- or the first release's last worker would run it a second time
   call('HSET', job.key, 'origin', target.name)
   job.queue = target
@@ -108,6 +110,7 @@ function transitions.finish(job, status, packed)
     call('SREM', own('keyed', f[4]), job.id)
   end
   call('SREM', own('live', queue.model), job.id)
+  unread.set(queue.model, job.id, 0)
   fleet.add_to_total(queue.model, status, 1)
   ledger.record(job, status, packed)
   call('ZADD', own('due'), now + ttl_s, queue.tenant .. ' ' .. job.id)
@@ -122,6 +125,7 @@ local function remove(tenant, id)
   call('UNLINK', keys.rq('job', id), keys.rq('results', id), own('log', id), own('attachment', tenant, id))
   requests.release(id)
   for _, model in ipairs(call('HKEYS', own('models'))) do
+    unread.set(model, id, 0)
     if call('SREM', own('live', model), id) == 1 then
       backlog.unindex(keys.queue(model, tenant, false), id)
       backlog.unindex(keys.queue(model, tenant, true), id)
@@ -231,6 +235,7 @@ function transitions.remove_worker(name, died)
   if worker then
     call('ZREM', own('free', worker.model), name)
     call('ZREM', own('ready', worker.model), name)
+    parts.forget(worker)
     fleet.add_to_total(worker.model, 'lost_workers', died and 1 or 0)
   end
   for _, job in ipairs(transitions.held_jobs(name)) do

@@ -1,7 +1,8 @@
 -- A worker's one call per step. It logs what the step produced, decides who gets the slots, and returns the jobs that
 -- the worker now holds, which the worker adopts as they are. So a lost reply needs no repair: the call is repeated.
+-- Beside those it returns who can help with a prompt, if the worker has called for that.
 
-local draining, reports = require('lib.draining'), require('lib.reports')
+local draining, parts, reports = require('lib.draining'), require('lib.parts'), require('lib.reports')
 local slots, store, transitions = require('lib.slots'), require('lib.store'), require('lib.transitions')
 
 return function(args)
@@ -35,5 +36,6 @@ return function(args)
       holdings[#holdings + 1] = { job.id, job.execution, job.queue.tenant, job.step, job.parked }
     end
   end
-  return holdings
+  holdings[#holdings + 1] = parts.help(step, args.offer, args.reports)
+  return { holdings, parts.call(step, args.call) }
 end
