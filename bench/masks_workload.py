@@ -9,7 +9,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 
 from bonsaiq.models.load import load_model
-from bonsaiq.text.tokenizer import BYTE_ALPHABET
+from bonsaiq.text.tables import BYTE_ALPHABET
 from bonsaiq.worker.reply.constraints.base import ConstraintError
 from tests.support import gguf_writer
 from tests.support.paths import SMOLLM

@@ -32,9 +32,11 @@ async def health(request: Request) -> Response:
     service = service_of(request)
     if fault := await service.queue.fault():
         raise Unavailable(fault.message)
-    # This also builds the tokenizers, so that the first request does not wait for them.
-    if not any(model.route.state in _SERVES for model in await service.catalog.models()):
+    models = await service.catalog.models()
+    if not any(model.route.state in _SERVES for model in models):
         raise Unavailable(NO_WORKER)
+    # So that the first request does not wait for a tokenizer.
+    await asyncio.to_thread(lambda: [model.tokenizer.compiled() for model in models if model.route.ready])
     return json_response(_OK)
 
 

@@ -3,7 +3,6 @@
 import io
 import os
 import stat
-import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ import numpy as np
 import pydantic_core
 from numpy.typing import NDArray
 
+from bonsaiq.cache_files import write_whole
 from bonsaiq.protocol.errors import ModelError
 
 # No header, vocabulary or other description may be longer. Bonsai 2's header has 11 MB.
@@ -88,14 +88,7 @@ def read_note(path: Path) -> str:
 
 
 def write_note(path: Path, text: str) -> None:
-    """In one step, since other processes may be reading it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}")
-    try:
-        draft.write_text(text)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    write_whole(path, text.encode())
 
 
 def json_object(source: str | bytes) -> dict[str, Any]:

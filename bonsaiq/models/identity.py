@@ -1,16 +1,15 @@
 """What tells one model from another: a digest of its architecture and its weights."""
 
 import json
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from blake3 import blake3
 
+from bonsaiq.cache_files import cache_folder
 from bonsaiq.models.architecture import DeltaNet, RopeScaling, Yarn
 from bonsaiq.models.description import Model, Tower
 from bonsaiq.models.files import ModelFile, read_note, reading, write_note
@@ -82,8 +81,7 @@ def _file_digest(file: ModelFile) -> str:
     # Copying can keep a file's size and time, but not its inode and the time of that inode's last change.
     status = file.status
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino} {status.st_ctime_ns} {PIECE_BYTES} "
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111, as it never raises
-    entry = cache / "bonsaiq/digests" / blake3(bytes(file.path.resolve())).hexdigest()
+    entry = cache_folder() / "digests" / blake3(bytes(file.path.resolve())).hexdigest()
     if known := re.fullmatch(stamp + "([0-9a-f]{64})", read_note(entry)):
         return known[1]
 

@@ -1,80 +1,39 @@
 """Text to token ids and back, from a tokenizer.json."""
 
-import codecs
-import re
-from array import array
+import threading
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import takewhile
 
 import tokenizers
 
-
-def _byte_alphabet() -> str:
-    """The character that stands for each byte in a byte-level vocabulary: itself if printable, else one from U+0100."""
-    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    spare = iter(range(0x100, 0x200))
-    return "".join(chr(byte if byte in printable else next(spare)) for byte in range(256))
-
-
-BYTE_ALPHABET = _byte_alphabet()
-_BYTE_OF_CHARACTER = codecs.charmap_build(BYTE_ALPHABET)
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-
-
-def _byte_level_piece(token: str) -> bytes:
-    try:
-        return codecs.charmap_encode(token, "strict", _BYTE_OF_CHARACTER)[0]
-    except UnicodeEncodeError:
-        return token.encode()
-
-
-def _sentencepiece_piece(token: str) -> bytes:
-    return bytes.fromhex(token[3:5]) if _BYTE_TOKEN.fullmatch(token) else token.replace("▁", " ").encode()
-
-
-def _word_piece(token: str) -> bytes:
-    return (token[2:] if token.startswith("##") else " " + token).encode()
+from bonsaiq.text.tables import compile_tokenizer, load_tables
 
 
 class Tokenizer:
     """Immutable, and safe to share among threads. Raises ValueError for a tokenizer that it cannot use."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
-        source = tokenizers.Tokenizer.from_str(tokenizer_json)
-        source.padding = source.truncation = None
-        decoder = source.decoder.__getstate__().decode() if source.decoder else ""
-        if "ByteLevel" in decoder:
-            self._piece = _byte_level_piece
-        elif "▁" in decoder:
-            self._piece = _sentencepiece_piece
-        elif "WordPiece" in decoder:
-            self._piece = _word_piece
-        else:
-            raise ValueError("its decoder is neither byte-level nor SentencePiece nor WordPiece")
-
-        self._compiled = source.compile()
-        self._ids = self._compiled.get_vocab()
-        if (last := max(self._ids.values(), default=vocab_size)) >= vocab_size:
-            raise ValueError(f"it has token id {last}, but the model has only {vocab_size} tokens")
-        self._added = self._compiled.added_tokens
-        self._unknown = self._ids.get(getattr(source.model, "unk_token", None) or "")
+        self._json = tokenizer_json
+        self._encoder: tokenizers.CompiledTokenizer | None = None
+        self._compiling = threading.Lock()
+        tables = load_tables(tokenizer_json, vocab_size, lambda compiled: setattr(self, "_encoder", compiled))
+        self._by_piece = memoryview(tables.order).cast("i")
+        self._unknown, self._frame = tables.unknown, tables.frame
         self.vocab_size = vocab_size
+        self.pieces = tables.pieces
         # Tokens that are cut out of text as whole strings: control tokens and markers.
-        self.added_tokens = {added.content: token for token, added in self._added.items()}
+        self.added_tokens = {text: token for token, text, _ in tables.added}
         # Tokens that steer the model, such as <|im_end|>. Markers that it writes as text, such as <think>, are not.
-        self.control_tokens = frozenset(token for token, added in self._added.items() if added.special)
+        self.control_tokens = frozenset(token for token, _, is_control in tables.added if is_control)
 
-    @cached_property
-    def pieces(self) -> Sequence[bytes]:
-        """The bytes of each row of the output layer. Control tokens are spelled out, and padding is empty."""
-        pieces = [b""] * self.vocab_size
-        for text, token in self._ids.items():
-            pieces[token] = self._piece(text)
-        for token, added in self._added.items():
-            pieces[token] = added.content.encode()
-        return tuple(pieces)
+    def compiled(self) -> tokenizers.CompiledTokenizer:
+        """The library cannot store this, and takes up to a second, so it is made when text first needs it."""
+        with self._compiling:
+            if self._encoder is None:
+                self._encoder = compile_tokenizer(self._json)[1]
+            return self._encoder
 
     def encode(self, text: str, *, parse_special: bool) -> list[int]:
         """Adds no BOS. Unless `parse_special`, the result holds no control token, whatever the text.
@@ -83,7 +42,7 @@ class Tokenizer:
         """
         text.encode()
         try:
-            tokens = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
+            tokens = self.compiled().encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
         except ValueError as error:
             raise ValueError(f"the text has too long a run of white space to be split into words ({error})") from None
         if parse_special or self.control_tokens.isdisjoint(tokens):
@@ -104,26 +63,26 @@ class Tokenizer:
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
-        return {p[0]: token for token, p in enumerate(self.pieces) if len(p) == 1 and token not in self.control_tokens}
+        tokens = ((byte, token) for byte in range(256) for token in sorted(self._spelling(bytes([byte]))))
+        return {byte: token for byte, token in tokens if token not in self.control_tokens}
 
     def frames_text_with(self, token: int) -> bool:
         """Whether the tokenizer.json asks for `token` in front of every text, as it does for a BOS."""
-        return self._compiled.encode("").ids[:1] == [token]
+        return list(self._frame[:1]) == [token]
 
     def framed(self, first: str, second: str | None = None) -> tuple[list[int], list[int]]:
         """A text or a pair with the tokens that the tokenizer.json puts around it, and the type of each token."""
-        encoding = self._compiled.encode(first if second is None else (first, second))
+        encoding = self.compiled().encode(first if second is None else (first, second))
         return encoding.ids, encoding.type_ids
 
     def token_id(self, text: str) -> int | None:
         """The one token whose piece is `text`, if there is one."""
-        return self._token_of_piece.get(text.encode(errors="surrogatepass")) if text else None
+        return next(self._spelling(text.encode(errors="surrogatepass")), None) if text else None
 
-    @cached_property
-    def _token_of_piece(self) -> dict[bytes, int]:
-        # Later entries win: a character's own token over its byte token, and an added token over both.
-        tokens = dict(zip(self.pieces, range(self.vocab_size), strict=True))
-        return tokens | {self.pieces[token]: token for token in self._added}
+    def _spelling(self, piece: bytes) -> Iterator[int]:
+        """The tokens with this piece, the preferred one first."""
+        end = bisect_right(self._by_piece, piece, key=self.pieces.__getitem__)
+        return takewhile(lambda token: self.pieces[token] == piece, self._by_piece[:end][::-1])
 
     def tokens_within(self, text: str) -> list[int]:
         """The tokens that `text` begins with, shortest first. None of them is a control token."""
@@ -134,16 +93,8 @@ class Tokenizer:
         """The tokens that begin with `text` and go on. None of them is a control token."""
         start, key = text.encode(), self.pieces.__getitem__
         tokens = self._by_piece[bisect_right(self._by_piece, start, key=key) :]
-        return list(takewhile(lambda token: key(token).startswith(start), tokens))
-
-    @cached_property
-    def _by_piece(self) -> Sequence[int]:
-        plain = (token for token in range(self.vocab_size) if token not in self.control_tokens)
-        return memoryview(array("i", sorted(plain, key=self.pieces.__getitem__)))
-
-    def build_indexes(self) -> None:
-        """Does the slow work behind the look-ups above, which would otherwise fall on their first use."""
-        _ = self._by_piece, self._token_of_piece, self._byte_tokens
+        longer = takewhile(lambda token: key(token).startswith(start), tokens)
+        return [token for token in longer if token not in self.control_tokens]
 
     def decode(self, tokens: Iterable[int]) -> str:
         """The pieces end to end, with U+FFFD for bytes that are not UTF-8."""

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import pairwise
 
 from bonsaiq.models.gguf.pre_tokenizers import PRE_TOKENIZERS
-from bonsaiq.text.tokenizer import BYTE_ALPHABET
+from bonsaiq.text.tables import BYTE_ALPHABET
 from tests.support.gguf_writer import write_gguf
 from tests.support.paths import DATA
 

@@ -18,7 +18,7 @@ from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.chat import Chat, ChatRequest
 from bonsaiq.models.load import CHATML
 from bonsaiq.queue.routing import Route
-from bonsaiq.text.tokenizer import BYTE_ALPHABET
+from bonsaiq.text.tables import BYTE_ALPHABET
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
 from tests.api.served import IM_END, served
 

@@ -39,10 +39,14 @@ class ReplyTools:
     def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = frozenset(end_tokens)
-        tokenizer.build_indexes()
         self.samplers = SamplerFactory(tokenizer, end_tokens)
         self.constraints = ConstraintFactory(tokenizer, end_tokens)
         self.times = StageTimes()
+
+    def warm_up(self) -> None:
+        """Builds what no file can hold and few jobs need, which would otherwise fall on the first of those."""
+        self.tokenizer.compiled()
+        self.constraints.warm_up()
 
     def close(self) -> None:
         self.constraints.close()

@@ -44,7 +44,8 @@ class ChatFormat:
         self.shield = ControlShield(tokenizer)
         self._tokenizer, end_tokens = tokenizer, card.end_tokens
         self.calls = probe_calls(template)
-        if set(tokenizer.encode(" ".join(self.calls.syntax.tags), parse_special=True)).intersection(end_tokens):
+        tags = " ".join(self.calls.syntax.tags)
+        if any(text in tags for text, token in tokenizer.added_tokens.items() if token in end_tokens):
             # The reply would be over before the call began.
             self.calls = CallHabits()
         self.thoughts = probe_thoughts(template, self.calls) or self._thoughts_of_vocabulary()

@@ -3,16 +3,23 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
+from pathlib import Path
 from typing import Any
 
-from bonsaiq.models.cards import end_of_turn
+import msgpack
+
+from bonsaiq.cache_files import remembered
+from bonsaiq.models import cards
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.gguf.encoder_vocabularies import unigram, word_piece
 from bonsaiq.models.gguf.pre_tokenizers import PreTokenizer, find_pre_tokenizer
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.text.tables import LEAST_REMEMBERED_TOKENS
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+# All that the conversion depends on.
+_READ_KEYS = ("tokenizer.ggml.", "general.architecture")
 # Phi-3's other added tokens swallow the white space after them.
 _PHI3_KEEP_SPACE = ("<unk>", "<s>", "<|endoftext|>")
 
@@ -24,6 +31,17 @@ class Vocabulary:
 
 
 def read_vocabulary(metadata: Fields) -> Vocabulary:
+    """A large one is converted once, since ranking SentencePiece's merges takes seconds."""
+    if len(metadata.texts("tokenizer.ggml.tokens", [])) < LEAST_REMEMBERED_TOKENS:
+        return _convert(metadata)
+    read = {key: value for key, value in metadata.values.items() if key.startswith(_READ_KEYS)}
+    source = msgpack.packb(read, default=lambda array: [array.dtype.str, array.tobytes()])
+    code = [*Path(__file__).parent.glob("*.py"), Path(cards.__file__)]
+    packed = remembered("vocabularies-v1", source, code, lambda: msgpack.packb(astuple(_convert(metadata))))
+    return Vocabulary(*msgpack.unpackb(packed))
+
+
+def _convert(metadata: Fields) -> Vocabulary:
     fields = metadata.under("tokenizer.ggml.")
     kind = fields.text("model")
     fields.only("model", "gpt2", "llama", "gemma4", "bert", "t5")
@@ -39,7 +57,7 @@ def read_vocabulary(metadata: Fields) -> Vocabulary:
         [(text, _)] = Counter(texts[token] for token in used).most_common(1)
         raise ModelError(f"tokenizer.ggml.tokens holds {shown(text)} twice")
     # Some converters mislabel these, which would let a message end its own turn.
-    for text in end_of_turn(vocab):
+    for text in cards.end_of_turn(vocab):
         types[vocab[text]] = _CONTROL
     added = [
         {"id": token, "content": texts[token], "special": types[token] != _USER_DEFINED}

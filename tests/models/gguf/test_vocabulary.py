@@ -9,7 +9,8 @@ from bonsaiq.models.fields import Fields
 from bonsaiq.models.gguf.file import read_gguf
 from bonsaiq.models.gguf.vocabulary import read_vocabulary
 from bonsaiq.models.load import load_model
-from bonsaiq.text.tokenizer import BYTE_ALPHABET, Tokenizer
+from bonsaiq.text.tables import BYTE_ALPHABET
+from bonsaiq.text.tokenizer import Tokenizer
 from tests.models.vocabularies import MIXED_TEXT, RECORDED_IDS, VOCABULARIES, text_for, write_vocabulary
 from tests.support.gguf_writer import vocabulary_metadata, write_gguf
 from tests.support.paths import DATA, SAPLING, SMOLLM

@@ -22,5 +22,8 @@ class ConstraintFactory:
             return self._gbnf.create(source, tenant)
         return self._guidance.create(source)
 
+    def warm_up(self) -> None:
+        self._guidance.vocabulary()
+
     def close(self) -> None:
         self._gbnf.close()

@@ -1,10 +1,11 @@
 """Constraints from JSON Schema and regexes, matched by llguidance."""
 
+import threading
 from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from bonsaiq.grammar.schema.engine import failure, make_matcher, make_vocabulary
 from bonsaiq.protocol.constraint import LarkSource
@@ -21,13 +22,23 @@ class GuidanceCompiler:
 
     def __init__(self, tokenizer: Tokenizer, end_tokens: Iterable[int]) -> None:
         self._end_tokens = tuple(sorted(end_tokens))
-        self._vocabulary = make_vocabulary(tokenizer.pieces, tokenizer.control_tokens, self._end_tokens)
+        self._tokenizer = tokenizer
+        self._vocabulary: LLTokenizer | None = None
+        self._building = threading.Lock()
+
+    def vocabulary(self) -> LLTokenizer:
+        """llguidance cannot store its trie, and takes up to a second, which a start should not wait for."""
+        with self._building:
+            if self._vocabulary is None:
+                tokenizer = self._tokenizer
+                self._vocabulary = make_vocabulary(tokenizer.pieces, tokenizer.control_tokens, self._end_tokens)
+            return self._vocabulary
 
     def create(self, source: LarkSource) -> "GuidanceConstraint":
-        matcher = make_matcher(self._vocabulary, source.text)
+        matcher = make_matcher(self.vocabulary(), source.text)
         if matcher.is_error():
             raise ConstraintError(f"the constraint does not compile: {failure(matcher)}")
-        return GuidanceConstraint(matcher, self._vocabulary.vocab_size, self._end_tokens)
+        return GuidanceConstraint(matcher, self.vocabulary().vocab_size, self._end_tokens)
 
 
 class GuidanceConstraint:

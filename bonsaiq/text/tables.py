@@ -1,0 +1,104 @@
+"""The tables of a vocabulary. A large one's are built once, and every later process reads them from a file."""
+
+import codecs
+import re
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import msgpack
+import tokenizers
+
+from bonsaiq.cache_files import remembered
+
+# A smaller vocabulary's tables take a few milliseconds.
+LEAST_REMEMBERED_TOKENS = 4096
+
+
+def _byte_alphabet() -> str:
+    """The character that stands for each byte in a byte-level vocabulary: itself if printable, else one from U+0100."""
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    spare = iter(range(0x100, 0x200))
+    return "".join(chr(byte if byte in printable else next(spare)) for byte in range(256))
+
+
+BYTE_ALPHABET = _byte_alphabet()
+_BYTE_OF_CHARACTER = codecs.charmap_build(BYTE_ALPHABET)
+_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
+
+
+def _byte_level_piece(token: str) -> bytes:
+    try:
+        return codecs.charmap_encode(token, "strict", _BYTE_OF_CHARACTER)[0]
+    except UnicodeEncodeError:
+        return token.encode()
+
+
+def _sentencepiece_piece(token: str) -> bytes:
+    return bytes.fromhex(token[3:5]) if _BYTE_TOKEN.fullmatch(token) else token.replace("▁", " ").encode()
+
+
+def _word_piece(token: str) -> bytes:
+    return (token[2:] if token.startswith("##") else " " + token).encode()
+
+
+class Tables(NamedTuple):
+    # The bytes of each row of the output layer. Control tokens are spelled out, and padding is empty.
+    pieces: Sequence[bytes]
+    # Every token as an int32, by its piece. Among equals the last is the one that text means.
+    order: bytes
+    # Id, text, and whether it is a control token.
+    added: Sequence[tuple[int, str, bool]]
+    unknown: int | None
+    # What an empty text becomes.
+    frame: Sequence[int]
+
+
+def compile_tokenizer(tokenizer_json: str) -> tuple[tokenizers.Tokenizer, tokenizers.CompiledTokenizer]:
+    source = tokenizers.Tokenizer.from_str(tokenizer_json)
+    source.padding = source.truncation = None
+    return source, source.compile()
+
+
+def load_tables(tokenizer_json: str, vocab_size: int, keep: Callable[[tokenizers.CompiledTokenizer], None]) -> Tables:
+    """`keep` gets the compiled tokenizer, if one had to be made. Raises ValueError for one that is unusable."""
+
+    def build() -> Tables:
+        source, compiled = compile_tokenizer(tokenizer_json)
+        keep(compiled)
+        return _tables(source, compiled, vocab_size)
+
+    if vocab_size < LEAST_REMEMBERED_TOKENS:
+        return build()
+    given = f"{tokenizers.__version__} {vocab_size} {tokenizer_json}".encode()
+    packed = remembered("tables-v1", given, [Path(__file__)], lambda: msgpack.packb(build()))
+    return Tables(*msgpack.unpackb(packed, use_list=False))
+
+
+def _tables(source: tokenizers.Tokenizer, compiled: tokenizers.CompiledTokenizer, vocab_size: int) -> Tables:
+    piece_of, ids, added = _speller(source), compiled.get_vocab(), compiled.added_tokens
+    if (last := max(ids.values(), default=vocab_size)) >= vocab_size:
+        raise ValueError(f"it has token id {last}, but the model has only {vocab_size} tokens")
+    pieces = [b""] * vocab_size
+    for text, token in ids.items():
+        pieces[token] = piece_of(text)
+    for token, entry in added.items():
+        pieces[token] = entry.content.encode()
+    # The sort is stable: a character's own token follows its byte token, and an added token follows both.
+    order = sorted([*(token for token in range(vocab_size) if token not in added), *added], key=pieces.__getitem__)
+    return Tables(
+        tuple(pieces),
+        array("i", order).tobytes(),
+        [(token, entry.content, entry.special) for token, entry in added.items()],
+        ids.get(getattr(source.model, "unk_token", None) or ""),
+        compiled.encode("").ids,
+    )
+
+
+def _speller(source: tokenizers.Tokenizer) -> Callable[[str], bytes]:
+    decoder = source.decoder.__getstate__().decode() if source.decoder else ""
+    for sign, speller in (("ByteLevel", _byte_level_piece), ("▁", _sentencepiece_piece), ("WordPiece", _word_piece)):
+        if sign in decoder:
+            return speller
+    raise ValueError("its decoder is neither byte-level nor SentencePiece nor WordPiece")
