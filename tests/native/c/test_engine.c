@@ -86,7 +86,7 @@ static void weights_are_read_only(const bq_engine *engine) {
     pid_t child = fork();
     if (!child) {
         close(STDERR_FILENO); // a sanitizer would report the fault
-        *(volatile uint8_t *)engine->layers[1].ffn_out.panels = 0;
+        *(volatile uint8_t *)engine->layers[1].ffn.out.panels = 0;
         _exit(0);
     }
     int status;
