@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 
 from bench.accuracy import our_logits
+from bonsaiq.models.architecture import Experts, Rope
 from bonsaiq.models.load import load_model
 from tests.support import random_models
+from tests.support.engines import all_logits, open_engine
 from tests.support.paths import DATA
 from tests.support.reference_model import ReferenceModel
 
 CHECKPOINTS = DATA / "checkpoints"
-NAMES = ["granite3", "granite4", "llama2", "llama3", "qwen2", "qwen3", "qwen35"]
+WITH_EXPERTS = ["granitemoe", "granitemoeshared", "mixtral", "qwen3moe", "qwen35moe", "qwen3next"]
+WITH_EXPERTS += ["gptoss", "gemma4moe", "lfm2moe"]
+NAMES = ["granite3", "granite4", "llama2", "llama3", "qwen2", "qwen3", "qwen35", *WITH_EXPERTS]
+NAMES += ["gemma3", "gemma4", "mistral3", "phi3", "smollm3", "lfm2"]
 
 
 def errors(compute, file, oracle):
@@ -42,8 +47,60 @@ def test_the_float_model(name):
 def test_the_engine(name):
     assert errors(engine_logits, name + ".gguf", "transformers").max() < 0.01
     assert errors(engine_logits, name + ".gguf", "llama_cpp").max() < 0.03
-    # A folder's weights become Q8_0, and its activations int8.
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in WITH_EXPERTS])
+def test_a_folder_as_q8_0(name):
     assert errors(engine_logits, name, "transformers").mean() < 0.03
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_a_folder_with_experts_as_q8_0(name):
+    """Rounding to int8 swaps some close choices, so the float model is made to follow the engine's."""
+    recorded, model = np.load(CHECKPOINTS / f"{name}.npz"), load_model(str(CHECKPOINTS / name))
+    tokens, reference = recorded["tokens"].tolist(), ReferenceModel(model)
+    layers = [number for number, layer in enumerate(model.architecture.layers) if isinstance(layer.ffn, Experts)]
+    with open_engine(model, kv_type="f16") as engine:
+        logits = all_logits(engine, tokens)
+        reference.forced_experts = {layer: engine.chosen_experts(layer) for layer in layers}
+    assert (list(reference.forced_experts.values()) == recorded["experts"]).all(-1).mean() > 0.95
+    assert np.abs(logits - reference.logits(tokens)).mean() < 0.03 * logits.std()
+
+
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_the_same_experts_are_chosen(name):
+    recorded = np.load(CHECKPOINTS / f"{name}.npz")
+    tokens = recorded["tokens"].tolist()
+    for file in (name, name + ".gguf"):
+        reference = ReferenceModel(model := load_model(str(CHECKPOINTS / file)))
+        reference.logits(tokens)
+        np.testing.assert_array_equal(list(reference.chosen_experts.values()), recorded["experts"])
+    with open_engine(model, kv_type="f16") as engine:
+        all_logits(engine, tokens)
+        chosen = [engine.chosen_experts(layer) for layer in reference.chosen_experts]
+        np.testing.assert_array_equal(chosen, recorded["experts"])
+
+
+def test_phi_3_has_the_window_that_llama_cpp_ignores():
+    for file in ("phi3_window", "phi3_window.gguf"):
+        assert errors(float_logits, file, "transformers").max() < 1e-4
+    assert errors(engine_logits, "phi3_window.gguf", "transformers").max() < 0.01
+    assert errors(with_changes(engine_logits, window=0), "phi3_window.gguf", "llama_cpp").max() < 0.03
+
+
+@pytest.mark.parametrize("file", ["gptoss_mxfp4", "gptoss_mxfp4.gguf"])
+def test_gpt_oss_as_it_is_published(file):
+    """Its experts are MXFP4, so both engines round activations to int8. llama.cpp also rounds the ends of its ramp."""
+    assert load_model(str(CHECKPOINTS / file)).tensors["blk.1.ffn_up_exps.weight"].type.name == "MXFP4"
+    assert errors(float_logits, file, "transformers").max() < 1e-4
+    assert errors(engine_logits, file, "transformers").mean() < 0.03
+    rounded = {"ramp_start": 0, "ramp_end": 6}
+    assert errors(with_changes(float_logits, **rounded), file, "transformers").max() > 0.01
+    assert errors(with_changes(engine_logits, **rounded), file, "llama_cpp").mean() < 0.03
+
+
+def with_changes(compute, **change):
+    return lambda model, tokens: compute(replace(model, architecture=changed(model.architecture, change)), tokens)
 
 
 def changed(value, change):
@@ -65,13 +122,24 @@ def changed(value, change):
         ("qwen3", {"scaling": None}),
         ("qwen35", {"dimensions": 32}),
         ("qwen35", {"offset": 0.0}),
+        ("qwen3moe", {"normalised": False}),
+        ("qwen3next", {"grouped_heads": False}),
+        ("gptoss", {"window": 0}),
+        ("gptoss", {"activation": "silu"}),
+        ("gemma3", {"window": 0}),
+        ("gemma3", {"scaling": None}),
+        ("gemma4", {"logit_cap": 0.0}),
+        ("gemma4", {"scaling": None}),
+        ("mistral3", {"query_growth": 0.0}),
+        ("mistral3", {"magnitude": 1.277}),
+        ("phi3", {"divisors": (1.0,) * 12}),
+        ("phi3", {"magnitude": 1.0}),
+        ("smollm3", {"rope": Rope(32, 2e6)}),
+        ("lfm2moe", {"choice_bias": False}),
     ],
 )
 def test_the_recordings_would_show_a_dropped_setting(name, change):
-    def without(model, tokens):
-        return float_logits(replace(model, architecture=changed(model.architecture, change)), tokens)
-
-    assert errors(without, name, "transformers").mean() > 0.06
+    assert errors(with_changes(float_logits, **change), name, "transformers").mean() > 0.06
 
 
 def test_an_mtp_head_is_the_same_in_a_checkpoint_a_grafted_file_and_a_side_file():
