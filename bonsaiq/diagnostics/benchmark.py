@@ -10,7 +10,7 @@ from bonsaiq.models.description import Model
 from bonsaiq.native.engine import PAGE_TOKENS, Engine, KvType, Span
 from bonsaiq.protocol.errors import BonsaiqError
 from bonsaiq.worker.model.loading import build_engine
-from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
+from bonsaiq.worker.model.memory_plan import PREFILL_ROWS, MemoryPlan, plan_memory, prefill_rows
 
 PREFILL_TOKENS = 128
 
@@ -50,7 +50,9 @@ def run_benchmark(
     announce: Callable[[str], None],
 ) -> Report:
     """Each workload repeats for about `seconds`, and at least once. `announce` hears what is under way."""
-    ctx_size = depth + PREFILL_TOKENS
+    # As in a worker, a model with experts reads more at once.
+    prefill_tokens = PREFILL_TOKENS * prefill_rows(model) // PREFILL_ROWS
+    ctx_size = depth + prefill_tokens
     plan = plan_memory(
         model, slots=streams, parking_places=0, ctx_size=ctx_size, threads=threads, kv_type=kv_type, checkpoints=0
     )
@@ -71,7 +73,7 @@ def run_benchmark(
         load_s = time.perf_counter() - began
         _fill_contexts(engine, plan)
         workloads = {
-            "prefill": StepShape(1, PREFILL_TOKENS, depth),
+            "prefill": StepShape(1, prefill_tokens, depth),
             "decode": StepShape(1, 1, depth),
             "batched": StepShape(streams, 1, depth),
         }

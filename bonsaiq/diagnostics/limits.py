@@ -4,7 +4,9 @@ import statistics
 from dataclasses import dataclass
 from typing import Literal
 
+from bonsaiq.models.active import active_share, read_share
 from bonsaiq.models.description import Model
+from bonsaiq.models.roles import EMBEDDING, OUTPUT, is_matrix
 from bonsaiq.native.engine import PAGE_TOKENS, Capacity, KvType, measure
 from bonsaiq.native.probe import Probe
 from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
@@ -13,7 +15,7 @@ from bonsaiq.worker.model.machine import usable_memory_bytes
 _PROBE_BYTES = 2**30
 _FEW_ROWS = 12
 # The last layer runs these only for the rows whose logits are wanted.
-_AFTER_THE_MIXER = ("attn_output", "ssm_out", "ffn_gate", "ffn_up", "ffn_down")
+_AFTER_THE_MIXER = ("attn_output.", "ssm_out.", "shortconv.out_proj.", "ffn_", "inp_gate.", "proj.")
 
 Bound = Literal["memory", "products"]
 
@@ -70,23 +72,22 @@ def measure_limits(probe: Probe, passes: int = 5) -> Limits:
 
 
 def step_cost(model: Model, kv_type: KvType, shape: StepShape) -> StepCost:
-    """Counts weights, keys, values and recurrent states. Writes, norms and the DeltaNet rule count as free."""
+    """Counts active weights, keys, values and recurrent states. Writes, norms and the DeltaNet rule count as free."""
     model = without_draft_head(model)
     a = model.architecture
-    last_layer = len(a.layers) - 1
-    head = "output.weight" if "output.weight" in model.tensors else "token_embd.weight"
-    for_logit_rows = {head, *(f"blk.{last_layer}.{name}.weight" for name in _AFTER_THE_MIXER)}
+    for_logit_rows = (OUTPUT, EMBEDDING, *(f"blk.{len(a.layers) - 1}.{role}" for role in _AFTER_THE_MIXER))
 
     read_bytes = multiply_adds = 0
     for name, tensor in model.tensors.items():
-        if name == head or name != "token_embd.weight":  # of which a token needs one row
-            read_bytes += min(tensor.size_bytes, tensor_layout(model, name).loaded_bytes)
-            rows = shape.sequences if name in for_logit_rows else shape.rows
-            multiply_adds += rows * tensor.rows * tensor.columns if tensor.rows > 1 else 0
+        share, rows = active_share(model, name), shape.sequences if name.startswith(for_logit_rows) else shape.rows
+        read_bytes += round(read_share(share, rows) * min(tensor.size_bytes, tensor_layout(model, name).loaded_bytes))
+        multiply_adds += round(share * rows * tensor.rows * tensor.columns) if is_matrix(name) else 0
 
     sizes = measure(engine_geometry(model), Capacity(kv_type, threads=1, max_rows=1, max_logit_rows=1))
     read_bytes += shape.sequences * (sizes.state_bytes + shape.depth * sizes.page_bytes // PAGE_TOKENS)
-    # A query meets each key and each value up to its own position.
-    pairs = shape.sequences * (shape.tokens * shape.depth + shape.tokens * (shape.tokens + 1) // 2)
-    multiply_adds += 2 * pairs * sum(attention.heads * attention.head_size for attention in a.attentions)
+    # A query meets each key and each value up to its own position, within its window.
+    ends = range(shape.depth + 1, shape.depth + shape.tokens + 1)
+    for attention in a.attentions:
+        pairs = shape.sequences * sum(min(end, attention.window or end) for end in ends)
+        multiply_adds += 2 * pairs * attention.heads * attention.head_size
     return StepCost(shape.rows, read_bytes, multiply_adds)

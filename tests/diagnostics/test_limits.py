@@ -1,7 +1,9 @@
 import pytest
 
 from bonsaiq.diagnostics.limits import Limits, StepCost, StepShape, step_cost
+from bonsaiq.models.active import active_weights
 from bonsaiq.models.load import load_model
+from tests.support.paths import DATA
 from tests.support.random_models import llama, qwen35, write_random_gguf
 
 # Of `llama()`: width 96, feed-forward 160, 768 tokens, 4 heads and 2 KV heads of 32, 2 layers.
@@ -33,6 +35,23 @@ def test_streams_share_the_weights_but_not_their_keys_and_values(tmp_path):
     assert three.read_bytes - one.read_bytes == 2 * 128 * (2 * 2 * 64 * 2)
     assert three.multiply_adds == 3 * one.multiply_adds
     assert cost(tmp_path, llama(), StepShape(1, 1, 128), "q8").read_bytes < one.read_bytes
+
+
+def test_a_step_reads_only_the_experts_that_its_rows_choose():
+    """Two layers, in each of which a token takes 2 of 5 experts."""
+    model, expert = load_model(str(DATA / "checkpoints/qwen3moe.gguf")), 3 * 32 * 32
+    rest = 288 * 32 + 2 * (2 * 32 * 64 + 2 * 32 * 32 + 5 * 32)
+    one, two, many = (step_cost(model, "f16", StepShape(streams, 1, 0)) for streams in (1, 2, 100))
+    assert one.multiply_adds == rest + 2 * 2 * expert + 2 * 2 * 64 == two.multiply_adds / 2
+    assert active_weights(model) == rest + 2 * 2 * expert + 9 * 32  # with the norms
+    assert two.read_bytes - one.read_bytes == pytest.approx(2 * 1.2 * 2 * expert, abs=6)
+    assert many.read_bytes - one.read_bytes == 2 * 3 * 2 * expert
+
+
+def test_a_window_bounds_the_keys_that_a_query_meets():
+    model = load_model(str(DATA / "checkpoints/phi3_window.gguf"))
+    near, far = (step_cost(model, "f16", StepShape(1, 4, depth)) for depth in (12, 200))
+    assert near == far and step_cost(model, "f16", StepShape(1, 4, 0)).multiply_adds < near.multiply_adds
 
 
 def test_a_draft_head_costs_nothing(tmp_path):

@@ -7,9 +7,9 @@ grow and the machine's load changes, and the cost of each number of rows slowly.
 import itertools
 import statistics
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-# What a row that was never timed is thought to add. It is low, so that such rows get tried.
+# What a row that was never timed is thought to add at least. It is low, so that such rows get tried.
 UNTRIED_ROW_COST = 0.03
 # What every row is charged beyond its measured cost, for the work outside the engine.
 ROW_OVERHEAD = 0.005
@@ -23,7 +23,9 @@ MEMORY = 16
 class RowCosts:
     """For steps with one number of decoding slots."""
 
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, bytes_read: Callable[[int], float] = lambda _: 1.0) -> None:
+        """`bytes_read` are those of a step with so many rows in all. With experts, more rows read more."""
+        self._slots, self._bytes_read = slots, bytes_read
         # By the number of draft rows.
         self._costs = [1.0]
         self._timings = [0]
@@ -80,12 +82,16 @@ class RowCosts:
         self._costs[rows] = max(known + (cost - known) / min(self._timings[rows], MEMORY), 1)
         for more in range(rows + 1, len(self._costs)):
             if not self._timings[more]:
-                self._costs[more] = self._costs[more - 1] + UNTRIED_ROW_COST
+                self._costs[more] = self._costs[more - 1] + self._untried_cost(more)
 
     def _extend(self, rows: int) -> None:
         while len(self._costs) <= rows:
-            self._costs.append(self._costs[-1] + UNTRIED_ROW_COST)
+            self._costs.append(self._costs[-1] + self._untried_cost(len(self._costs)))
             self._timings.append(0)
+
+    def _untried_cost(self, row: int) -> float:
+        more_bytes = self._bytes_read(self._slots + row) - self._bytes_read(self._slots + row - 1)
+        return max(UNTRIED_ROW_COST, more_bytes / self._bytes_read(self._slots))
 
     def _smooth_costs(self, rows: int) -> list[float]:
         """From 0 to `rows` drafts. Fewer rows cannot cost more, whatever noise says."""

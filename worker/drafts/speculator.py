@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import NamedTuple, Protocol
 
+from bonsaiq.models.active import WeightReads
 from bonsaiq.native.engine import Engine, Span
 from bonsaiq.worker.drafts.costs import RowCosts
 from bonsaiq.worker.drafts.drafter import Drafter, Guess
@@ -58,13 +59,13 @@ class DraftCounts:
 
 
 class Speculator:
-    def __init__(self, engine: Engine, depth: int, *, has_head: bool, fixed: bool) -> None:
+    def __init__(self, engine: Engine, depth: int, reads: WeightReads, *, has_head: bool, fixed: bool) -> None:
         """Drafts are at most `depth` long. If `fixed`, they are that long whenever a source has guesses."""
         self._engine = engine
         self._depth = depth
         self._has_head = has_head
         self._fixed = fixed
-        self._costs_of_slots = cache(RowCosts)
+        self._costs_of_slots = cache(partial(RowCosts, bytes_read=reads.for_rows))
 
     def propose(self, jobs: Sequence[DecodingJob], max_rows: int, *, beside_prompts: bool) -> Proposal:
         if not (jobs and self._depth):

@@ -81,7 +81,9 @@ class Runner:
         self.cache = PrefixCache(memory, StoreTier(link, identity) if link else None)
         self.splitter = Splitter(Kit(loaded.engine, plan, memory, wire)) if wire and plan.splits else None
         self._max_logit_rows = plan.max_logit_rows
-        self._speculator = Speculator(loaded.engine, plan.max_draft_rows, has_head=plan.draft_head, fixed=fixed_drafts)
+        self._speculator = Speculator(
+            loaded.engine, plan.max_draft_rows, plan.reads, has_head=plan.draft_head, fixed=fixed_drafts
+        )
         # Of the last step.
         self._engine_s = 0.0
         self.draft_counts = DraftCounts()

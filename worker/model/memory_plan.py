@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from bonsaiq.models.active import WeightReads
 from bonsaiq.models.architecture import Experts
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import PAGE_TOKENS, Capacity, Device, KvType, Sizes, measure
@@ -16,6 +17,8 @@ LARGEST_DEFAULT_CONTEXT = 32_768
 SMALLEST_DEFAULT_CONTEXT = 512
 # Past this many prompt rows, a larger step is no faster.
 PREFILL_ROWS = 256
+# A step shares its rows out among the experts, and each needs about this many to be multiplied at full speed.
+ROWS_PER_EXPERT, MOST_PREFILL_ROWS = 128, 2048
 # A step of an embedding model or a reranker. Another tenant's query waits for one.
 ENCODE_ROWS = 512
 LARGEST_DEFAULT_TEXT = 8192
@@ -50,6 +53,7 @@ class MemoryPlan:
     max_draft_rows: int
     draft_head: bool
     weight_bytes: int
+    reads: WeightReads
     sizes: Sizes
     process_bytes: int
     available_bytes: int
@@ -161,8 +165,9 @@ def plan_memory(
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
     decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
+    tensor_bytes = {name: _tensor_bytes(model, name, device) for name in model.tensors}
     capacity = Capacity(
-        kv_type, threads, PREFILL_ROWS + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
+        kv_type, threads, prefill_rows(model) + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
     )
     states, context = slots + parking_places, ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT)
     sampler_bytes = states * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
@@ -184,7 +189,8 @@ def plan_memory(
         draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
         process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
-        weight_bytes=sum(_tensor_bytes(model, name, device) for name in model.tensors),
+        weight_bytes=sum(tensor_bytes.values()),
+        reads=WeightReads.of(model, tensor_bytes),
         available_bytes=_available_bytes(device, share, memory_limit or math.inf),
         device=device,
     )
@@ -211,6 +217,12 @@ def _with_splitting(plan: MemoryPlan, model: Model) -> MemoryPlan:
     )
     # The owner keeps a layer before the last cut, and a partner needs another.
     return splitting if splitting.fits and architecture.last_cut >= 2 else plan
+
+
+def prefill_rows(model: Model) -> int:
+    experts = [layer.ffn for layer in model.architecture.layers if isinstance(layer.ffn, Experts)]
+    wanted = max((ROWS_PER_EXPERT * each.count // each.used for each in experts), default=0)
+    return max(PREFILL_ROWS, min(wanted, MOST_PREFILL_ROWS))
 
 
 def _tensor_bytes(model: Model, name: str, device: Device) -> int:

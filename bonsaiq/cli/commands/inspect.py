@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 
 from bonsaiq.cli.settings import with_flags
+from bonsaiq.models.active import active_weights
+from bonsaiq.models.architecture import Experts
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
@@ -49,14 +51,18 @@ def _model_table(model: Model) -> Table:
     )
     ffn_widths = " and ".join(dict.fromkeys(f"{layer.ffn.width:,}" for layer in a.layers))
     heads = dict.fromkeys(
-        f"{each.heads} heads of {each.head_size} on {each.kv_heads} KV heads" for each in a.attentions
+        f"{each.heads} heads of {each.head_size} on {each.kv_heads} KV heads"
+        + f", over the last {each.window:,} tokens" * bool(each.window)
+        for each in a.attentions
     )
+    experts = dict.fromkeys(_experts(layer.ffn) for layer in a.layers if isinstance(layer.ffn, Experts))
     ends = (f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens)
     facts = {
         "Model": card.name,
         "Architecture": f"{a.family}, width {a.width:,}, feed-forward {ffn_widths}",
         "Layers": ", ".join(layers),
         "Attention": "; ".join(heads) or "none",
+        **({"Experts": f"{'; '.join(experts)}; {active_weights(model):,} weights for a token"} if experts else {}),
         "Weights": ", ".join(f"{count:,} {name}" for name, count in weights_by_type.most_common()),
         "Hadamard": f"blocks of {model.hadamard.block_size}" if model.hadamard else "none",
         "Vocabulary": f"{a.vocab_size:,} tokens",
@@ -73,6 +79,10 @@ def _model_table(model: Model) -> Table:
     return table
 
 
+def _experts(e: Experts) -> str:
+    return f"{e.used} of {e.count}" + f", and a shared one of width {e.shared_width:,}" * bool(e.shared_width)
+
+
 def _sampling(card: ModelCard, *, thinks: bool) -> str:
     defaults = default_sampling(card.sampling_defaults, card.sampling_advice, thinks=thinks)
     return ", ".join(f"{name} {value:g}" for name, value in defaults.items())
@@ -81,6 +91,7 @@ def _sampling(card: ModelCard, *, thinks: bool) -> str:
 def _plan_table(plan: MemoryPlan) -> Table:
     parts = {
         "Weights": plan.weight_bytes,
+        "  read for one token": round(plan.reads.for_rows(1)),
         f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
         f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
         "Scratch": plan.sizes.scratch_bytes,

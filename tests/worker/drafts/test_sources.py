@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bonsaiq.models.active import WeightReads
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS, odds
 from bonsaiq.worker.drafts.costs import RowCosts
 from bonsaiq.worker.drafts.forced import forced_guess
@@ -96,3 +97,10 @@ def test_a_head_is_run_only_for_chances_that_cover_its_time():
         costs.record(0, 1, 0.1, [0.03])
     assert costs.head_pays([0.7], 0)
     assert not costs.head_pays([0.2], 0)
+
+
+def test_with_experts_an_untried_row_is_charged_for_what_it_would_read():
+    sparse, dense = RowCosts(1, WeightReads(((1.0, 1), (1 / 16, 24))).for_rows), RowCosts(1)
+    for costs in (sparse, dense):
+        costs.record(0, 1, 0.1, ())
+    assert (sparse.rows_to_verify([0.9, 0.4, 0.2]), dense.rows_to_verify([0.9, 0.4, 0.2])) == (1, 3)
