@@ -113,6 +113,8 @@ def _model_gauges(fleet: Snapshot) -> Iterator[Metric]:
     for name, meaning, values in (
         ("workers", "Workers that take jobs.", [(worker.model, 1) for worker in ready]),
         ("slots", "Slots of those workers.", [(worker.model, worker.slots) for worker in ready]),
+        ("workers_helping", "Those that read another's prompt.", [(worker.model, worker.helping) for worker in ready]),
+        ("prompt_tokens_waiting", "What queued and running jobs have yet to read.", list(fleet.unread_tokens.items())),
         ("num_requests_waiting", "Queued jobs.", [(q.fingerprint, q.queued) for q in fleet.queues]),
         ("num_interactive_requests_waiting", "Less background ones.", [(q.fingerprint, q.queued) for q in interactive]),
         ("num_requests_running", "Running or parked jobs.", [(q.fingerprint, q.held) for q in fleet.queues]),

@@ -204,6 +204,21 @@ WORKERS = {
         ),
         Panel("Store faults", "ops", {"{{fault}}": worker_rate("store_faults", "fault")}),
     ],
+    "Are long prompts read together?": [
+        Panel(
+            "Prompt tokens read together",
+            "none",
+            {"{{role}}": worker_rate("split_tokens", "role")},
+            "A token counts once for its owner, and once for each partner.",
+        ),
+        Panel(
+            "Prompt tokens waiting", "none", {"{{model}}": f"max by (model) (bonsaiq_prompt_tokens_waiting{{{ALL}}})"}
+        ),
+        Panel("Workers that help", "none", {"{{model}}": f"max by (model) (bonsaiq_workers_helping{{{ALL}}})"}),
+        Panel("Time spent helping", "percentunit", each_worker("split_helping_seconds")),
+        Panel("Sent through Redis", "Bps", each_worker("split_sent_bytes")),
+        Panel("Partners lost", "ops", each_worker("split_breaks"), "Most often to a job of their own."),
+    ],
     "Do drafts pay?": [
         Panel("Accepted, by source", "percentunit", acceptance("source")),
         Panel("Accepted, by depth", "percentunit", acceptance("depth")),

@@ -38,6 +38,7 @@ def timings(done: Done) -> JsonObject:
         **_phase("predicted", done.completion_tokens, done.predicted_ms),
         "draft_n": done.draft_tokens,
         "draft_n_accepted": done.accepted_draft_tokens,
+        "prefill_workers": done.prefill_workers,
     }
 
 

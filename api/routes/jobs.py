@@ -182,7 +182,7 @@ def _logprobs(entry: Logprobs) -> JsonObject:
 
 
 def _progress(progress: Progress) -> JsonObject:
-    return {"processed": progress.processed, "total": progress.total, "cached": progress.cached}
+    return {name: getattr(progress, name) for name in ("processed", "total", "cached", "workers", "elapsed_ms")}
 
 
 def _event_frame(entry: Entry) -> bytes:

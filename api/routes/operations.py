@@ -88,6 +88,7 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
     """Anyone may see how busy the fleet is. Who keeps it busy is for admins."""
     workers = [
         worker.model_dump(include={"name", "slots", "running", "parked", "context_limit", "draining", "store"})
+        | {"helping": worker.helping}
         | {"model": snapshot.models.get(worker.model, worker.model), "fingerprint": worker.model}
         for worker in snapshot.workers
     ]

@@ -182,3 +182,4 @@ def test_queue_depth_and_a_failover_count_once_with_two_replicas(fleet, usages):
     fleet.wait_for('min(bonsaiq_tenant_unserved_seconds{tenant="default"}) > bool 0', 1)
     assert fleet.query("max(bonsaiq_lost_workers_total + bonsaiq_failovers_total)") == [2]
     assert fleet.query(depth) == [5]
+    assert fleet.query(scaler["spec"]["triggers"][1]["metadata"]["query"])[0] >= 5

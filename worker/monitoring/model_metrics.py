@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 from bonsaiq.native.engine import Engine
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.monitoring.metrics import PREFIX
+from bonsaiq.worker.split.kit import SplitCounts
 
 
 class EngineMetrics(Collector):
@@ -76,3 +77,18 @@ class ModelMetrics(EngineMetrics):
             for (source, depth), count in sorted(counts.copy().items()):
                 family.add_metric([source, str(depth)], count)
             yield family
+        yield from self._split_metrics()
+
+    def _split_metrics(self) -> Iterator[Metric]:
+        kit = self._runner.splitter.kit if self._runner.splitter else None
+        counts = kit.counts if kit else SplitCounts()
+        tokens = CounterMetricFamily(f"{PREFIX}split_tokens", "Prompt tokens read with others.", labels=["role"])
+        tokens.add_metric(["owner"], counts.owned_tokens)
+        tokens.add_metric(["partner"], counts.helped_tokens)
+        yield tokens
+        for name, summary, count in (
+            ("split_helping_seconds", "Time spent computing for other workers' jobs.", counts.helping_s),
+            ("split_breaks", "Times that a prompt of its own lost a partner or a message.", counts.breaks),
+            ("split_sent_bytes", "Rows, KV and states sent through Redis.", kit.wire.sent_bytes if kit else 0),
+        ):
+            yield CounterMetricFamily(PREFIX + name, summary, count)

@@ -45,7 +45,7 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Busy_slots=lambda worker: f"{worker['running']}/{worker['slots']}",
         Parked=lambda worker: worker["parked"],
         Context=lambda worker: worker["context_limit"],
-        State=lambda worker: "draining" if worker["draining"] else "ready",
+        State=lambda worker: "draining" if worker["draining"] else "helping" if worker.get("helping") else "ready",
     )
     if fleet["workers"]:
         print_table(

@@ -1,4 +1,4 @@
-# Scales the workers on the depth of the queue. It needs KEDA, and a Prometheus that scrapes the API.
+# Scales the workers on the jobs and the prompt tokens that wait. It needs KEDA, and a Prometheus that scrapes the API.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources:

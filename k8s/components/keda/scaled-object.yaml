@@ -29,3 +29,11 @@ spec:
           ))
         threshold: "2"  # jobs for each worker; kustomization.yaml sets it to BONSAIQ_SLOTS
         ignoreNullValues: "false"  # no data is not an empty queue
+    # The larger of the two wishes wins. One long prompt is one job, yet every further worker shortens it.
+    - type: prometheus
+      metricType: AverageValue
+      metadata:
+        serverAddress: http://prometheus-operated.monitoring.svc:9090
+        query: sum(max by (model) (bonsaiq_prompt_tokens_waiting{namespace="bonsaiq"}))
+        threshold: "4096"  # tokens for each worker: minutes of the 27B, which is longer than a worker takes to start
+        ignoreNullValues: "false"

@@ -95,6 +95,7 @@ def test_cached_tokens_and_drafts_are_reported():
         "prompt_per_token_ms": 2,
         "draft_n": 4,
         "draft_n_accepted": 3,
+        "prefill_workers": 1,
     }
     assert expected.items() <= timings(done).items()
 
