@@ -4,14 +4,25 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bench.peers import BUILD, Peers
+from bonsaiq.models.architecture import Experts
+from bonsaiq.models.description import TensorType
 from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts, write_bonsai_shape
-from tests.support.gguf_writer import TERNARY, TensorRecord, write_gguf
-from tests.support.random_models import llama, write_random_gguf
+from tests.support.gguf_writer import TERNARY, TensorRecord, architecture_metadata, plain_tensor, write_gguf
+from tests.support.random_models import (
+    gain,
+    llama,
+    random_blocks,
+    random_values,
+    sapling_text_metadata,
+    stored_shapes,
+    write_random_gguf,
+)
 from tests.support.smollm_gguf import write_smollm_gguf
 
 FOLDER = Path(os.environ.get("BENCH_MODELS") or BUILD / "models")
@@ -64,6 +75,37 @@ def _write_iq2_bn_eighth(path: Path) -> None:
 def smollm(size: str = "360M", kind: str = "Q8_0") -> Path:
     repository = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     return cached(f"smollm-{size}-{kind}.gguf", lambda path: write_smollm_gguf(repository, path, kind))
+
+
+def granite_experts() -> Path:
+    repository = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    return cached("granite-1b-a400m-Q8_0.gguf", lambda path: write_smollm_gguf(repository, path, "Q8_0"))
+
+
+def qwen3_30b_eighth() -> Path:
+    """An eighth of Qwen3-30B-A3B's layers and vocabulary, with random weights in the types of a Q4_K_M file."""
+    return cached("qwen3-30b-a3b-eighth-Q4_K_M.gguf", _write_qwen3_30b_eighth)
+
+
+def _write_qwen3_30b_eighth(path: Path) -> None:
+    heads = {"heads": 32, "kv_heads": 4, "head_size": 128, "qk_norm": True, "rope_adjacent": False}
+    dense = llama(6, name="qwen3moe", width=2048, vocab_size=18_992, **heads)
+    shape = replace(dense, layers=tuple(replace(layer, ffn=Experts(128, 8, 768)) for layer in dense.layers))
+    # llama-quantize gives these more bits in half of the layers.
+    wider = {"output.weight"} | {f"blk.{n}.{role}.weight" for n in (0, 3, 5) for role in ("attn_v", "ffn_down_exps")}
+
+    def tensor(name: str, sizes: tuple[int, ...]) -> TensorRecord:
+        if len(sizes) == 1 or "ffn_gate_inp" in name:
+            return plain_tensor(random_values(name, sizes), "F32")
+        kind, experts = TensorType["Q6_K" if name in wider else "Q4_K"], sizes[0] if len(sizes) == 3 else 1
+        one = random_blocks(name, sizes[-2:], kind, gain(name, sizes[-1]))
+        # Experts that are copies of each other are routed, read and multiplied like any others.
+        return TensorRecord(
+            sizes, one.type_id, experts * one.size_bytes, lambda: np.tile(one.make_bytes(), (experts, 1))
+        )
+
+    tensors = {name: tensor(name, sizes) for name, sizes in stored_shapes(shape).items()}
+    write_gguf(path, architecture_metadata(shape, 40_960) | sapling_text_metadata(shape.vocab_size), tensors)
 
 
 def llama_1b(kind: str, peers: Peers) -> Path:

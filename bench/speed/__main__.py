@@ -35,6 +35,8 @@ WORKLOADS: dict[str, Callable[[Settings], Result]] = {
     "deep": rates.deep,
     "q4_k_m": partial(rates.llama_1b, "Q4_K_M"),
     "q4_0": partial(rates.llama_1b, "Q4_0"),
+    "granite_experts": rates.granite_experts,
+    "qwen_experts": rates.qwen_experts,
     "chat": chat,
     "overhead": overhead,
     "threads": threads,

@@ -66,6 +66,20 @@ def llama_1b(kind: str, settings: Settings) -> Result:
     return _compare(settings, f"Llama 1B shape, {kind}", path, [rival], Lengths(decode_steps=24, stream_steps=12))
 
 
+def granite_experts(settings: Settings) -> Result:
+    return _compare_experts(settings, "Granite 1B-A400M", "Q8_0", model_files.granite_experts())
+
+
+def qwen_experts(settings: Settings) -> Result:
+    return _compare_experts(settings, "An eighth of Qwen3-30B-A3B", "Q4_K_M", model_files.qwen3_30b_eighth())
+
+
+def _compare_experts(settings: Settings, model: str, kind: str, path: Path) -> Result:
+    rival = Rival(kind, path, {"avx512": (2.5, 1.4, 2), "avx2": (1.8, 1.3, 1.6)})
+    lengths = Lengths(decode_steps=48, stream_steps=24, prompt_tokens=512)
+    return _compare(settings, f"{model}, {kind}", path, [rival], lengths)
+
+
 def _compare(settings: Settings, label: str, path: Path, rivals: Sequence[Rival], lengths: Lengths) -> Result:
     model = load_model(str(path))
     best = settings.instruction_sets[0]

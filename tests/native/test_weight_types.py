@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from bonsaiq.models.architecture import Experts
 from bonsaiq.models.description import Tensor, TensorType
 from bonsaiq.models.files import ModelFile
 from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import Span, TensorLayout, instruction_sets
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
+from tests.support.engines import random_model
 from tests.support.random_models import llama, write_random_gguf
 from tests.support.reference_model import dequantise
 
@@ -105,6 +107,23 @@ def test_ternary_batches_give_the_bits_of_single_rows_beside_a_matrix_with_one_c
     for name in instruction_sets():
         for chunks in WHOLE, (13, 34):
             assert logits(model, chunks, name).tobytes() == expected.tobytes(), (name, chunks)
+
+
+@pytest.mark.parametrize("kinds", [("Q4_K", "Q4_K", "Q6_K"), ("Q8_0", "Q3_K", "MXFP4"), ("PQ2_0", "Q2_K", "Q8_0")])
+def test_rows_that_are_grouped_by_expert_give_the_bits_of_single_rows(kinds, tmp_path):
+    """Of 47 rows, some experts get more than a tile of tokens and some fewer."""
+    layer = replace(SHAPE.layers[0], ffn=Experts(8, 2, 256))
+    model = random_model(tmp_path, replace(SHAPE, layers=(layer,)))
+    names = [f"blk.0.ffn_{part}_exps.weight" for part in ("gate", "up", "down")]
+    retyped = {
+        name: random_tensor(tmp_path / f"{name}.blocks", kind, model.tensors[name])
+        for name, kind in zip(names, kinds, strict=True)
+    }
+    model = replace(model, tensors=model.tensors | retyped)
+    expected = logits(model, (1,) * len(TOKENS))
+    assert np.isfinite(expected).all()
+    for name in instruction_sets():
+        assert logits(model, WHOLE, name).tobytes() == expected.tobytes(), name
 
 
 # PTQ1_0 is widened to two bits, which is quicker for several rows.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from bonsaiq.models.architecture import Attention, DeltaNet, Rope
+from bonsaiq.models.architecture import Attention, DeltaNet, Experts, Rope
 
 # Name: type id, bytes per 128 weights. Q2_0_g128 is the first generation's reading of id 42.
 TERNARY = {"Q2_0": (42, 36), "Q2_0_g128": (42, 34), "PQ2_0": (142, 34), "PTQ1_0": (143, 28), "TQ2_0": (35, 33)}
@@ -130,6 +130,8 @@ def architecture_metadata(a, context):
     if attention.score_scale:
         keys |= {"attention.scale": attention.score_scale, "residual_scale": a.layers[0].residual_scale}
         keys |= {"embedding_scale": a.embedding_scale, "logit_scale": 1 / a.logit_scale}
+    if isinstance(ffn := a.layers[0].ffn, Experts):
+        keys |= {"expert_count": ffn.count, "expert_used_count": ffn.used, "expert_feed_forward_length": ffn.width}
     if a.draft_head:
         keys["nextn_predict_layers"] = 1
     if any(recurrent):

@@ -114,7 +114,7 @@ def _values(name, shape, tied):
     return random_values(name, shape)
 
 
-def _random_blocks(name, shape, kind, size):
+def random_blocks(name, shape, kind, size):
     """Random bytes, under scales that make the weights about as large as `size`."""
     rng, (block_weights, block_bytes, _) = random_for(name), kind.value
     blocks = rng.integers(0, 256, (shape[0] * shape[1] // block_weights, block_bytes), np.uint8)
@@ -149,7 +149,7 @@ def gguf_parts(architecture, kind="F32", *, tied=False, hadamard_block=None, con
             data = writer.pack_ternary(kind, rng.integers(-1, 2, shape), scales)
             tensors[name] = writer.ternary_tensor(shape, kind, lambda data=data: data)
         elif kind in _SCALE_OFFSETS:
-            tensors[name] = _random_blocks(name, shape, TensorType[kind], _matrix_gain(name, shape[1], tied))
+            tensors[name] = random_blocks(name, shape, TensorType[kind], _matrix_gain(name, shape[1], tied))
         else:
             tensors[name] = writer.plain_tensor(_values(name, shape, tied), kind)
 

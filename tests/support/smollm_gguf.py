@@ -1,4 +1,4 @@
-"""Write a SmolLM2 checkpoint as a GGUF file, which both bonsaiq and llama.cpp read."""
+"""Write a checkpoint of SmolLM2 or Granite as a GGUF file, which both bonsaiq and llama.cpp read."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bonsaiq.models.families.base import FAMILIES
 from bonsaiq.models.load import load_model
+from bonsaiq.models.roles import tensor_shapes
 from tests.support import gguf_writer as writer
 from tests.support.reference_model import dequantise
 
@@ -21,11 +22,12 @@ def write_smollm_gguf(spec, path, kind="F16"):
 def smollm_parts(model, kind):
     """Metadata and tensors for `write_gguf`."""
     a, card, tensors = model.architecture, model.card, {}
+    shapes = tensor_shapes(a)
     for name, tensor in model.tensors.items():
-        values = dequantise(tensor)
+        values = dequantise(tensor).reshape(shapes[name][::-1])
         if FAMILIES[a.family].gguf_rope_adjacent and name.endswith(("attn_q.weight", "attn_k.weight")):
             values = values.reshape(-1, 2, a.attentions[0].head_size // 2, a.width).swapaxes(1, 2).reshape(values.shape)
-        tensors[name] = writer.plain_tensor(values, kind) if tensor.rows > 1 else writer.plain_tensor(values[0], "F32")
+        tensors[name] = writer.plain_tensor(values, kind if values.ndim > 1 and "ffn_gate_inp" not in name else "F32")
     metadata = {
         **writer.architecture_metadata(a, card.trained_context),
         "general.name": Path(card.name).name,
