@@ -11,6 +11,7 @@ from bonsaiq.models.architecture import Architecture, Projection
 from bonsaiq.models.description import Model, StoredTensor, Tensor
 from bonsaiq.models.encoders import parts
 from bonsaiq.models.encoders.modules import Modules, has_pooling, read_modules
+from bonsaiq.models.encoders.rotation import with_rotation
 from bonsaiq.models.families.base import Family
 from bonsaiq.models.fields import Fields, shown
 from bonsaiq.models.files import ModelFile, json_object, read_text, reading
@@ -85,7 +86,8 @@ def load_encoder(
     }
     limit = min(limit, modules.max_length or _tokenizer_limit(folder) or limit)
     card = parts.encoder_card(name, tokenizer_json, a, encoder.model_copy(update=settings), limit)
-    return Model(a, parts.without_output(tensors), None, card, tokenizer, tuple(files))
+    model = Model(a, parts.without_output(tensors), None, card, tokenizer, tuple(files))
+    return with_rotation(model) if a.both_ways else model
 
 
 def _lower_casing(tokenizer_json: str) -> str:
