@@ -50,6 +50,8 @@ def run_benchmark(
     announce: Callable[[str], None],
 ) -> Report:
     """Each workload repeats for about `seconds`, and at least once. `announce` hears what is under way."""
+    if model.card.encoder:
+        raise BonsaiqError(f"{model.card.name} can only {model.card.task}, and `bench` times models that write text")
     # As in a worker, a model with experts reads more at once.
     prefill_tokens = PREFILL_TOKENS * prefill_rows(model) // PREFILL_ROWS
     ctx_size = depth + prefill_tokens

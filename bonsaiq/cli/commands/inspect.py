@@ -15,6 +15,7 @@ from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.card import ModelCard
+from bonsaiq.protocol.encoder import Encoder
 from bonsaiq.protocol.recommended import default_sampling
 from bonsaiq.worker.config import MODEL_FORMS, MtpFlag, Sizing
 from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
@@ -56,7 +57,6 @@ def _model_table(model: Model) -> Table:
         for each in a.attentions
     )
     experts = dict.fromkeys(_experts(layer.ffn) for layer in a.layers if isinstance(layer.ffn, Experts))
-    ends = (f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens)
     facts = {
         "Model": card.name,
         "Architecture": f"{a.family}, width {a.width:,}, feed-forward {ffn_widths}",
@@ -66,17 +66,35 @@ def _model_table(model: Model) -> Table:
         "Weights": ", ".join(f"{count:,} {name}" for name, count in weights_by_type.most_common()),
         "Hadamard": f"blocks of {model.hadamard.block_size}" if model.hadamard else "none",
         "Vocabulary": f"{a.vocab_size:,} tokens",
-        "End tokens": ", ".join(ends),
-        "Trained context": f"{card.trained_context:,} tokens",
-        "Chat template": "yes" if card.chat_template else "none",
-        "Sampling": _sampling(card, thinks=True) or "no defaults",
+        **(_encoder_facts(card, card.encoder) if card.encoder else _writer_facts(model)),
     }
-    if card.sampling_advice:
-        facts["Without a thought"] = _sampling(card, thinks=False)
     table = Table.grid("", "", padding=(0, 2))
     for label, fact in facts.items():
         table.add_row(label, "".join(letter if letter.isprintable() else "?" for letter in fact))
     return table
+
+
+def _writer_facts(model: Model) -> dict[str, str]:
+    card = model.card
+    facts = {
+        "End tokens": ", ".join(f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens),
+        "Trained context": f"{card.trained_context:,} tokens",
+        "Chat template": "yes" if card.chat_template else "none",
+        "Sampling": _sampling(card, thinks=True) or "no defaults",
+    }
+    return facts | ({"Without a thought": _sampling(card, thinks=False)} if card.sampling_advice else {})
+
+
+def _encoder_facts(card: ModelCard, encoder: Encoder) -> dict[str, str]:
+    if encoder.task == "rerank":
+        gives = {"Reranks": "by scores from 0 to 1" if encoder.normalizes else "by logits"}
+    else:
+        gives = {"Embeds": f"in {encoder.dimensions:,} dimensions, {'' if encoder.normalizes else 'not '}normalised"}
+    return gives | {
+        "Pooling": ", ".join(encoder.pooling),
+        "Longest text": f"{card.trained_context:,} tokens",
+        "Prompts": ", ".join(f"{name} {text!r}" for name, text in encoder.prompts.items()) or "none",
+    }
 
 
 def _experts(e: Experts) -> str:
