@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from bonsaiq.native.engine import Device, KvType
+from bonsaiq.protocol.images import DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS
 from bonsaiq.settings import Flag, ServiceConfig
 from bonsaiq.worker.cache.store.location import parse_location, parse_size
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
@@ -14,6 +15,10 @@ MODEL_FORMS = "A .gguf file, a Hugging Face folder, or owner/repo, to which @REV
 # `inspect` and `bench` take these too.
 ModelFlag = Annotated[str, Flag(MODEL_FORMS)]
 MtpFlag = Annotated[str | None, Flag("A GGUF file with an MTP head, or owner/repo:QUANT.", metavar="MODEL")]
+MmprojFlag = Annotated[
+    str | None, Flag("The vision tower's GGUF file. Default: the model's own, if it has one.", metavar="FILE|none")
+]
+ImageTokensFlag = Annotated[int, Flag("The tokens that an image is scaled down to.", min=1, max=MAX_IMAGE_TOKENS)]
 ThreadsFlag = Annotated[int | None, Flag("Threads of a worker. Default: its share of the cores.", min=1)]
 KvTypeFlag = Annotated[KvType, Flag("How the KV cache is stored.")]
 
@@ -91,6 +96,8 @@ class Sizing:
 class _Source:
     model: ModelFlag
     mtp: MtpFlag = None
+    mmproj: MmprojFlag = None
+    image_max_tokens: ImageTokensFlag = DEFAULT_IMAGE_TOKENS
     chat_template: Annotated[Path | None, Flag("A Jinja file, or chatml, instead of the model's template.")] = None
     name: Annotated[str | None, Flag("What clients call the model. Default: its own name.", check=_check_name)] = None
 

@@ -69,6 +69,7 @@ def run(
                 store.keep_within(loaded.plan.available_bytes - loaded.plan.total_bytes)
         # Less than the fingerprint, since a model's name and template change no KV.
         identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
+        identity += f" {card.images.tower}" if card.images else ""
         wire = _open_wire(config, loaded, stack)
         runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity, wire=wire)
         stack.callback(runner.close)

@@ -9,6 +9,9 @@ DATA = ROOT / "tests/data"
 SAPLING = DATA / "sapling/sapling-PQ2_0-mtp.gguf"
 SAPLING_FILES = sorted(DATA.glob("sapling/*.gguf"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+# A random Qwen3.5 checkpoint with a tower. Its tokens are 8 pixels a side.
+TINY_VISION = DATA / "towers/qwen35"
 
 # Corpora that other people wrote. They are not ours to ship.
 PUBLIC_DATA = ROOT.parent / "shared/data"

@@ -20,6 +20,7 @@ from bonsaiq.worker.drafts.drafter import Drafter, Guess
 from bonsaiq.worker.generate.allowance import LEAST_PATIENCE_S, Allowance
 from bonsaiq.worker.generate.lane import Lane
 from bonsaiq.worker.generate.sequence import Phase, TokenSequence
+from bonsaiq.worker.images.prompt import PromptImages
 from bonsaiq.worker.reply.reply import Reply, ReplyTools
 
 log = logging.getLogger(__name__)
@@ -39,10 +40,19 @@ class RunningJob:
     reply: Reply
     drafter: Drafter
 
-    def __init__(self, job_id: str, generation: Generation, tokens: list[int], cache: CacheHandle, lane: Lane) -> None:
+    def __init__(
+        self,
+        job_id: str,
+        generation: Generation,
+        tokens: list[int],
+        images: PromptImages,
+        cache: CacheHandle,
+        lane: Lane,
+    ) -> None:
         """Takes over `cache`."""
         self.id = job_id
         self.sequence = TokenSequence(tokens)
+        self.images = images
         self.cache = cache
         self.lane = lane
         self.allowance = Allowance()
@@ -102,13 +112,13 @@ class RunningJob:
         draws = self.reply.end is None and rows.stop == len(self.sequence.tokens)
         logit_rows = len(tokens) if self.scores_prompt else draws + len(guesses)
         pages = self.cache.pages(rows.stop + len(guesses))
-        return Span(tokens, rows.start, pages, self.cache.state, logit_rows, len(guesses))
+        return self.images.placed(Span(tokens, rows.start, pages, self.cache.state, logit_rows, len(guesses)))
 
     def head_span(self) -> Span:
         """What the MTP head reads to guess the token after the drafter's guesses so far."""
         tokens = [self.sequence.tokens[-1], *self.drafter.tokens]
         position = self.sequence.computed + len(tokens) - 1
-        return Span(tokens[-1:], position, self.cache.pages(position + 1), self.cache.state, 1)
+        return self.images.placed(Span(tokens[-1:], position, self.cache.pages(position + 1), self.cache.state, 1))
 
     def attempt(self, work: Callable[[], None]) -> bool:
         """False if `work` fails, or the step cannot wait for it. It still ends before the job's later work begins."""

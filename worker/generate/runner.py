@@ -26,6 +26,8 @@ from bonsaiq.worker.generate.job import RunningJob, failure
 from bonsaiq.worker.generate.lane import Lane
 from bonsaiq.worker.generate.scheduler import Scheduler
 from bonsaiq.worker.generate.sequence import Phase
+from bonsaiq.worker.images.prompt import PromptImages
+from bonsaiq.worker.images.turns import TowerTurns
 from bonsaiq.worker.model.loading import LoadedModel
 from bonsaiq.worker.reply.reply import ReplyTools
 from bonsaiq.worker.split.kit import Kit
@@ -63,6 +65,9 @@ class Runner:
         `wire`, and room in the plan, it reads prompts together with other workers.
         """
         self._engine = loaded.engine
+        self._tower = loaded.tower
+        self.tower_turns = TowerTurns()
+        self._max_rows = loaded.plan.max_rows
         self._vocab_size = loaded.card.vocab_size
         self._ctx_size = loaded.plan.ctx_size
         self._scheduler = Scheduler(loaded.plan.max_rows, loaded.engine.row_unit)
@@ -104,12 +109,13 @@ class Runner:
     def _start_generation(self, job_id: str, tenant: str, generation: Generation, history: Sequence[Tokens]) -> None:
         tokens = [*generation.prompt, *(token for event in history for token in event.tokens)]
         self._check(generation, tokens)
+        images = PromptImages(self._tower, generation.tiles)
         boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
         cache = self.cache.open(tenant, generation, tokens, boundaries)
         # There are as many lanes as states. A free one may still be at work for a job that has gone.
         taken = {job.lane for job in self._jobs.values()}
         lane = max((lane for lane in self._lanes if lane not in taken), key=lambda lane: lane.idle)
-        job = self._jobs[job_id] = RunningJob(job_id, generation, tokens, cache, lane)
+        job = self._jobs[job_id] = RunningJob(job_id, generation, tokens, images, cache, lane)
         job.prepare(tenant, history, self._tools, drafts=self._drafts)
 
     def park(self, job_id: str) -> None:
@@ -124,6 +130,7 @@ class Runner:
 
     def release(self, job_id: str) -> None:
         self._refused.pop(job_id, None)
+        self.tower_turns.release(job_id)
         if self.splitter:
             self.splitter.release(job_id)
         if job := self._jobs.pop(job_id, None):
@@ -139,13 +146,17 @@ class Runner:
         shared = self.splitter and self.splitter.take_job(jobs, is_busy=len(in_slots) > 1)
         batch = self._choose([job for job in jobs if job is not shared])
         if self.splitter and shared:
-            self.cache.note_step(0, self.splitter.step(beside_s=self._engine_s if batch.spans else None))
+            others_s = self._engine_s if batch.spans else 0.0 if shared.images.is_waiting else None
+            self.cache.note_step(0, self.splitter.step(beside_s=others_s))
+        waiting = {job.id: job.images for job in jobs if job.images.is_waiting}
         if batch.spans:
             updates = self._record(in_slots, batch, *self._run(batch))
         else:
-            if not (shared or self.cache.wait_for_fetches(IDLE_WAIT_S)):
+            if not (shared or waiting or self.cache.wait_for_fetches(IDLE_WAIT_S)):
                 wait([job.lane.last for job in in_slots], IDLE_WAIT_S, FIRST_COMPLETED)
             updates = self._collect(in_slots)
+        if waiting:
+            self._run_tower(waiting, self._engine_s if batch.spans else None)
         updates += self._refused.values()
         self._refused.clear()
         self.times.steps += 1
@@ -158,7 +169,7 @@ class Runner:
         return self.cache.write_out(timeout_s, [job.cache for job in self._jobs.values() if stopping and job.ready])
 
     def progress(self) -> int:
-        return self._engine.progress()
+        return self._engine.progress() + (self._tower.engine.progress() if self._tower else 0)
 
     def close(self) -> None:
         """Frees all but the model, which the caller closes."""
@@ -185,7 +196,7 @@ class Runner:
         return ready
 
     def _choose(self, jobs: Sequence[RunningJob]) -> Batch:
-        windows = {job: job.cache.window(len(job.sequence.tokens)) for job in jobs}
+        windows = {job: self._window(job) for job in jobs}
         # Every job has one row of logits. Drafts get the spare ones, and jobs that score their prompt what is left.
         spare_rows = self._max_logit_rows - len(jobs)
         scorers = [job for job in jobs if job.scores_prompt]
@@ -194,11 +205,21 @@ class Runner:
             windows[job] = windows[job][: 1 + (spare_rows - proposal.rows) // len(scorers)]
         counts = self._scheduler.plan([len(window) for window in windows.values()], proposal.rows)
         spans = {
-            job: job.span(window[:count], proposal.drafts.get(job, ()))
+            job: job.images.filled(job.span(window[:count], proposal.drafts.get(job, ())))
             for (job, window), count in zip(windows.items(), counts, strict=True)
             if count
         }
         return Batch(spans, proposal)
+
+    def _window(self, job: RunningJob) -> range:
+        """Empty until the tower has all that a step could read, so that small tiles do not make small steps."""
+        window = job.cache.window(len(job.sequence.tokens))
+        return range(0) if window and job.images.awaits(window[: self._max_rows]) else window
+
+    def _run_tower(self, waiting: dict[str, PromptImages], engine_s: float | None) -> None:
+        for job_id, error in self.tower_turns.work(waiting, engine_s).items():
+            self.release(job_id)
+            self._refused[job_id] = Update(job_id, [failure(job_id, error)])
 
     def _propose(self, jobs: Sequence[RunningJob], max_rows: int) -> Proposal:
         began = time.perf_counter()

@@ -13,9 +13,21 @@ _ENUM_PREFIXES = {"activation": "", "norm_place": "norm_"}
 
 
 def engine_geometry(model: Model) -> Geometry:
+    a = _with_sections(model.architecture, model.tower.spec.sections) if model.tower else model.architecture
     if not model.hadamard:
-        return geometry_of(model.architecture)
-    return geometry_of(model.architecture, model.hadamard.block_size, model.hadamard.grouped_values)
+        return geometry_of(a)
+    return geometry_of(a, model.hadamard.block_size, model.hadamard.grouped_values)
+
+
+def _with_sections(a: Architecture, sections: tuple[int, ...]) -> Architecture:
+    """M-RoPE turns text as plain RoPE does, so it belongs to the tower and is no part of the model's identity."""
+
+    def changed(layer: LayerSpec) -> LayerSpec:
+        if not isinstance(layer.mixer, Attention):
+            return layer
+        return replace(layer, mixer=replace(layer.mixer, rope=replace(layer.mixer.rope, sections=sections)))
+
+    return replace(a, layers=tuple(map(changed, a.layers)), draft_head=a.draft_head and changed(a.draft_head))
 
 
 def geometry_of(a: Architecture, hadamard_block: int = 0, grouped_values: bool = False) -> Geometry:

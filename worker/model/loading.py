@@ -1,6 +1,7 @@
 """Brings a model into memory, ready to step."""
 
 import logging
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from bonsaiq.protocol.card import ModelCard
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
+from bonsaiq.worker.model.tower import LoadedTower, tower_as_model, tower_capacity
 
 log = logging.getLogger(__name__)
 
@@ -21,19 +23,30 @@ class LoadedModel:
     card: ModelCard
     tokenizer: Tokenizer
     plan: MemoryPlan
+    tower: LoadedTower | None = None
 
     def close(self) -> None:
         self.engine.close()
+        if self.tower:
+            self.tower.engine.close()
 
 
-def load(model: Model, **options: Any) -> LoadedModel:
+def load(model: Model, instruction_set: str | None = None, **options: Any) -> LoadedModel:
     """`options` are those of `plan_memory`."""
     plan = plan_memory(model, **options)
     plan.require_fit()
     if plan.ctx_size > model.card.trained_context:
         log.warning("the model was trained on %d tokens; longer replies will be poor", model.card.trained_context)
     card = model.card.model_copy(update={"context_limit": plan.ctx_size})
-    return LoadedModel(build_engine(model, plan.capacity), card, model.tokenizer, plan)
+    with ExitStack() as on_failure:
+        engine = on_failure.enter_context(closing(build_engine(model, plan.capacity, instruction_set)))
+        tower = load_tower(model, plan.threads, instruction_set) if model.tower else None
+        on_failure.pop_all()
+    return LoadedModel(engine, card, model.tokenizer, plan, tower)
+
+
+def load_tower(model: Model, threads: int, instruction_set: str | None = None) -> LoadedTower:
+    return LoadedTower.of(model, build_engine(tower_as_model(model), tower_capacity(model, threads), instruction_set))
 
 
 def build_engine(model: Model, capacity: Capacity, instruction_set: str | None = None) -> Engine:

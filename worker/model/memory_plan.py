@@ -11,6 +11,7 @@ from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.errors import ModelError
 from bonsaiq.worker.model.geometry import engine_geometry, tensor_layout, without_draft_head
 from bonsaiq.worker.model.machine import usable_cores, usable_memory_bytes
+from bonsaiq.worker.model.tower import tower_bytes
 
 LARGEST_DEFAULT_CONTEXT = 32_768
 # A default context below this would refuse most chats, so a machine that small is told so at start.
@@ -64,6 +65,10 @@ class MemoryPlan:
     # Whether there is room for split prefill. No worker's share of the layers may begin after `last_cut`.
     splits: bool = False
     last_cut: int = 0
+    # The first layers, to which a tower adds rows. A prompt's owner keeps them.
+    image_layers: int = 1
+    # The vision tower, with what jobs hold of their images. A GPU's plan leaves it out, since it runs on the CPU.
+    tower_bytes: int = 0
     # How many times a layer's weights outnumber those that one row passes.
     sparsity: float = 1.0
 
@@ -99,7 +104,8 @@ class MemoryPlan:
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.kv_bytes + self.state_bytes + self.sizes.scratch_bytes + self.process_bytes
+        engine_bytes = self.weight_bytes + self.kv_bytes + self.state_bytes + self.sizes.scratch_bytes
+        return engine_bytes + self.tower_bytes + self.process_bytes
 
     @property
     def fits(self) -> bool:
@@ -128,9 +134,10 @@ class MemoryPlan:
     @property
     def advice(self) -> str:
         """For a plan that does not fit."""
+        blind = ", or --mmproj none" if self.tower_bytes else ""
         if self.largest_context:
-            return f"use --ctx-size {self.largest_context} or less, or fewer slots or parking places"
-        return "use fewer slots, parking places or checkpoints, or a smaller model"
+            return f"use --ctx-size {self.largest_context} or less, or fewer slots or parking places{blind}"
+        return f"use fewer slots, parking places or checkpoints, or a smaller model{blind}"
 
     def require_fit(self) -> None:
         if not self.fits:
@@ -191,6 +198,7 @@ def plan_memory(
         process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
         weight_bytes=sum(tensor_bytes.values()),
         reads=WeightReads.of(model, tensor_bytes),
+        tower_bytes=tower_bytes(model, threads, states, capacity.max_rows) if device == "cpu" else 0,
         available_bytes=_available_bytes(device, share, memory_limit or math.inf),
         device=device,
     )
@@ -212,11 +220,12 @@ def _with_splitting(plan: MemoryPlan, model: Model) -> MemoryPlan:
         plan,
         splits=True,
         last_cut=architecture.last_cut,
+        image_layers=1 + len(model.tower.spec.deepstack) if model.tower else 1,
         sparsity=max((ffn.count / ffn.used for ffn in ffns if isinstance(ffn, Experts)), default=1.0),
         process_bytes=plan.process_bytes + buffer_bytes,
     )
-    # The owner keeps a layer before the last cut, and a partner needs another.
-    return splitting if splitting.fits and architecture.last_cut >= 2 else plan
+    # The owner keeps its layers before the last cut, and a partner needs one more.
+    return splitting if splitting.fits and architecture.last_cut > splitting.image_layers else plan
 
 
 def prefill_rows(model: Model) -> int:

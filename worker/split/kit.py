@@ -39,7 +39,7 @@ class Kit:
         sizes = engine.part_sizes(engine.all_layers)
         self.shape = Shape(
             last_cut=plan.last_cut,
-            own_layers=1,
+            own_layers=plan.image_layers,
             row_unit=engine.row_unit,
             max_rows=plan.max_rows,
             overhead_rows=plan.sparsity,

@@ -19,6 +19,7 @@ from bonsaiq.queue.crew import Helper
 from bonsaiq.queue.wire import WINDOW_BYTES
 from bonsaiq.worker.cache.entry import pages_for
 from bonsaiq.worker.cache.handle import CacheHandle
+from bonsaiq.worker.images.prompt import PromptImages
 from bonsaiq.worker.split.kit import Kit, Passage
 from bonsaiq.worker.split.messages import (
     Begin,
@@ -45,6 +46,7 @@ class Reader(Protocol):
 
     id: str
     cache: CacheHandle
+    images: PromptImages
 
     @property
     def unread(self) -> range:
@@ -174,12 +176,12 @@ class Leg:
     def _advance_head(self, budget_s: float) -> bool:
         kit, layers = self._kit, self.plan.layers[0]
         if not self._head:
-            if not (chunk := self._next_chunk()):
+            if not (chunk := self._next_chunk()) or self._job.images.awaits(chunk.rows):
                 return False
             self._chunks.append(chunk)
             self.ahead = self.ahead[len(chunk.rows) :]
             self._marked = chunk.rows.stop if chunk.settles else self._marked
-            self._head = Passage(kit, self._job.span(chunk.rows), layers)
+            self._head = Passage(kit, self._job.images.filled(self._job.span(chunk.rows)), layers)
         if (vectors := self._head.advance(budget_s)) is not None:
             self._head, chunk = None, self._chunks[-1]
             chunk.after_head = vectors

@@ -55,13 +55,17 @@ class Rows(Record):
     # Whether the owner wants all pages and states as they stand after these rows.
     settles: bool
     data: bytes
+    # Each row's (t, y, x), in a prompt with images. Pixels never leave the owner.
+    places: bytes = b""
 
     @classmethod
     def of(cls, span: Span, *, settles: bool) -> Self:
-        return cls(position=span.position, tokens=tuple(span.tokens), settles=settles, data=b"")
+        places = b"" if span.places is None else span.places.astype("<i4").tobytes()
+        return cls(position=span.position, tokens=tuple(span.tokens), settles=settles, data=b"", places=places)
 
     def span(self, pages: list[int], state: int) -> Span:
-        return Span(self.tokens, self.position, pages, state, 0, vectors=self.vectors)
+        places = np.frombuffer(self.places, "<i4").reshape(-1, 3) if self.places else None
+        return Span(self.tokens, self.position, pages, state, 0, vectors=self.vectors, places=places)
 
     @property
     def end(self) -> int:

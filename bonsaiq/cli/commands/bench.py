@@ -32,7 +32,7 @@ def bench(
     as_json: Annotated[bool, typer.Option("--json", envvar="BONSAIQ_JSON", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure a model's prefill, decode and batched rates, each beside this machine's limit."""
-    described = load_model(model)
+    described = load_model(model, mmproj="none")
     with Console(stderr=True).status("Planning", refresh_per_second=1, spinner="line") as status:
         report = run_benchmark(
             described,

@@ -16,9 +16,16 @@ def pull(
         str, typer.Argument(envvar="BONSAIQ_MODEL", help="owner/repo, to which @REVISION and :QUANT may be added.")
     ],
     mtp: Annotated[str | None, typer.Option(envvar="BONSAIQ_MTP", help="An MTP head to fetch with it.")] = None,
+    mmproj: Annotated[
+        str | None, typer.Option(envvar="BONSAIQ_MMPROJ", metavar="FILE|none", help="none leaves its vision tower out.")
+    ] = None,
 ) -> None:
     """Download a model into the Hugging Face cache, or update it there. Check it, and print where its weights lie."""
-    pulled = load_model(model, mtp, update=True)
+    pulled = load_model(model, mtp, mmproj=mmproj, update=True)
     weights_digest(pulled)  # Remembered, so that the first worker need not wait for it.
-    for path in dict.fromkeys(tensor.path for tensor in pulled.tensors.values()):
+    paths = [tensor.path for tensor in pulled.tensors.values()]
+    if pulled.tower:
+        weights_digest(pulled.tower)
+        paths += [file.path for file in pulled.tower.files]
+    for path in dict.fromkeys(paths):
         print(path)

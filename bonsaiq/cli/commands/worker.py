@@ -24,7 +24,9 @@ app = typer.Typer(add_completion=False)
 
 def describe(config: WorkerConfig) -> Model:
     """Fetches the model and reads its headers. A template file that does not compile is refused here."""
-    described = load_model(config.model, config.mtp, config.chat_template)
+    described = load_model(
+        config.model, config.mtp, config.chat_template, mmproj=config.mmproj, image_max_tokens=config.image_max_tokens
+    )
     if config.chat_template:
         from bonsaiq.api.chat import template
 
@@ -36,6 +38,8 @@ def log_chat_format(card: ModelCard, tokenizer: Tokenizer) -> None:
     from bonsaiq.api.chat.formats.chat_format import ChatFormat
     from bonsaiq.api.chat.template import NO_TEMPLATE
 
+    if card.images:
+        log.info("%s reads images, of up to %d tokens", card.name, card.images.max_tokens)
     if not card.chat_template:
         log.warning("%s %s", card.name, NO_TEMPLATE)
         return

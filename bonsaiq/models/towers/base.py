@@ -106,6 +106,8 @@ class TowerFamily(ABC):
         width, heads = settings.width, settings.heads
         if width % heads:
             raise ModelError(f"its width of {width} cannot be shared evenly among {heads} heads")
+        if settings.layers - 1 in settings.spec.deepstack:
+            raise ModelError("deepstack from the tower's last layer is not supported")
         size, norm = width // heads, Norm(settings.epsilon, centred=True)
         attention = Attention(heads, heads, size, self.rope(size), bias=True, output_bias=True, both_ways=True)
         layer = LayerSpec(attention, DenseFfn(settings.ffn_width, "gelu_tanh", ungated=True, bias=True), norm)

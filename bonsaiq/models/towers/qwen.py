@@ -20,7 +20,8 @@ from bonsaiq.protocol.errors import ModelError
 from bonsaiq.protocol.images import ImageRules
 
 _PAD, _START, _END = "<|image_pad|>", "<|vision_start|>", "<|vision_end|>"
-_LEAST_PIXELS = 256 * 256
+# Unless the files say otherwise.
+_LEAST_TOKENS = 64
 _CHECKPOINT_NAMES = {
     PATCHES: "patch_embed.proj",
     POSITIONS: "pos_embed",
@@ -47,7 +48,9 @@ class QwenTower(TowerFamily):
         flags = whole_numbers(keys, "is_deepstack_layers", [], 1)[: common.layers]
         deepstack = tuple(layer for layer, flag in enumerate(flags) if flag)
         spec = replace(common.spec, merge=keys.integer("spatial_merge_size", 2, high=8), deepstack=deepstack)
-        return replace(common, spec=spec, frames=2, pixels=keys.integer("image_min_pixels", _LEAST_PIXELS))
+        return replace(
+            common, spec=spec, frames=2, pixels=keys.integer("image_min_pixels", _LEAST_TOKENS * spec.token_side**2)
+        )
 
     def from_config(self, config: Fields, preprocessor: Fields) -> Settings:
         vision = config.section("vision_config")
@@ -62,6 +65,7 @@ class QwenTower(TowerFamily):
             deviation=colours(preprocessor, "image_std", low=1e-3),
             deepstack=tuple(sorted(set(whole_numbers(vision, "deepstack_visual_indexes", [], layers - 1)))),
         )
+        least = preprocessor.get("min_pixels", _LEAST_TOKENS * spec.token_side**2)
         return Settings(
             layers=layers,
             width=vision.integer("hidden_size", 1152),
@@ -71,7 +75,7 @@ class QwenTower(TowerFamily):
             spec=spec,
             frames=vision.integer("temporal_patch_size", 2, high=8),
             # An area, despite its name.
-            pixels=preprocessor.section("size").integer("shortest_edge", preprocessor.get("min_pixels", _LEAST_PIXELS)),
+            pixels=preprocessor.section("size").integer("shortest_edge", least),
         )
 
     def sections(self, language: Fields, *, in_gguf: bool) -> tuple[int, ...]:
