@@ -6,6 +6,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALL_PROJECT := PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation
 NATIVE_SOURCES := $(shell find native/src native/include native/tools -type f -not -name '*.pyc') native/CMakeLists.txt
 C_FILES := $(shell find native tests bench -name '*.[ch]')
+NPM_TOOLS := build/npm/.made
+NPM_BIN := build/npm/node_modules/.bin
+PRETTIER := $(NPM_BIN)/prettier --log-level warn --print-width 120 --object-wrap collapse "api/web/**/*.{js,ts}"
 
 .PHONY: run build test test-slow test-sanitizers lint format clean
 
@@ -29,16 +32,19 @@ test-sanitizers: .venv/.tools
 	    ctest --test-dir $$folder --output-on-failure --no-tests=error; \
 	done
 
-lint: .venv/.dev build build/eslint/.made
+lint: .venv/.dev build $(NPM_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	luacheck --quiet bonsaiq/queue/lua
-	NODE_PATH=build/eslint/node_modules build/eslint/node_modules/.bin/eslint api/web
+	NODE_PATH=build/npm/node_modules $(NPM_BIN)/eslint api/web
+	$(PRETTIER) --check
+	$(NPM_BIN)/tsc
 	$(BIN)/mypy -p bonsaiq
 	$(BIN)/lint-imports --no-logo
 
-format: .venv/.dev
+format: .venv/.dev $(NPM_TOOLS)
+	$(PRETTIER) --write
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format --quiet .
 	@$(BIN)/clang-format -i $(C_FILES)
@@ -48,8 +54,9 @@ format: .venv/.dev
 clean:
 	rm -rf .venv build
 
-build/eslint/.made:
-	npm install --silent --no-audit --prefix $(@D) eslint@9.39.1 @eslint/js@9.39.1 globals@16.5.0
+$(NPM_TOOLS): Makefile
+	npm install --silent --no-audit --prefix $(@D) \
+	    eslint@9.39.1 @eslint/js@9.39.1 globals@16.5.0 prettier@3.6.2 typescript@5.9.3 axe-core@4.11.0
 	@touch $@
 
 .venv/.tools: constraints.txt

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
@@ -93,17 +93,17 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
         for worker in snapshot.workers
     ]
 
-    queued: Counter[tuple[str, str]] = Counter()
-    held: Counter[tuple[str, str]] = Counter()
+    loads: defaultdict[tuple[str, str], Counter[str]] = defaultdict(Counter)
     queued_by_tenant: Counter[str] = Counter()
     for queue in snapshot.queues:
         key = snapshot.models.get(queue.fingerprint, queue.fingerprint), queue.priority
-        queued[key] += queue.queued
-        held[key] += queue.held
+        loads[key].update(queued=queue.queued, running=queue.held - queue.parked, parked=queue.parked)
         queued_by_tenant[queue.tenant] += queue.queued
-    queues = [
-        {"model": key[0], "priority": key[1], "queued": queued[key], "running": held[key]} for key in sorted(held)
-    ]
+    queues = [{"model": model, "priority": priority, **loads[model, priority]} for model, priority in sorted(loads)]
+    totals = {
+        "prompt_tokens": sum(each.prompt_tokens for each in snapshot.totals.values()),
+        "completion_tokens": sum(each.completion_tokens for each in snapshot.totals.values()),
+    }
 
     recent_tokens = sum(tenant.recent_tokens for tenant in snapshot.tenants)
     visible = [tenant for tenant in snapshot.tenants if is_visible(tenant.name)]
@@ -114,4 +114,4 @@ def _fleet(snapshot: Snapshot, is_visible: Callable[[str], bool]) -> JsonObject:
         for tenant in visible
     )
     models = [{"name": name, "state": route.state, "jobs": route.jobs} for name, route in snapshot.routes.items()]
-    return {"models": models, "workers": workers, "queues": queues, "tenants": tenants}
+    return {"models": models, "workers": workers, "queues": queues, "tenants": tenants, "totals": totals}

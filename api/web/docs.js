@@ -1,81 +1,141 @@
 // Shows the OpenAPI description: each route, its parameters and its body's fields, and a form that tries it.
-import { byId, element } from "./dom.js";
+import { call, explain, textOf } from "./core/api.js";
+import { byId, h, patch } from "./core/dom.js";
+import { currentKey } from "./core/key.js";
+import { applyTheme } from "./core/theme.js";
 
-const BOUNDS = { minimum: "≥", exclusiveMinimum: ">", maximum: "≤", exclusiveMaximum: "<", maxItems: "items ≤", maxLength: "length ≤" };
+/** A JSON Schema, or another part of the description. @typedef {Record<string, any>} Schema */
 
+const BOUNDS = {
+  minimum: "≥",
+  exclusiveMinimum: ">",
+  maximum: "≤",
+  exclusiveMaximum: "<",
+  maxItems: "items ≤",
+  maxLength: "length ≤",
+};
+/** @type {Record<string, Schema>} */
+let schemas = {};
+
+/** @type {(schema: Schema) => string | undefined} */
 const named = (schema) => schema.$ref?.split("/").pop();
-const choices = (schema) => (schema.anyOf ?? schema.oneOf)?.filter((choice) => choice.type !== "null");
+/** @type {(schema: Schema) => Schema[] | undefined} */
+const choices = (schema) =>
+  (schema.anyOf ?? schema.oneOf)?.filter((/** @type {Schema} */ choice) => choice.type !== "null");
 
+/** @param {Schema} schema @returns {string} */
 function typeOf(schema) {
-  if (choices(schema)) return choices(schema).map(typeOf).join(" | ");
-  if (schema.enum || "const" in schema) return (schema.enum ?? [schema.const]).map((value) => JSON.stringify(value)).join(" | ");
-  const bounds = Object.entries(BOUNDS).flatMap(([key, sign]) => (Math.abs(schema[key]) <= Number.MAX_SAFE_INTEGER ? `${sign} ${schema[key]}` : []));
-  const type = named(schema) ?? (schema.type === "array" ? `[${typeOf(schema.items ?? {})}]` : schema.type ?? "any");
-  return bounds.length ? `${type} (${bounds.join(", ")})` : type;
+  /** @type {unknown[] | undefined} */
+  const values = "const" in schema ? [schema.const] : schema.enum;
+  const listed = choices(schema)?.map(typeOf) ?? values?.map((value) => JSON.stringify(value));
+  if (listed) return listed.join(" | ");
+  const bounds = Object.entries(BOUNDS).filter(([key]) => Math.abs(schema[key]) <= Number.MAX_SAFE_INTEGER);
+  const type = named(schema) ?? (schema.type === "array" ? `[${typeOf(schema.items ?? {})}]` : (schema.type ?? "any"));
+  return bounds.length ? `${type} (${bounds.map(([key, sign]) => `${sign} ${schema[key]}`).join(", ")})` : type;
 }
 
-const namesIn = (schema) => named(schema) ? [named(schema)] : (choices(schema) ?? [schema.items].filter(Boolean)).flatMap(namesIn);
+/** @type {(schema: Schema) => string[] | string} */
+const namesIn = (schema) => named(schema) ?? (choices(schema) ?? [schema.items].filter(Boolean)).flatMap(namesIn);
 
-// Filled when it is first opened, since an object may hold its own kind.
+/** Filled when it is opened, since an object may hold its own kind. @type {(title: View[], fill: () => View[]) => View} */
 function section(title, fill) {
-  const node = element("details", {}, element("summary", {}, ...title));
-  node.addEventListener("toggle", () => node.append(...fill()), { once: true });
-  return node;
+  const summary = h("summary", {}, ...title);
+  return h(
+    "details",
+    { ontoggle: (/** @type {{target: Element}} */ { target }) => patch(target, [summary, ...fill()]) },
+    summary,
+  );
 }
 
-function fields({ properties = {}, required = [] }, schemas) {
-  return element("dl", {}, ...[...new Set([...required, ...Object.keys(properties)])].flatMap((name) => {
-    const schema = properties[name];
-    const hasDefault = schema.default != null && !named(schema);
-    const note = required.includes(name) ? ", required" : hasDefault ? `, default ${JSON.stringify(schema.default)}` : "";
-    return [element("dt", {}, element("code", {}, name)), element("dd", {}, typeOf(schema) + note, ...objects(schema, schemas))];
-  }));
+/** @param {Schema} schema @returns {View} */
+function fields({ properties = {}, required = [] }) {
+  const names = [...new Set([...required, ...Object.keys(properties)])];
+  return (
+    names.length > 0 &&
+    h(
+      "dl",
+      {},
+      ...names.flatMap((name) => {
+        const schema = properties[name],
+          hasDefault = schema.default != null && !named(schema);
+        const note = required.includes(name)
+          ? ", required"
+          : hasDefault
+            ? `, default ${JSON.stringify(schema.default)}`
+            : "";
+        return [h("dt", {}, h("code", {}, name)), h("dd", {}, typeOf(schema) + note, ...objects(schema))];
+      }),
+    )
+  );
 }
 
-const objects = (schema, schemas) => [...new Set(namesIn(schema))].map((name) => section([name], () => [fields(schemas[name], schemas)]));
+/** @param {Schema} schema */
+const objects = (schema) =>
+  [...new Set([namesIn(schema)].flat())].map((name) => section([name], () => [fields(schemas[name])]));
 
+/** @type {(method: string, path: string, hasBody: boolean) => View} */
 function trial(method, path, hasBody) {
-  const address = element("input", { value: path, className: "code" });
-  const key = element("input", { type: "password", autocomplete: "off", value: sessionStorage.getItem("key") ?? "" });
-  const body = element("textarea", { className: "code", rows: 4, value: "{}", spellcheck: false });
-  const answer = element("pre");
-  let running;
+  let running = new AbortController();
+  /** @param {SubmitEvent} event */
   async function onsubmit(event) {
     event.preventDefault();
-    running?.abort();
-    const { signal } = (running = new AbortController());
+    running.abort();
+    const { signal } = (running = new AbortController()),
+      form = /** @type {HTMLFormElement} */ (event.target);
+    const given = new FormData(form),
+      key = String(given.get("key")).trim(),
+      answer = form.getElementsByTagName("pre")[0];
     try {
-      const headers = key.value ? { "X-Api-Key": key.value.trim() } : {};
-      const response = await fetch(`.${address.value}`, { method, headers, signal, body: hasBody ? body.value : undefined });
+      const headers = key ? { "X-Api-Key": key } : undefined;
+      const response = await fetch(`.${given.get("path")}`, { method, headers, signal, body: given.get("body") });
       answer.textContent = `${response.status}\n`;
-      const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-      for (let read; !(read = await reader.read()).done; ) answer.append(read.value);
+      for await (const text of textOf(response)) answer.append(text);
     } catch (error) {
-      if (!signal.aborted) answer.textContent = error.message;
+      if (!signal.aborted) answer.textContent = explain(error);
     }
   }
-  const inputs = [["Path", address], ["API key, if there are keys", key], ...(hasBody ? [["Body", body]] : [])];
-  return element("form", { onsubmit }, ...inputs.map((pair) => element("label", {}, ...pair)), element("button", { className: "primary" }, "Send"), answer);
+  const code = { class: "code", spellcheck: "false", autocapitalize: "none", autocorrect: "off" };
+  return h(
+    "form",
+    { onsubmit },
+    h("label", {}, "Path", h("input", { ...code, name: "path", value: path })),
+    h(
+      "label",
+      {},
+      "API key, if there are keys",
+      h("input", { name: "key", type: "password", autocomplete: "off", value: currentKey() }),
+    ),
+    hasBody && h("label", {}, "Body", h("textarea", { ...code, name: "body", rows: 4 }, "{}")),
+    h("button", { class: "primary" }, "Send"),
+    h("pre", { tabindex: 0 }),
+  );
 }
 
-function route(method, path, operation, schemas) {
-  const body = operation.requestBody?.content["application/json"].schema;
-  const properties = Object.fromEntries((operation.parameters ?? []).map((each) => [`${each.name} (${each.in})`, each.schema]));
-  return section([element("code", {}, `${method} ${path}`), " ", element("span", { className: "quiet" }, operation.summary)], () => [
-    element("p", {}, operation.description ?? ""),
-    fields({ properties }, schemas),
-    ...objects(body ?? {}, schemas),
-    trial(method, path, Boolean(body)),
+/** @type {(method: string, path: string, operation: Schema) => View} */
+function route(method, path, { requestBody, parameters = [], summary, description }) {
+  const body = requestBody?.content["application/json"]?.schema;
+  const properties = Object.fromEntries(
+    parameters.map((/** @type {Schema} */ each) => [`${each.name} (${each.in})`, each.schema]),
+  );
+  return section([h("code", {}, `${method} ${path}`), " ", h("span", { class: "quiet" }, summary)], () => [
+    description && h("p", {}, description),
+    fields({ properties }),
+    ...objects(body ?? {}),
+    // The form cannot upload a file.
+    (body || !requestBody) && trial(method, path, Boolean(body)),
   ]);
 }
 
+applyTheme();
 try {
-  const { paths, components } = await (await fetch("openapi.json")).json();
-  for (const [path, operations] of Object.entries(paths)) {
-    for (const [method, operation] of Object.entries(operations)) {
-      byId("routes").append(route(method.toUpperCase(), path, operation, components.schemas));
-    }
-  }
-} catch {
-  byId("notice").textContent = "The service cannot be reached.";
+  const { paths, components } = await call("GET", "openapi.json");
+  schemas = components.schemas;
+  patch(
+    byId("routes"),
+    Object.entries(paths).flatMap(([path, operations]) =>
+      Object.entries(operations).map(([method, operation]) => route(method.toUpperCase(), path, operation)),
+    ),
+  );
+} catch (error) {
+  byId("notice").textContent = explain(error);
 }

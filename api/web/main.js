@@ -1,59 +1,62 @@
-import { call, explain, pause } from "./api.js";
-import * as chat from "./chat.js";
-import { byId, element } from "./dom.js";
-import { showFleet, showFleetTrouble } from "./fleet.js";
-import { setUpSettings, showDefaults } from "./settings.js";
+// Starts the page, and shows what the address names: #chat/ID, #fleet, or a new chat.
+import { focusDraft, setUpComposer } from "./chat/composer.js";
+import { redraw, setUpConversation } from "./chat/conversation.js";
+import { setUpModels } from "./chat/models.js";
+import { followEnd, setUpScroll } from "./chat/scroll.js";
+import { openChat, reload, stopReply } from "./chat/session.js";
+import { markCurrent, setUpList } from "./chats/list.js";
+import { followReplies } from "./chats/replies.js";
+import { stored } from "./chats/store.js";
+import { adoptTabConversation } from "./chats/transfer.js";
+import { setUpAccess } from "./core/access.js";
+import { explain } from "./core/api.js";
+import { byId, isComposing } from "./core/dom.js";
+import { watchService } from "./core/service.js";
+import { closeDrawer, setUpShell } from "./core/shell.js";
+import { toast } from "./core/toast.js";
+import { refreshFleet, setUpFleet } from "./fleet/view.js";
+import { setUpSettings } from "./settings/form.js";
 
-const FLEET_POLL_MS = 1500;
-const draft = byId("draft"), model = byId("model"), toggle = byId("toggle-panel");
-
-function setUpControls() {
-  byId("composer").onsubmit = (event) => {
-    event.preventDefault();
-    const question = draft.value;
-    draft.focus();
-    if (question.trim()) chat.ask(question, () => draft.value === question && (draft.value = ""));
-  };
-  draft.onkeydown = (event) => {
-    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-    event.preventDefault();
-    byId("composer").requestSubmit();
-  };
-  byId("stop").onclick = () => (chat.stop(), draft.focus());
-  byId("new-chat").onclick = () => (chat.clear(), (toggle.ariaExpanded = "false"), draft.focus());
-  toggle.onclick = () => (toggle.ariaExpanded = String(toggle.ariaExpanded !== "true"));
-  model.onchange = () => (localStorage.setItem("model", model.value), loadDefaults());
-  document.onkeydown = (event) => {
-    if (event.key === "Escape" && !byId("key-dialog").open) chat.stop();
-  };
+async function route() {
+  const isFleet = location.hash === "#fleet",
+    id = decodeURIComponent(location.hash.match(/^#chat\/(.*)/)?.[1] ?? "");
+  byId("fleet").hidden = !isFleet;
+  for (const part of ["chat", "model"]) byId(part).hidden = isFleet;
+  byId("open-fleet").ariaCurrent = isFleet ? "page" : null;
+  markCurrent(id);
+  redraw();
+  if (isFleet) return refreshFleet();
+  await openChat(id);
+  followEnd();
+  focusDraft();
 }
 
-async function loadDefaults() {
-  const props = await call("GET", `props?${new URLSearchParams({ model: model.value })}`).catch(() => null);
-  if (props) showDefaults(props.default_generation_settings.params);
+/** Escape does one thing, and stops a reply only if it has nothing to close. @param {KeyboardEvent} event */
+function onEscape(event) {
+  if (event.key !== "Escape" || event.repeat || event.defaultPrevented || isComposing(event)) return;
+  if (document.querySelector("dialog[open]") || closeDrawer()) return;
+  if (!byId("chat").hidden && !document.activeElement?.matches("select, input, aside *")) stopReply();
 }
 
-async function loadModels() {
-  const names = (await call("GET", "v1/models")).data.map(({ id }) => id);
-  if (String(names) === String([...model.options].map(({ value }) => value))) return;
-  const wanted = localStorage.getItem("model");
-  model.replaceChildren(...names.map((name) => element("option", { value: name, selected: name === wanted }, name)));
-  await loadDefaults();
-}
+// An error that nothing expected must not pass unseen.
+addEventListener("unhandledrejection", ({ reason }) => toast(explain(reason)));
+addEventListener("error", ({ error }) => error && toast(explain(error)));
+addEventListener("hashchange", route);
+addEventListener("keydown", onEscape);
+byId("chats-panel").onclick = ({ target }) => void (target instanceof Element && target.closest("a") && closeDrawer());
+stored.listen(reload);
 
-async function watchFleet() {
-  for (; ; await pause(FLEET_POLL_MS)) {
-    if (document.hidden) continue;
-    try {
-      showFleet(await call("GET", "v1/status"));
-      await loadModels();
-    } catch (error) {
-      showFleetTrouble(explain(error));
-    }
-  }
-}
-
+setUpShell();
+setUpAccess();
 setUpSettings();
-setUpControls();
-chat.restore();
-watchFleet();
+setUpModels();
+setUpScroll();
+setUpConversation();
+setUpComposer();
+setUpFleet();
+watchService();
+setUpList();
+followReplies();
+const adopted = await adoptTabConversation();
+if (adopted) location.replace(`#chat/${adopted}`);
+else route();

@@ -118,6 +118,7 @@ class QueueLoad(Record):
     queued: int
     # Running or parked.
     held: int
+    parked: int = 0
     # How long the first job has been in the queue; 0 if there is none.
     head_wait_s: float
 

@@ -212,5 +212,5 @@ def test_status(api, worker, capsys):
 
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert [worker.name, "sapling", "2/2", "0", "8192", "ready"] in rows
-    assert ["sapling", "interactive", "1", "2"] in rows
+    assert ["sapling", "interactive", "1", "2", "0"] in rows
     assert ["busy", "1", "1", "2"] in [row[:4] for row in rows]

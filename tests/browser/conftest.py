@@ -1,21 +1,31 @@
-import shutil
+import os
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.browser.stage import Stage, launch_chromium, launch_firefox
+from tests.browser.user import DESKTOP, User
 from tests.support.service import Serve
-
-# Keeps Chromium from calling its maker's hosts.
-QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 
 
 @pytest.fixture(scope="session")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "Chromium is not on PATH"
+def playwright():
     expect.set_options(timeout=20_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with sync_playwright() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def chromium(playwright):
+    with launch_chromium(playwright) as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def firefox(playwright):
+    with launch_firefox(playwright) as browser:
+        yield browser
 
 
 @pytest.fixture(scope="session")
@@ -24,21 +34,44 @@ def sapling():
         yield service
 
 
+@pytest.fixture(scope="session")
+def shared_stage():
+    with Stage() as stage:
+        yield stage
+
+
 @pytest.fixture
-def visit(browser):
-    """Opens the page. Afterwards it must have raised no error and asked no other host for anything."""
+def stage(shared_stage):
+    yield shared_stage
+    shared_stage.reset()
+
+
+@pytest.fixture
+def visit(request):
+    """Opens the page as a new user. Afterwards it must have raised no error and asked for no other address."""
     contexts, faults = [], []
 
-    def visit(url, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(url) or faults.append(request.url))
-        page.goto(url)
-        return page
+    def visit(url, device=DESKTOP, browser="chromium", within=None, **options):
+        context = request.getfixturevalue(browser).new_context(**device | options)
+        contexts.append(context)
+        allowed = (within or url, "blob:")
+        context.on("weberror", lambda error: faults.append(error.error))
+        context.on("console", lambda message: "Content Security" in message.text and faults.append(message.text))
+        context.on("request", lambda sent: sent.url.startswith(allowed) or faults.append(sent.url))
+        return User(context, url)
 
     yield visit
     for context in contexts:
         context.close()
     assert not faults
+
+
+@pytest.fixture
+def picture(request):
+    """With SCREENSHOTS=FOLDER, keeps a picture of each state that is checked for accessibility."""
+
+    def picture(page, name):
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=Path(folder) / f"{request.node.callspec.id}-{name}.png")
+
+    return picture

@@ -64,6 +64,7 @@ def _show(fleet: dict[str, list[Row]]) -> None:
         Class=lambda queue: queue["priority"],
         Queued=lambda queue: queue["queued"],
         Running=lambda queue: queue["running"],
+        Parked=lambda queue: queue.get("parked", 0),
     )
     tenants = sorted(fleet["tenants"], key=lambda tenant: (-tenant["share"], -tenant["queued"]))
     print_table(

@@ -1,6 +1,7 @@
 -- A page of the queues and of the tenants. `cursors` has one for each of the two scans that has not ended.
 
-local keys, store, tenants = require('lib.keys'), require('lib.store'), require('lib.tenants')
+local jobs, keys = require('lib.jobs'), require('lib.keys')
+local store, tenants = require('lib.store'), require('lib.tenants')
 local call, own = redis.call, keys.own
 
 local PAGE = 100
@@ -12,7 +13,8 @@ local function queue_load(key)
   return queue and {
     name = queue.name, fingerprint = queue.model, tenant = queue.tenant,
     priority = queue.background and 'background' or 'interactive', queued = call('LLEN', key),
-    held = call('ZCARD', keys.rq('wip', queue.name)), head_wait_s = math.max(store.now - queued_at, 0),
+    held = call('ZCARD', keys.rq('wip', queue.name)), parked = #jobs.parked_in(queue),
+    head_wait_s = math.max(store.now - queued_at, 0),
   }
 end
 
