@@ -1,15 +1,28 @@
 import functools
+from dataclasses import replace
 
 import pytest
 
+from bonsaiq.models.architecture import Experts
 from bonsaiq.models.load import load_model
 from bonsaiq.worker.split import splitter
+from tests.support.engines import random_model
+from tests.support.layer_zoo import DECODERS
 from tests.support.paths import SAPLING
 from tests.support.random_models import llama, qwen35, write_random_gguf
 from tests.support.redis_server import redis_server  # noqa: F401
 from tests.worker.split.crowd import Crowd
 
 SHAPES = {"dense": llama(7), "hybrid": qwen35(8, draft_head=True)}
+_GEMMA = DECODERS["norms around"]
+# No file holds these.
+LAYER_KINDS = {
+    "experts": replace(llama(5), layers=tuple(replace(layer, ffn=Experts(16, 4, 32)) for layer in llama(5).layers)),
+    "windows": DECODERS["sinks"],
+    # The layers that share KV stay with one worker, so another needs some before them.
+    "shared KV": replace(_GEMMA, layers=_GEMMA.layers[:1] * 3 + _GEMMA.layers),
+    "convolutions": DECODERS["convolutions"],
+}
 
 
 @pytest.fixture(scope="session")
@@ -18,6 +31,8 @@ def models(tmp_path_factory):
     def model(name):
         if name == "sapling":
             return load_model(str(SAPLING))
+        if name in LAYER_KINDS:
+            return random_model(tmp_path_factory.mktemp("m"), LAYER_KINDS[name])
         return load_model(str(write_random_gguf(tmp_path_factory.mktemp("m") / "m.gguf", SHAPES[name], "Q8_0")))
 
     return model

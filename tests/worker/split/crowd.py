@@ -44,9 +44,9 @@ def open_model(model, instruction_set=None, **options):
 
 
 @contextlib.contextmanager
-def lone_driver(model, store=None):
+def lone_driver(model, store=None, **options):
     with (
-        contextlib.closing(open_model(model)) as loaded,
+        contextlib.closing(open_model(model, **options)) as loaded,
         contextlib.closing(Runner(loaded, fixed_drafts=True, store=store, identity="model")) as runner,
     ):
         yield Driver(runner)
