@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 
+from bonsaiq.models.architecture import Architecture
 from bonsaiq.models.description import Model
 from bonsaiq.native.engine import NUMERICS_VERSION
 from bonsaiq.protocol.card import ModelCard
@@ -21,13 +22,15 @@ from bonsaiq.worker.cache.store.location import parse_size
 from bonsaiq.worker.cache.store.opening import open_store
 from bonsaiq.worker.cache.store.store import Store
 from bonsaiq.worker.config import WorkerConfig
+from bonsaiq.worker.encode.runner import EncodeRunner
 from bonsaiq.worker.fleet.probes import ProbeServer
 from bonsaiq.worker.fleet.rq_worker import SlotWorker
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import LoadedModel, load
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
-from bonsaiq.worker.monitoring.model_metrics import ModelMetrics
+from bonsaiq.worker.monitoring.model_metrics import EngineMetrics, ModelMetrics
 from bonsaiq.worker.monitoring.store_metrics import StoreMetrics
+from bonsaiq.worker.stepper import Stepper
 from bonsaiq.worker.version import identify
 
 log = logging.getLogger(__name__)
@@ -50,7 +53,7 @@ def run(
     if config.metrics_port is not None:
         ProbeServer(config.metrics_host, config.metrics_port, metrics)
 
-    loaded, card, version = _load(config, describe(config))
+    loaded, architecture, card, version = _load(config, describe(config))
     if config.cache_store is None:
         os.umask(0o077)  # all in the data folder is private, and the store's library takes no mode
     with contextlib.ExitStack() as stack:
@@ -58,24 +61,35 @@ def run(
         if store and not loaded.plan.stores:
             store.close()
             store = None
-            log.warning(
-                "No prompts are stored, since the context leaves less than the %d MB that this takes; "
-                "lower --ctx-size, or name a --cache-store",
-                loaded.plan.store_bytes / 1e6,
-            )
+            if not card.encoder:
+                log.warning(
+                    "No prompts are stored, since the context leaves less than the %d MB that this takes; "
+                    "lower --ctx-size, or name a --cache-store",
+                    loaded.plan.store_bytes / 1e6,
+                )
         if store:
             stack.callback(store.close)
             if config.device == "cpu":
                 store.keep_within(loaded.plan.available_bytes - loaded.plan.total_bytes)
-        # Less than the fingerprint, since a model's name and template change no KV.
-        identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
-        identity += f" {card.images.tower}" if card.images else ""
-        wire = _open_wire(config, loaded, stack)
-        runner = Runner(loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity, wire=wire)
-        stack.callback(runner.close)
-        worker = SlotWorker(
-            config, runner, card, version, metrics, lambda: _store_status(store, health, runner), runner.splitter
-        )
+        stepper: Stepper
+        if card.encoder:
+            stepper = EncodeRunner(loaded, card.encoder, architecture)
+            worker = SlotWorker(config, stepper, card, version, metrics)
+            stack.enter_context(metrics.collecting(EngineMetrics(loaded.engine)))
+        else:
+            # Less than the fingerprint, since a model's name and template change no KV.
+            identity = f"{version.weights} {config.kv_type} {config.device} {NUMERICS_VERSION}"
+            identity += f" {card.images.tower}" if card.images else ""
+            wire = _open_wire(config, loaded, stack)
+            stepper = runner = Runner(
+                loaded, fixed_drafts=config.draft != "auto", store=store, identity=identity, wire=wire
+            )
+            stack.callback(runner.close)
+            worker = SlotWorker(
+                config, runner, card, version, metrics, lambda: _store_status(store, health, runner), runner.splitter
+            )
+            stack.enter_context(metrics.collecting(ModelMetrics(loaded.engine, runner)))
+            stack.enter_context(metrics.collecting(StoreMetrics(store, health)))
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
@@ -83,9 +97,8 @@ def run(
         if store:
             _log_store(config)
         announce(card, loaded.tokenizer)
-        with metrics.collecting(ModelMetrics(loaded.engine, runner)), metrics.collecting(StoreMetrics(store, health)):
-            worker.work()
-        runner.write_out(_LAST_WRITES_S)
+        worker.work()
+        stepper.write_out(_LAST_WRITES_S)
 
 
 def _open_store(config: WorkerConfig, health: Health) -> Store | None:
@@ -119,7 +132,7 @@ def _store_status(store: Store | None, health: Health, runner: Runner) -> StoreS
     )
 
 
-def _load(config: WorkerConfig, described: Model) -> tuple[LoadedModel, ModelCard, ModelVersion]:
+def _load(config: WorkerConfig, described: Model) -> tuple[LoadedModel, Architecture, ModelCard, ModelVersion]:
     """Nothing that it returns keeps the model's files open."""
     loaded = load(described, **config.plan_options)
-    return loaded, *identify(config, described, loaded.card.context_limit)
+    return loaded, described.architecture, *identify(config, described, loaded.card.context_limit)
