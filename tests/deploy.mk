@@ -14,7 +14,7 @@ test-packages: .venv/.dev build $(TOOLS)/python/.made
 	$(BIN)/pytest tests/deploy/test_packages.py $(ARGS)
 
 $(TOOLS)/kubernetes/.made:
-	$(CONDA_CREATE) kubernetes-server kubernetes-client etcd kustomize
+	$(CONDA_CREATE) kubernetes-server kubernetes-client etcd kustomize docker-compose
 	@touch $@
 
 $(TOOLS)/python/.made:

@@ -183,7 +183,9 @@ def test_every_name_and_selector_finds_its_object(checkout, name):
 @pytest.mark.parametrize("name", FOLDERS)
 def test_grace_covers_a_drain_and_workers_get_whole_cpus(checkout, name):
     objects = checkout.render(name)
-    api, worker = (pod_of(one(objects, *key)) for key in (["Deployment"], ["StatefulSet", "bonsaiq-worker"]))
+    api, worker = (
+        pod_of(one(objects, *key)) for key in (["Deployment", "bonsaiq-api"], ["StatefulSet", "bonsaiq-worker"])
+    )
     for pod in (api, worker):
         (container,) = pod["containers"]
         flags = dict(word.split("=") for word in container["args"][1:])
