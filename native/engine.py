@@ -224,6 +224,10 @@ class Engine(Handle):
         """Let a state go on at `position`, whatever it has seen."""
         check(lib.bq_engine_move_state(self.pointer, state, position))
 
+    def use_threads(self, threads: int) -> None:
+        """Leave the others asleep. Any thread may call it, also during a step."""
+        lib.bq_engine_use_threads(self.pointer, threads)
+
     def progress(self) -> int:
         return int(lib.bq_engine_progress(self.pointer))
 

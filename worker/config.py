@@ -121,4 +121,6 @@ class WorkerConfig(ServiceConfig, Sizing, _Source):
     ] = ""
     metrics_port: Annotated[int | None, Flag("Serve a worker's metrics and probes here.", min=1, max=65535)] = None
     metrics_host: Annotated[str, Flag("The address for --metrics-port.")] = "127.0.0.1"
+    # Its file, in a folder of the workers that share its cores.
+    cores_file: Annotated[Path | None, Flag(hidden=True)] = None
     numa_node: Annotated[int | None, Flag(min=0, hidden=True)] = None

@@ -26,7 +26,9 @@ from bonsaiq.worker.encode.runner import EncodeRunner
 from bonsaiq.worker.fleet.probes import ProbeServer
 from bonsaiq.worker.fleet.rq_worker import SlotWorker
 from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.model.cores import CoreShare
 from bonsaiq.worker.model.loading import LoadedModel, load
+from bonsaiq.worker.model.machine import usable_cores
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from bonsaiq.worker.monitoring.model_metrics import EngineMetrics, ModelMetrics
 from bonsaiq.worker.monitoring.store_metrics import StoreMetrics
@@ -90,6 +92,9 @@ def run(
             )
             stack.enter_context(metrics.collecting(ModelMetrics(loaded.engine, runner)))
             stack.enter_context(metrics.collecting(StoreMetrics(store, health)))
+        if config.cores_file and config.device == "cpu":
+            share = CoreShare(config.cores_file, usable_cores(), loaded.plan.threads, loaded.engine.use_threads)
+            worker.set_busy = stack.enter_context(contextlib.closing(share)).set_busy
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)

@@ -270,6 +270,9 @@ bool bq_engine_import_state(bq_engine *engine, int32_t state, int32_t position, 
 bool bq_engine_move_cells(bq_engine *engine, const bq_cells *to, const bq_cells *from, int32_t count);
 bool bq_engine_move_state(bq_engine *engine, int32_t state, int32_t position);
 
+// Leaves all but so many of its threads asleep. Any thread may call it, also during a step. No result changes.
+void bq_engine_use_threads(bq_engine *engine, int32_t threads);
+
 // Rises many times in each layer, or on a GPU once a step. Any thread may read it. A GPU does not time its stages.
 uint64_t bq_engine_progress(const bq_engine *engine);
 double bq_engine_stage_seconds(const bq_engine *engine, bq_stage stage);

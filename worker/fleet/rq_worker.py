@@ -86,6 +86,8 @@ class SlotWorker(BaseWorker):
         self._member = Member(self.connection, info, version, card, self.serialize())
         self._member.store_status = store_status
         self._stepper = stepper
+        # Told in each turn whether it has steps to run.
+        self.set_busy: Callable[[bool], None] = lambda is_busy: None
         self._written_out_at: Life | None = None
         self._slots = Slots(stepper, self._member, self._metrics, teamwork)
         self._turns = 0
@@ -154,6 +156,7 @@ class SlotWorker(BaseWorker):
             self._fault = None
             log.info("Redis answers again")
         self._life.advance(Life.SERVING)
+        self.set_busy(self._slots.busy)
 
         if self._slots.outbox.unsent:  # steps have run meanwhile, or a job was refused
             return True
@@ -186,6 +189,7 @@ class SlotWorker(BaseWorker):
         """Nothing is computed during an outage, and nothing is dropped."""
         if not (fault := fault_of(error)):
             raise error
+        self.set_busy(False)
         if fault != self._fault:
             self._fault = fault
             log.warning("Waiting for Redis: %s", error)

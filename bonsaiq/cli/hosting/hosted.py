@@ -6,6 +6,7 @@ import math
 import signal
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 
 import redis
 
@@ -61,8 +62,9 @@ class Hosted:
     def load(self) -> None:
         standing = self.standing
         standing.phase, standing.started_at, standing.wanted_since = Phase.LOADING, time.monotonic(), None
-        for config in self.configs:
-            command = command_line("worker", config)
+        for number, config in enumerate(self.configs):
+            cores_file = self._supervisor.folder / f"cores-{config.numa_node}" / f"{id(self)}-{number}"
+            command = command_line("worker", replace(config, cores_file=cores_file))
             worker = Child("worker", *command, {}, self._after_death, self._was_ever_listed, self._lost_its_lease)
             self._supervisor.start(worker)
             self.workers.append(worker)

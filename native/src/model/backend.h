@@ -93,4 +93,6 @@ typedef struct {
     void (*move_cells)(bq_engine *engine, const bq_batch *batch, const bq_layer *layer, int count);
 
     uint64_t (*progress)(const bq_engine *engine);
+    // Null where a step uses no threads of the host.
+    void (*use_threads)(bq_engine *engine, int threads);
 } bq_backend;

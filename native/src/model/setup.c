@@ -257,6 +257,10 @@ bool bq_engine_chosen_experts(const bq_engine *engine, int32_t layer, const int3
 
 uint64_t bq_engine_progress(const bq_engine *engine) { return engine->backend->progress(engine); }
 
+void bq_engine_use_threads(bq_engine *engine, int32_t threads) {
+    if (engine->backend->use_threads) engine->backend->use_threads(engine, threads);
+}
+
 double bq_engine_stage_seconds(const bq_engine *engine, bq_stage stage) {
     return stage < BQ_STAGES ? engine->stage_seconds[stage] : 0;
 }

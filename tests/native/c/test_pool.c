@@ -9,6 +9,7 @@ typedef struct {
     int visits[MOST_ITEMS];
     int by_thread[THREADS]; // not atomic: TSan objects if two threads share a number
     bool dawdles;
+    bq_pool *pool;
 } tally;
 
 static void pause_for_a_millisecond(void) { nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL); }
@@ -19,6 +20,13 @@ static void visit(void *context, int begin, int end, int thread) {
     for (int item = begin; item < end; item++) counts->visits[item]++, counts->by_thread[thread]++;
 }
 
+// The count changes in the middle of a run, by whichever thread is at work.
+static void visit_and_resize(void *context, int begin, int end, int thread) {
+    tally *counts = context;
+    bq_pool_use(counts->pool, begin % (THREADS + 2));
+    visit(counts, begin, end, thread);
+}
+
 int main(void) {
     bq_pool *pool = bq_pool_new(THREADS);
     int by_helpers = 0;
@@ -27,11 +35,21 @@ int main(void) {
         tally counts = {.dawdles = run % 100 == 0};
         if (counts.dawdles) pause_for_a_millisecond();
         const int items = 1 + (run * 7 + 20) % MOST_ITEMS;
+        const int in_use = THREADS - run / 100 % THREADS;
+        bq_pool_use(pool, in_use);
         bq_pool_run(pool, visit, &counts, items);
+        for (int thread = in_use; thread < THREADS; thread++) CHECK(counts.by_thread[thread] == 0);
         for (int item = 0; item < MOST_ITEMS; item++) CHECK(counts.visits[item] == (item < items));
         by_helpers += items - counts.by_thread[0];
     }
     CHECK(by_helpers > 0 && bq_pool_runs(pool) == 3000);
+    for (int run = 0; run < 300; run++) {
+        tally counts = {.pool = pool};
+        bq_pool_run(pool, visit_and_resize, &counts, MOST_ITEMS);
+        for (int item = 0; item < MOST_ITEMS; item++) CHECK(counts.visits[item] == 1);
+    }
+    bq_pool_use(pool, 1); // those that sleep must end too
+    pause_for_a_millisecond();
     bq_pool_free(pool);
     CHECK(bq_live_handles() == 0);
     return 0;

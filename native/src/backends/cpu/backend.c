@@ -97,6 +97,8 @@ static void attend(bq_engine *engine, const bq_batch *batch, const bq_layer *lay
 
 static uint64_t progress(const bq_engine *engine) { return bq_pool_runs(bq_cpu_of(engine)->pool); }
 
+static void use_threads(bq_engine *engine, int threads) { bq_pool_use(bq_cpu_of(engine)->pool, threads); }
+
 const bq_backend bq_cpu_backend = {
     .measure = measure,
     .open = open_cpu,
@@ -118,4 +120,5 @@ const bq_backend bq_cpu_backend = {
     .gather = bq_gather,
     .move_cells = bq_move_cells,
     .progress = progress,
+    .use_threads = use_threads,
 };

@@ -30,6 +30,7 @@ typedef struct {
 
 struct bq_pool {
     counter unclaimed, unfinished;
+    counter in_use; // threads with a lower number work, and the others sleep
     // Read only by a thread that holds items, which keeps the run from ending.
     bq_task *task;
     void *context;
@@ -49,6 +50,12 @@ static inline void relax(void) {
 #endif
 }
 
+static void sleep_while_equal(counter *count, uint32_t value) {
+    count->sleepers++;
+    while (count->value == value) bq_os_wait(&count->value, value);
+    count->sleepers--;
+}
+
 static void wait_while_equal(counter *count, uint32_t value) {
     double deadline = 0;
     for (;;) {
@@ -61,9 +68,7 @@ static void wait_while_equal(counter *count, uint32_t value) {
         if (now > deadline) break;
         sched_yield(); // with more threads than cores, the one that we wait for may need this core
     }
-    count->sleepers++;
-    while (count->value == value) bq_os_wait(&count->value, value);
-    count->sleepers--;
+    sleep_while_equal(count, value);
 }
 
 static void wake(counter *count) {
@@ -73,8 +78,8 @@ static void wake(counter *count) {
 // Claims shrink as the run drains: long contiguous ranges first, single items last, so threads end together.
 static void drain(bq_pool *pool, int thread) {
     uint32_t left = pool->unclaimed.value;
-    while (left && !pool->stopping) {
-        uint32_t claim = (uint32_t)bq_ceil_div((int)left, 2 * pool->threads);
+    for (int in_use; left && thread < (in_use = (int)pool->in_use.value) && !pool->stopping;) {
+        uint32_t claim = (uint32_t)bq_ceil_div((int)left, 2 * in_use);
         if (!atomic_compare_exchange_weak(&pool->unclaimed.value, &left, left - claim)) continue;
         int begin = pool->items - (int)left;
         pool->task(pool->context, begin, begin + (int)claim, thread);
@@ -86,9 +91,15 @@ static void drain(bq_pool *pool, int thread) {
 static void *help(void *argument) {
     helper *self = argument;
     bq_pool *pool = self->pool;
+    const int thread = (int)(self - pool->helpers) + 1;
     while (!pool->stopping) {
-        wait_while_equal(&pool->unclaimed, 0);
-        drain(pool, (int)(self - pool->helpers) + 1);
+        const uint32_t in_use = pool->in_use.value;
+        if (thread < (int)in_use) {
+            wait_while_equal(&pool->unclaimed, 0);
+            drain(pool, thread);
+        } else {
+            sleep_while_equal(&pool->in_use, in_use);
+        }
     }
     return NULL;
 }
@@ -97,6 +108,7 @@ bq_pool *bq_pool_new(int threads) {
     bq_pool *pool = bq_handle_new(sizeof *pool + (size_t)threads * sizeof(helper));
     if (!pool) return NULL;
     pool->threads = threads;
+    pool->in_use.value = (uint32_t)threads;
 
     // Helpers inherit this mask, which leaves signals to the host program's own threads.
     sigset_t all, before;
@@ -119,10 +131,16 @@ bq_pool *bq_pool_new(int threads) {
 void bq_pool_free(bq_pool *pool) {
     if (!pool) return;
     pool->stopping = true;
+    bq_pool_use(pool, pool->threads);
     pool->unclaimed.value = 1;
     wake(&pool->unclaimed);
     for (int i = 0; i < pool->started; i++) pthread_join(pool->helpers[i].id, NULL);
     bq_handle_free(pool);
+}
+
+void bq_pool_use(bq_pool *pool, int threads) {
+    const uint32_t in_use = (uint32_t)bq_max(1, bq_min(threads, pool->threads));
+    if (atomic_exchange(&pool->in_use.value, in_use) != in_use) wake(&pool->in_use);
 }
 
 void bq_pool_run(bq_pool *pool, bq_task *task, void *context, int items) {
