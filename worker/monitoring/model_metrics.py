@@ -37,7 +37,8 @@ class ModelMetrics(EngineMetrics):
     def _stage_seconds(self) -> dict[str, float]:
         times = self._runner.times
         own = {"sampling": times.sample_s, "mask": times.mask_s, "draft": times.draft_s}
-        return super()._stage_seconds() | own | {"store": self._runner.cache.store_s}
+        own |= {"store": self._runner.cache.store_s, "tower": self._runner.tower_turns.busy_s}
+        return super()._stage_seconds() | own
 
     def collect(self) -> Iterator[Metric]:
         yield from super().collect()

@@ -16,8 +16,9 @@ from bonsaiq.native.engine import instruction_sets
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.encoder import Encoder
+from bonsaiq.protocol.images import DEFAULT_IMAGE_TOKENS
 from bonsaiq.protocol.recommended import default_sampling
-from bonsaiq.worker.config import MODEL_FORMS, MtpFlag, Sizing
+from bonsaiq.worker.config import MODEL_FORMS, ImageTokensFlag, MmprojFlag, MtpFlag, Sizing
 from bonsaiq.worker.model.memory_plan import MemoryPlan, plan_memory
 
 app = typer.Typer(add_completion=False)
@@ -26,10 +27,14 @@ app = typer.Typer(add_completion=False)
 @app.command()
 @with_flags
 def inspect(
-    model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help=MODEL_FORMS)], sizing: Sizing, mtp: MtpFlag = None
+    model: Annotated[str, typer.Argument(envvar="BONSAIQ_MODEL", help=MODEL_FORMS)],
+    sizing: Sizing,
+    mtp: MtpFlag = None,
+    mmproj: MmprojFlag = None,
+    image_max_tokens: ImageTokensFlag = DEFAULT_IMAGE_TOKENS,
 ) -> None:
     """Show a model, and the memory that a worker with these flags would plan. No weights are loaded."""
-    described = load_model(model, mtp=mtp)
+    described = load_model(model, mtp=mtp, mmproj=mmproj, image_max_tokens=image_max_tokens)
     plan = plan_memory(described, **sizing.plan_options)
     # Names come from the model's file, so they are never read as markup.
     console = Console(markup=False, highlight=False, emoji=False)
@@ -79,10 +84,20 @@ def _writer_facts(model: Model) -> dict[str, str]:
     facts = {
         "End tokens": ", ".join(f"{model.tokenizer.decode([token])} ({token})" for token in card.end_tokens),
         "Trained context": f"{card.trained_context:,} tokens",
+        "Images": _images(model),
         "Chat template": "yes" if card.chat_template else "none",
         "Sampling": _sampling(card, thinks=True) or "no defaults",
     }
     return facts | ({"Without a thought": _sampling(card, thinks=False)} if card.sampling_advice else {})
+
+
+def _images(model: Model) -> str:
+    if not (model.tower and model.card.images):
+        return "none"
+    a, file = model.tower.architecture, model.tower.positions.file.path.name
+    return (
+        f"up to {model.card.images.max_tokens:,} tokens each, by {len(a.layers)} layers of width {a.width:,} in {file}"
+    )
 
 
 def _encoder_facts(card: ModelCard, encoder: Encoder) -> dict[str, str]:
@@ -112,6 +127,7 @@ def _plan_table(plan: MemoryPlan) -> Table:
         "  read for one token": round(plan.reads.for_rows(1)),
         f"KV, {plan.kv_type}: {plan.states} x {plan.ctx_size:,} tokens": plan.kv_bytes,
         f"Recurrent states: {plan.states} + {plan.checkpoints} checkpoints": plan.state_bytes,
+        "Vision tower and its images": plan.tower_bytes,
         "Scratch": plan.sizes.scratch_bytes,
         "Graphs and the driver" if plan.device == "cuda" else "Python, samplers, grammars, store": plan.process_bytes,
         "Total": plan.total_bytes,

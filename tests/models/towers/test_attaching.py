@@ -1,7 +1,9 @@
 """Finding a model's tower, fetching it, and refusing one that does not fit."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import gguf
 import pytest
@@ -14,6 +16,7 @@ from bonsaiq.protocol.errors import ModelError
 from tests.models.hub.conftest import hub  # noqa: F401
 from tests.support.gguf_writer import TensorRecord, write_gguf
 from tests.support.paths import DATA, SAPLING, TINY_VISION
+from tests.support.service import BONSAIQ
 
 MODEL, PROJECTOR = DATA / "towers/qwen35.gguf", DATA / "towers/mmproj-qwen35.gguf"
 BONSAI = "Ternary-Bonsai-2-27B-"
@@ -123,3 +126,13 @@ def test_files_that_are_no_projector_of_this_model(tmp_path):
     (tmp_path / PROJECTOR.name).write_bytes(PROJECTOR.read_bytes()[:-999])
     with pytest.raises(ModelError, match=r"mmproj-qwen35.gguf: it is truncated.*--mmproj none"):
         load_model(shutil.copy(MODEL, tmp_path))
+
+
+def test_inspect_shows_the_tower_and_plans_for_it():
+    def inspect(*flags):
+        shown = subprocess.check_output([*BONSAIQ, "inspect", MODEL, "--ctx-size", "512", *flags], text=True)
+        sizes = dict(re.findall(r"(?m)^(Vision|Total)\D+([\d,]+)", shown))
+        return shown, *(int(sizes.get(name, "0").replace(",", "")) for name in ("Vision", "Total"))
+
+    (shown, tower, total), (_, none, blind_total) = inspect("--image-max-tokens", "99"), inspect("--mmproj", "none")
+    assert "up to 99 tokens each" in shown and none == 0 < tower == total - blind_total
