@@ -19,8 +19,7 @@ from bonsaiq.queue.records import Tenant, WorkerInfo
 from bonsaiq.queue.wire import Wire
 from bonsaiq.worker.fleet.slots import Slots
 from bonsaiq.worker.generate.runner import Runner
-from bonsaiq.worker.model.loading import LoadedModel, build_engine
-from bonsaiq.worker.model.memory_plan import plan_memory
+from bonsaiq.worker.model.loading import load
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from tests.support.engines import random_tokens
 from tests.support.fake_worker import version_of
@@ -38,9 +37,7 @@ def request(length, seed=0, start=(), **fields):
 
 def open_model(model, instruction_set=None, **options):
     sizes = {"slots": 2, "parking_places": 1, "ctx_size": CONTEXT, "threads": 1, "kv_type": "q8", "checkpoints": 8}
-    plan = plan_memory(model, **sizes | {"max_draft_rows": 3, "splits": True} | options)
-    card = model.card.model_copy(update={"context_limit": plan.ctx_size})
-    return LoadedModel(build_engine(model, plan.capacity, instruction_set), card, model.tokenizer, plan)
+    return load(model, instruction_set, **sizes | {"max_draft_rows": 3, "splits": True} | options)
 
 
 @contextlib.contextmanager
