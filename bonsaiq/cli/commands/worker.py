@@ -38,6 +38,9 @@ def log_chat_format(card: ModelCard, tokenizer: Tokenizer) -> None:
     from bonsaiq.api.chat.formats.chat_format import ChatFormat
     from bonsaiq.api.chat.template import NO_TEMPLATE
 
+    if card.encoder:
+        log.info("%s can %s, and does not chat", card.name, card.task)
+        return
     if card.images:
         log.info("%s reads images, of up to %d tokens", card.name, card.images.max_tokens)
     if not card.chat_template:
