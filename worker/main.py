@@ -93,7 +93,7 @@ def run(
             stack.enter_context(metrics.collecting(ModelMetrics(loaded.engine, runner)))
             stack.enter_context(metrics.collecting(StoreMetrics(store, health)))
         if config.cores_file and config.device == "cpu":
-            share = CoreShare(config.cores_file, usable_cores(), loaded.plan.threads, loaded.engine.use_threads)
+            share = CoreShare(config.cores_file, usable_cores(), loaded.plan.threads, loaded.use_threads)
             worker.set_busy = stack.enter_context(contextlib.closing(share)).set_busy
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step

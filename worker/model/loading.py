@@ -25,6 +25,11 @@ class LoadedModel:
     plan: MemoryPlan
     tower: LoadedTower | None = None
 
+    def use_threads(self, threads: int) -> None:
+        self.engine.use_threads(threads)
+        if self.tower:
+            self.tower.engine.use_threads(threads)
+
     def close(self) -> None:
         self.engine.close()
         if self.tower:
