@@ -39,8 +39,8 @@ _CHECKPOINT_NAMES = {
 
 class QwenTower(TowerFamily):
     projector_type = "qwen3vl_merger"
-    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
-    languages = ("qwen35", "qwen35moe", "qwen3vl", "qwen3vlmoe")
+    model_types = ("qwen3_5", "qwen3_5_moe", "qwen3_vl")
+    languages = ("qwen35", "qwen35moe", "qwen3vl")
     markers = (_PAD, _START, _END)
     checkpoint_prefixes = ("model.visual.",)
 
