@@ -14,11 +14,13 @@ from tests.support.redis_server import redis_server  # noqa: F401
 from tests.worker.split.crowd import Crowd
 
 SHAPES = {"dense": llama(7), "hybrid": qwen35(8, draft_head=True)}
-_GEMMA = DECODERS["norms around"]
+_LAYER, _GEMMA = llama(1).layers[0], DECODERS["norms around"]
 # No file holds these.
 LAYER_KINDS = {
-    "experts": replace(llama(5), layers=tuple(replace(layer, ffn=Experts(16, 4, 32)) for layer in llama(5).layers)),
+    "experts": replace(llama(5), layers=(replace(_LAYER, ffn=Experts(16, 4, 32)),) * 5),
     "windows": DECODERS["sinks"],
+    # Its pages hold nothing.
+    "only windows": replace(llama(5), layers=(replace(_LAYER, mixer=replace(_LAYER.mixer, window=100)),) * 5),
     # The layers that share KV stay with one worker, so another needs some before them.
     "shared KV": replace(_GEMMA, layers=_GEMMA.layers[:1] * 3 + _GEMMA.layers),
     "convolutions": DECODERS["convolutions"],

@@ -15,8 +15,8 @@ from tests.worker.split.crowd import alone, lone_driver, outcome, request
 from tests.worker.split.test_faults import kill
 from tests.worker.split.test_reading import mixed
 
-KINDS = ["experts", "windows", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("shared KV", "convolutions"))]
-pytestmark = pytest.mark.parametrize("crowd", KINDS, indirect=True)
+SLOW_KINDS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("only windows", "shared KV", "convolutions")]
+pytestmark = pytest.mark.parametrize("crowd", ["experts", "windows", *SLOW_KINDS], indirect=True)
 
 
 def test_neighbours_and_cache_hits_move_no_bit(crowd):

@@ -95,7 +95,11 @@ class Fetch:
         del self._entry.pages[first:]
         self._whole_pages = first
         ends = (min(end, (page + 1) * PAGE_TOKENS) for page in range(first, pages_for(end)))
-        self._waiting += (_Piece(page_end, link.layout.page_bytes) for page_end in ends)
+        if link.layout.page_bytes:
+            self._waiting += (_Piece(page_end, link.layout.page_bytes) for page_end in ends)
+        else:  # Every layer slides. The store's pages are then empty, and only show how far a prompt goes.
+            self._entry.pages += [link.memory.take_page() for _ in ends]
+            self._whole_pages = end // PAGE_TOKENS
         self._waiting += (_Piece(end, part.size, part) for part in link.layout.state_parts)
 
     def _ask(self) -> None:
