@@ -12,6 +12,12 @@ class Qwen3Moe(Family):
     def gguf_ffn(self, keys: Fields, layer: int) -> Ffn:
         return gguf_experts(keys)
 
+    def settings(self, config: Fields) -> Fields:
+        """Unlike Qwen3's, its config need not state the head size."""
+        settings = super().settings(config)
+        usual = settings.integer("hidden_size") // settings.integer("num_attention_heads")
+        return settings.with_defaults({"head_dim": usual})
+
     def config_ffn(self, config: Fields, layer: int) -> Ffn:
         if has_no_experts(config, layer):
             return super().config_ffn(config, layer)

@@ -1,5 +1,6 @@
 """Each architecture against transformers and llama.cpp, on the checkpoints of record_checkpoints.py."""
 
+import json
 from dataclasses import is_dataclass, replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 from bench.accuracy import our_logits
 from bonsaiq.models.architecture import Experts, Rope
 from bonsaiq.models.load import load_model
+from bonsaiq.models.safetensors.folder import read_config
 from tests.support import random_models
 from tests.support.engines import all_logits, open_engine
 from tests.support.paths import DATA
@@ -79,6 +81,13 @@ def test_the_same_experts_are_chosen(name):
         all_logits(engine, tokens)
         chosen = [engine.chosen_experts(layer) for layer in reference.chosen_experts]
         np.testing.assert_array_equal(chosen, recorded["experts"])
+
+
+def test_qwen3_with_experts_need_not_state_its_head_size(tmp_path):
+    config = json.loads((CHECKPOINTS / "qwen3moe/config.json").read_text()) | {"hidden_size": 128}
+    del config["head_dim"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_config(tmp_path)[2].attentions[0].head_size == 64
 
 
 def test_phi_3_has_the_window_that_llama_cpp_ignores():
