@@ -15,6 +15,7 @@ from bonsaiq.api.chat.formats import (
     lfm,
     llama,
     mistral,
+    phi,
     qwen,
 )
 
@@ -35,6 +36,7 @@ CALL_SYNTAXES = (
     deepseek.V3_2_CALLS,
     deepseek.V4_CALLS,
     granite.CALLS,
+    phi.CALLS,
     lfm.CALLS,
     kimi.CALLS,
     cohere.CALLS,

@@ -57,7 +57,9 @@ def render(template: ChatTemplate, habits: CallHabits, messages: list[JsonObject
             content = ""
         return message | {"tool_calls": calls, "content": content or (None if habits.wants_no_content else "")}
 
-    text = template.render(variables | {"messages": [fitted(message) for message in messages]})
+    text = template.render(
+        habits.with_tools_placed(variables | {"messages": [fitted(message) for message in messages]})
+    )
     if not withheld:
         return text
     first, *rest = re.split(f"{mark}([0-9]+){mark}", text)

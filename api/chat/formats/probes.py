@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
+from bonsaiq.api.chat.formats import phi
 from bonsaiq.api.chat.formats.known import CALL_SYNTAXES, FALLBACK_CALLS, THOUGHT_SYNTAXES
 from bonsaiq.api.chat.formats.thought import ThoughtSyntax
 from bonsaiq.api.chat.history import past_call
@@ -33,6 +34,8 @@ class CallHabits:
     is_native: bool = False
     # The variable through which it shows the tools, if it does.
     tools_variable: str | None = None
+    # Whether it reads them from a field of the system message instead, as text.
+    tools_in_system: bool = False
     writes_calls: bool = False
     writes_results: bool = False
     wants_arguments_as_text: bool = False
@@ -45,6 +48,16 @@ class CallHabits:
         if not (tools and self.tools_variable):
             return {}
         return {self.tools_variable: tools if self.tools_variable == "tools" else json.dumps(tools, indent=4)}
+
+    def with_tools_placed(self, variables: JsonObject) -> JsonObject:
+        """`variables` are all that the template gets, with the messages."""
+        if not (self.tools_in_system and variables.get("tools")):
+            return variables
+        messages = list(variables["messages"])
+        has_system = bool(messages) and messages[0]["role"] == "system"
+        system = messages.pop(0) if has_system else {"role": "system", "content": phi.SYSTEM_TEXT}
+        listed = json.dumps([tool["function"] for tool in variables["tools"]], ensure_ascii=False)
+        return variables | {"messages": [system | {"tools": listed}, *messages]}
 
 
 @dataclass(frozen=True)
@@ -60,7 +73,7 @@ class ThoughtHabits:
     opened: str | None = None
 
 
-def _render(template: ChatTemplate, messages: list[JsonObject], **variables: Any) -> str:
+def _render(template: ChatTemplate, messages: list[JsonObject], /, **variables: Any) -> str:
     try:
         return template.render({"messages": [_USER, *messages], "add_generation_prompt": False, **variables})
     except InvalidRequest:
@@ -89,9 +102,11 @@ def _calls_in(text: str, syntax: CallSyntax) -> tuple[int, int]:
 
 def probe_calls(template: ChatTemplate) -> CallHabits:
     def render(habits: CallHabits, *messages: JsonObject) -> str:
-        return _render(template, [*messages], **habits.variables([_TOOL.for_template()]))
+        variables = {"messages": [_USER, *messages], **habits.variables([_TOOL.for_template()])}
+        return _render(template, [], **habits.with_tools_placed(variables))
 
-    showing = (CallHabits(tools_variable=name) for name in ("tools", "functions"))
+    showing = [CallHabits(tools_variable=name) for name in ("tools", "functions")]
+    showing.append(CallHabits(tools_variable="tools", tools_in_system=True))
     habits = next((habits for habits in showing if _PURPOSE in render(habits)), CallHabits())
     writers = (
         replace(trial, syntax=syntax, writes_calls=True)
