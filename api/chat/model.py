@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bonsaiq.api.chat.formats.chat_format import ChatFormat, special_texts
+from bonsaiq.api.chat.formats.infill import infill_markers
 from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.template import NO_TEMPLATE
 from bonsaiq.api.http.errors import prompt_too_long
@@ -36,6 +37,7 @@ class ModelText:
         self.tokenizer = _RequestTokenizer(card.tokenizer_json, card.vocab_size)
         self.marks = special_texts(card, self.tokenizer)
         self.chat_format = ChatFormat(card, self.tokenizer) if card.chat_template else None
+        self.infill = infill_markers(self.tokenizer)
 
 
 class ServedModel:

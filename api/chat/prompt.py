@@ -18,6 +18,10 @@ class Prompt:
     reasoning: Reasoning | None = None
     answer: Answer = field(default_factory=Answer)
     tiles: tuple[Tile, ...] = ()
+    # These end its reply, besides the model's end tokens.
+    stop_tokens: tuple[int, ...] = ()
+    # Some of the request's text was left out, so that the rest fits.
+    truncated: bool = False
 
 
 def is_prompt_list(value: Any) -> bool:

@@ -75,7 +75,7 @@ class Dialect(ABC, Generic[RequestT]):
 
     def filled_context(self, done: Done) -> bool:
         """Whether the reply ran out of room before it reached the request's own limit."""
-        return done.reason == "limit" and done.completion_tokens != self.request.max_tokens
+        return done.reason == "limit" and not done.line_limit and done.completion_tokens != self.request.max_tokens
 
     def flush(self, index: int) -> Delta | None:
         """At the end of a choice: what `read` was still holding back."""

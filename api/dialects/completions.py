@@ -9,12 +9,15 @@ from typing import Any, Self
 
 from pydantic import model_validator
 
+from bonsaiq.api.chat.infill import Infill
 from bonsaiq.api.chat.model import ServedModel
+from bonsaiq.api.chat.prompt import MAX_CHOICES, Prompt, is_prompt_list
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.openai import OpenAiDialect, OpenAiRequest
 from bonsaiq.api.http.body import Integer, JsonObject
 from bonsaiq.api.request.generations import Plan, PromptRequest, TopLogprobs
 from bonsaiq.api.request.logprobs import LogprobList
+from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.events import Logprobs, Progress
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
@@ -26,15 +29,27 @@ class CompletionsRequest(OpenAiRequest, PromptRequest):
     n_probs: TopLogprobs = 0
     echo: bool = False
     best_of: Integer = 1
+    suffix: str = ""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.best_of > self.n:
             raise ValueError("best_of: choices are not ranked; ask for all of them with `n`")
+        if self.suffix and self.echo:
+            raise ValueError("suffix: cannot go with `echo`")
         return self
 
     def common_fields(self) -> JsonObject:
         return {"logprobs": self.logprobs or self.n_probs or None}
+
+    def prompts(self, model: ServedModel) -> list[Prompt]:
+        if not self.suffix:
+            return super().prompts(model)
+        infill = Infill.of(model, "suffix")
+        prefixes: Any = self.prompt if is_prompt_list(self.prompt) else [self.prompt]
+        if len(prefixes) > MAX_CHOICES or not all(isinstance(prefix, str) for prefix in prefixes):
+            raise InvalidRequest(f"prompt: with a `suffix` it should be a string, or up to {MAX_CHOICES} of them")
+        return [infill.whole(prefix, self.suffix) for prefix in prefixes]
 
     def plan(self, model: ServedModel, **fields: Any) -> Plan:
         if self.echo and self.logprobs is not None:

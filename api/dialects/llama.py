@@ -1,4 +1,4 @@
-"""POST /completion, llama-server's own dialect."""
+"""POST /completion and /infill, llama-server's own dialect."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,18 +6,22 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from bonsaiq.api.chat.infill import Infill, OtherFile
 from bonsaiq.api.chat.model import ServedModel
-from bonsaiq.api.chat.prompt import is_prompt_list
+from bonsaiq.api.chat.prompt import Prompt, is_prompt_list
 from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.usage import timings
 from bonsaiq.api.http import sse
-from bonsaiq.api.http.body import JsonObject
+from bonsaiq.api.http.body import Fields, JsonObject
 from bonsaiq.api.request.generations import PromptRequest, TopLogprobs
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
 
 MAX_RESPONSE_FIELDS = 64
+MAX_EXTRA_FILES = 1024
+# The room that /infill keeps for a reply without a limit.
+_USUAL_FILL_TOKENS = 256
 
 
 def _as_count(value: Any) -> Any:
@@ -36,6 +40,26 @@ class LlamaRequest(PromptRequest):
 
     def logprobs_wanted(self) -> int | None:
         return self.n_probs or None
+
+
+class ExtraFile(Fields):
+    filename: str = "file"
+    text: str
+
+
+class InfillRequest(LlamaRequest):
+    input_prefix: str
+    input_suffix: str
+    input_extra: list[ExtraFile] = Field([], max_length=MAX_EXTRA_FILES, fail_fast=True)
+    # The line up to the cursor, which goes on from `input_prefix`.
+    prompt: str = ""
+
+    def prompts(self, model: ServedModel) -> list[Prompt]:
+        """An editor sends what it has, and leaves it to the server to make that fit."""
+        limit = model.route.context_limit
+        room = limit - min(self.max_tokens if self.max_tokens >= 0 else _USUAL_FILL_TOKENS, limit // 2)
+        others = [OtherFile(extra.filename, extra.text) for extra in self.input_extra]
+        return [Infill.of(model, "model").fitted(self.input_prefix + self.prompt, self.input_suffix, others, room)]
 
 
 class Llama(Dialect[LlamaRequest]):
@@ -82,7 +106,7 @@ class Llama(Dialect[LlamaRequest]):
             "tokens_evaluated": done.prompt_tokens,
             # The last token drawn is never read.
             "tokens_cached": done.prompt_tokens + max(0, done.completion_tokens - 1),
-            "truncated": self.filled_context(done),
+            "truncated": self.plan.truncated or self.filled_context(done),
             "has_new_line": self._has_new_line[index],
             "stop_type": done.reason,
             "stopping_word": done.stop_word or "",
@@ -118,6 +142,10 @@ class Llama(Dialect[LlamaRequest]):
     def _entry(self, token: int, logprob: float) -> JsonObject:
         value = {"prob": math.exp(logprob)} if self.request.post_sampling_probs else {"logprob": logprob}
         return {"id": token} | self.describe_token(token) | value
+
+
+class LlamaInfill(Llama):
+    request_type = InfillRequest
 
 
 def _selected(result: JsonObject, paths: Sequence[str]) -> JsonObject:

@@ -31,14 +31,14 @@ _USE_OUR_CONSTRAINTS = "send `grammar`, `json_schema` or `regex`"
 # Fields of other servers that would change the reply, so that ignoring them would mislead.
 _UNSUPPORTED = {
     "echo": "only /v1/completions echoes the prompt",
-    "suffix": "text cannot be filled in before a suffix",
+    "suffix": "only /v1/completions and /api/generate fill in text before a suffix",
     "functions": "send `tools` instead",
     "function_call": "send `tool_choice` instead",
     "web_search_options": "the model cannot search the web",
     "moderation": "there is no model for moderation",
     "adaptive_target": "there is no adaptive-p sampler",
-    "n_indent": "a reply cannot be ended by its indentation",
-    "t_max_predict_ms": "a reply never depends on the clock; send `n_predict`, or a `deadline`",
+    "n_indent": "only a completion can be ended by its indentation",
+    "t_max_predict_ms": "only a completion can be ended by the clock; send `n_predict`, or a `deadline`",
     "audio": "only text is generated",
     "image_data": "only text is read here; images go in a chat's messages",
     "lora": "adapters are not supported",
@@ -103,6 +103,8 @@ class Plan:
     generations: list[Generation]
     # How to read the tool calls in their replies, if there may be any.
     calls: CallGrammar | None = None
+    # Whether a prompt was shortened to fit.
+    truncated: bool = False
 
 
 class GenerationRequest(SettingFields):
@@ -173,7 +175,7 @@ class GenerationRequest(SettingFields):
                 constraint=constraint,
                 reasoning=prompt.reasoning,
                 answer=prompt.answer,
-                stop_tokens=tuple(self.stop_token_ids),
+                stop_tokens=(*self.stop_token_ids, *prompt.stop_tokens),
                 stop=tuple(filter(None, self.stop)),
                 top_logprobs=top_logprobs and min(top_logprobs, model.card.vocab_size),
                 post_sampling_probs=self.post_sampling_probs,
@@ -197,12 +199,19 @@ class PromptRequest(GenerationRequest):
 
     # Checked against the model, in `raw_prompts`.
     prompt: SkipValidation[_OnePrompt | list[_OnePrompt]]
+    n_indent: Integer = Field(0, lt=2**31)
+    t_max_predict_ms: float = 0
 
     def thinks(self, prompt: Prompt) -> bool:
         """Nothing tells, and these models think unless they are told not to."""
         return True
 
+    def prompts(self, model: ServedModel) -> list[Prompt]:
+        return raw_prompts(model, self.prompt)
+
     def plan(self, model: ServedModel, **fields: Any) -> Plan:
-        prompts = raw_prompts(model, self.prompt)
+        prompts = self.prompts(model)
         self.check_room(model, prompts)
-        return Plan(self.generations(model, prompts, self.constraint(model), **fields))
+        fields |= {"min_indent": max(0, self.n_indent), "time_limit_ms": max(0, self.t_max_predict_ms)}
+        generations = self.generations(model, prompts, self.constraint(model), **fields)
+        return Plan(generations, truncated=any(prompt.truncated for prompt in prompts))

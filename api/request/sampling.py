@@ -27,6 +27,7 @@ _STAGE_LETTERS = {
     "m": "min_p",
     "x": "xtc",
     "t": "temperature",
+    "i": "infill",
 }
 _STAGES = {stage: stage for stage in _STAGE_LETTERS.values()} | {
     "typical_p": "typ_p",
@@ -124,7 +125,12 @@ class SamplingFields(Fields):
     def plain_settings(self) -> dict[str, Any]:
         """Those that were given and that `Sampling` takes as they are."""
         names = SamplingFields.model_fields.keys() - {"seed", "logit_bias"}
-        return {name: value for name in names if (value := getattr(self, name)) is not None}
+        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        if self.samplers and "infill" in self.samplers:
+            # Editors list it in the place of a temperature, to get only what the model is sure of.
+            stages = [stage for stage in self.samplers if stage not in ("infill", "temperature")]
+            given |= {"samplers": [*stages, "temperature"], "temperature": 0.0, "dynatemp_range": 0.0}
+        return given
 
     def sampling(self, model: ServedModel, *, thinks: bool) -> Sampling:
         given = self.plain_settings()

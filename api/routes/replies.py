@@ -14,7 +14,7 @@ from bonsaiq.api.dialects.base import Delta, Dialect
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.fold import Updates, fold
-from bonsaiq.api.dialects.llama import Llama
+from bonsaiq.api.dialects.llama import Llama, LlamaInfill
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import job_error
@@ -33,6 +33,7 @@ DIALECTS: dict[str, type[Dialect[Any]]] = {
     "/v1/responses": Responses,
     "/v1/messages": Messages,
     "/completion": Llama,
+    "/infill": LlamaInfill,
 }
 # Other spellings that llama-server answers to.
 _ALIASES: dict[str, type[Dialect[Any]]] = {"/chat/completions": Chat, "/responses": Responses, "/completions": Llama}

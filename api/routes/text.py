@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import AliasChoices, Field, model_validator
 
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.dialects.anthropic import MessagesRequest
@@ -14,7 +14,7 @@ from bonsaiq.api.dialects.conversational import ConversationRequest
 from bonsaiq.api.dialects.responses import ResponsesRequest
 from bonsaiq.api.http.body import Fields, JsonObject, parse_json
 from bonsaiq.api.http.json_stream import LongText, json_response
-from bonsaiq.api.http.openapi import request_body
+from bonsaiq.api.http.openapi import parameters, request_body
 from bonsaiq.api.routes.stored_responses import recall
 from bonsaiq.api.service import admit, hold
 from bonsaiq.protocol.errors import InvalidRequest
@@ -28,10 +28,17 @@ router = APIRouter()
 
 class TokenizeRequest(Fields):
     model: str | None = None
-    content: str
-    add_special: bool = False
+    content: str = Field(validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
     with_pieces: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_vllm(cls, fields: Any) -> Any:
+        """vLLM calls the text `prompt`, and adds a BOS unless it is told not to."""
+        is_vllms = fields.get("content") is None and fields.get("add_special_tokens") is None
+        return fields | {"add_special_tokens": True} if is_vllms else fields
 
     def answer(self, model: ServedModel) -> tuple[JsonObject, int]:
         """And the number of tokens that it holds."""
@@ -52,9 +59,13 @@ class DetokenizeRequest(Fields):
 
     def answer(self, model: ServedModel) -> tuple[JsonObject, int]:
         model.check_tokens(self.tokens, "tokens")
+        # By llama-server's name and by vLLM's. Their clients send the same body.
+        return {"content": self._text(model), "prompt": self._text(model)}, len(self.tokens)
+
+    def _text(self, model: ServedModel) -> LongText:
         pieces, starts = model.tokenizer.pieces, range(0, len(self.tokens), _TOKENS_AT_ONCE)
         runs = (b"".join(pieces[token] for token in self.tokens[start : start + _TOKENS_AT_ONCE]) for start in starts)
-        return {"content": LongText(codecs.iterdecode(runs, "utf-8", "replace"))}, len(self.tokens)
+        return LongText(codecs.iterdecode(runs, "utf-8", "replace"))
 
 
 def _piece(piece: bytes) -> str | list[int]:
@@ -82,6 +93,22 @@ async def tokenize(request: Request) -> Response:
 @router.post("/detokenize", openapi_extra=request_body(DetokenizeRequest))
 async def detokenize(request: Request) -> Response:
     return await _answer(request, DetokenizeRequest)
+
+
+@router.get("/tokenizer_info", openapi_extra=parameters("query", model="string"))
+async def tokenizer_info(request: Request) -> Response:
+    """With the names of a tokenizer_config.json, as vLLM gives them."""
+    service, caller = await admit(request)
+    model = await service.find_model(caller, request.query_params.get("model"))
+    return json_response(
+        {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **{name: text or None for name, text in model.text.marks.items()},
+            "add_bos_token": model.card.add_bos,
+            "model_max_length": model.route.context_limit,
+            "chat_template": model.card.chat_template,
+        }
+    )
 
 
 async def _describe_prompt(

@@ -41,6 +41,8 @@ class Tokens(Record):
     # Likewise: an end token was drawn after this many tokens of thought, and the thought is being closed instead.
     # It is stored only then, so that an API of the first release can read the log during an upgrade.
     thought_cut: int | None = Field(None, exclude_if=lambda cut: cut is None)
+    # Likewise: the time limit had passed when these were drawn.
+    late: bool = Field(False, exclude_if=lambda late: not late)
     # If asked for: what `Done.predicted_ms` would be now.
     elapsed_ms: float | None = None
 
@@ -56,6 +58,8 @@ class Done(Record):
     kind: Literal["done"] = "done"
     reason: Literal["eos", "word", "limit"]
     stop_word: str | None = None
+    # The limit was that of indentation or time, and not that of tokens. It is stored only then.
+    line_limit: bool = Field(False, exclude_if=lambda reached: not reached)
     prompt_tokens: int
     # Every token drawn, the end token included.
     completion_tokens: int

@@ -35,6 +35,7 @@ REQUESTS = {
     "mirostat 1": generation(STORY, **HOT, mirostat=1, mirostat_eta=0.8, post_sampling_probs=True),
     "mirostat 2": generation(STORY, **HOT, mirostat=2, mirostat_eta=0.8, post_sampling_probs=True),
     "held stop text": generation(COUNT, 40, temperature=0, stop=("4, 5, 7", "8, 9")),
+    "indentation": generation(STORY, 50, temperature=0, min_indent=2),
     "grammar": generation(ICELAND, 60, **HOT, constraint=WORDS),
     "schema": generation(ICELAND, 60, **HOT, constraint=schema_source(SCHEMA)),
     "grammar after a thought": generation(PERU, 50, temperature=0, constraint=CITY, reasoning=THOUGHT_OPEN),

@@ -228,7 +228,7 @@ class RunningJob:
         self._draft_tokens += len(drafts)
         # Iterating over an array would end by raising and wording an IndexError.
         for row, draft in zip_longest(range(len(logits)), drafts):
-            drawn = self.reply.advance(logits[row])
+            drawn = self.reply.advance(logits[row], self._predicted_ms)
             self.sequence.tokens += drawn.tokens
             yield (
                 drawn.model_copy(update={"elapsed_ms": self._predicted_ms}) if self._generation.timed_tokens else drawn
@@ -255,6 +255,7 @@ class RunningJob:
         return Done(
             reason=self.reply.end,
             stop_word=self.reply.stop_word,
+            line_limit=self.reply.reached_line_limit,
             prompt_tokens=len(self._generation.prompt),
             cached_tokens=self.cache.cached,
             moved_tokens=self.cache.moved,

@@ -13,6 +13,7 @@ from bonsaiq.text.phases import Phase, PhaseTracker, Piece
 from bonsaiq.text.tokenizer import Tokenizer
 from bonsaiq.worker.reply.answer_gate import AnswerGate, mask_without
 from bonsaiq.worker.reply.constraints.factory import ConstraintFactory
+from bonsaiq.worker.reply.lines import LineLimits
 from bonsaiq.worker.reply.samplers import SamplerFactory
 from bonsaiq.worker.reply.stops import ReplyStops
 from bonsaiq.worker.reply.thought import ThoughtCloser
@@ -62,6 +63,7 @@ class Reply:
         self._tools = tools
         self._phases = PhaseTracker(generation, tools.tokenizer, tools.end_tokens)
         self._stops = ReplyStops(generation, tools.tokenizer)
+        self._lines = LineLimits(generation)
         self._closer = ThoughtCloser(generation.reasoning, self._phases)
         with ExitStack() as owned:
             capacity = len(generation.prompt) + generation.max_tokens
@@ -78,7 +80,11 @@ class Reply:
 
     @property
     def stop_word(self) -> str | None:
-        return self._stops.matched
+        return None if self._lines.reached else self._stops.matched
+
+    @property
+    def reached_line_limit(self) -> bool:
+        return self._lines.reached
 
     @property
     def room(self) -> int:
@@ -92,14 +98,14 @@ class Reply:
     def replay(self, history: Sequence[Tokens]) -> None:
         for event in history:
             for token in event.tokens:
-                self._accept(token)
+                self._accept(token, is_late=event.late)
             if event.mirostat_mu is not None:
                 self.sampler.mu = event.mirostat_mu
             if event.thought_cut is not None:
                 self._closer.cut(event.thought_cut)
 
-    def advance(self, logits: Logits) -> Tokens:
-        """Choose the next token and accept it."""
+    def advance(self, logits: Logits, elapsed_ms: float = 0) -> Tokens:
+        """Choose the next token and accept it. `elapsed_ms` is the time since the first."""
         began = time.perf_counter()
         mask = None if self._gate is None else self._gate.mask()
         if mask is None and self._closer.owes_answer:
@@ -116,7 +122,9 @@ class Reply:
         self._tools.times.mask_s += masked - began
         self._tools.times.sample_s += time.perf_counter() - masked
         mu = self.sampler.mu if self._generation.sampling.mirostat else None
-        return Tokens(tokens=(token,), text=self._accept(token), logprobs=logprobs, mirostat_mu=mu, thought_cut=cut)
+        late = 0 < self._generation.time_limit_ms < elapsed_ms
+        text = self._accept(token, is_late=late)
+        return Tokens(tokens=(token,), text=text, logprobs=logprobs, mirostat_mu=mu, thought_cut=cut, late=late)
 
     def score(self, logits: Logits, token: int) -> Logprobs:
         """The model's own log-probabilities at a token that it did not choose."""
@@ -133,8 +141,14 @@ class Reply:
         chosen, top = self.sampler.candidates.logprobs(token, count) if is_drawn else (0.0, ((token, 0.0),)[:count])
         return Logprobs(chosen=chosen, top=top)
 
-    def _accept(self, token: int) -> str:
+    def _accept(self, token: int, *, is_late: bool) -> str:
         """The text that `token` makes certain. The last token brings all that was still held back."""
+        text = self._lines.push(self._text_of(token), is_late=is_late)
+        if self._lines.reached:
+            self.end = "limit"
+        return text if self.end is None else text + self._lines.flush()
+
+    def _text_of(self, token: int) -> str:
         self.sampler.accept((token,))
         self.length += 1
         if token in self._phases.end_tokens:

@@ -263,7 +263,7 @@ def test_tokenize_and_detokenize(api):
     text = "<|im_start|>盆 the"
     tokens = api.whole("/tokenize", content=text)["tokens"]
     assert tokens == [749, 163, 249, 228, 275]
-    assert api.whole("/detokenize", tokens=tokens) == {"content": text}
+    assert api.whole("/detokenize", tokens=tokens) == {"content": text, "prompt": text}
     pieces = api.whole("/tokenize", content=text, with_pieces=True)["tokens"]
     assert [entry["piece"] for entry in pieces] == ["<|im_start|>", [0xE7], [0x9B], [0x86], " the"]
     assert 749 not in api.whole("/tokenize", content=text, parse_special=False)["tokens"]

@@ -159,4 +159,4 @@ def test_the_options_of_llama_server():
             elif changed == outcome(base):
                 without_effect.add(name)
     assert without_effect == listed("llama-server's")
-    assert refused == {"n_indent", "t_max_predict_ms", "lora"}
+    assert refused == {"lora"}

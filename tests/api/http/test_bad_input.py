@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
-from bonsaiq.api.dialects.llama import Llama
+from bonsaiq.api.dialects.llama import Llama, LlamaInfill
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import MAX_PARTS, MAX_VALUES, parse_json
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.uploads import MAX_BODY_BYTES
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.protocol.generation import Generation
-from tests.api.served import served, user
+from tests.api.served import coder, user
 
 CHAT = "/v1/chat/completions"
 HEADERS = {"X-Tenant": "careless"}
@@ -208,7 +208,7 @@ def test_unknown_routes_and_methods(api):
     assert api.http.get(CHAT).json()["error"]["code"] == 405
 
 
-DIALECTS = [Chat, Completions, Llama, Messages, Responses]
+DIALECTS = [Chat, Completions, Llama, LlamaInfill, Messages, Responses]
 WORDS = st.sampled_from(["", "a", "type", "text", "role", "user", "content", "schema", "value", "token", "\0", "5"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | WORDS,
@@ -219,9 +219,9 @@ VALUES = st.recursive(
 
 def assert_served_or_refused_by_name(dialect, name, value):
     plain = {"input": "Hi"} if dialect is Responses else {"prompt": "Hi", "messages": user("Hi")}
-    body = json.dumps({**plain, name: value}).encode()
+    body = json.dumps({**plain, "input_prefix": "a", "input_suffix": "b", name: value}).encode()
     try:
-        generations = dialect(dialect.request_type.parse(parse_json(body)), served()).generations
+        generations = dialect(dialect.request_type.parse(parse_json(body)), coder()).generations
     except (InvalidRequest, ApiError) as error:
         # As a word of its own: `n` is a letter of any sentence.
         assert re.search(rf"(^|[ `]){name}\b", str(error))

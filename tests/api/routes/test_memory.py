@@ -35,7 +35,7 @@ def test_text_routes_across_the_cuts_between_pieces(api):
     text = '盆栽"' * 3000
     tokens = api.whole("/tokenize", content=text)["tokens"]
     assert tokens == served().tokenizer.encode(text, parse_special=True)
-    assert api.whole("/detokenize", tokens=tokens[:-2]) == {"content": served().tokenizer.decode(tokens[:-2])}
+    assert api.whole("/detokenize", tokens=tokens[:-2])["content"] == served().tokenizer.decode(tokens[:-2])
     assert "2,097,152 bytes" in api.post("/tokenize", content="é" * (MAX_TOKENIZE_BYTES // 2 + 1)).text
 
 
