@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Dialect
+from bonsaiq.api.dialects.ollama import OllamaChat
 from bonsaiq.api.http.errors import ApiError, api_error
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import describe_api
@@ -25,6 +26,7 @@ from bonsaiq.api.routes import (
     files,
     jobs,
     models,
+    ollama,
     operations,
     page,
     replies,
@@ -56,6 +58,7 @@ def create_app(service: Service, origins: OriginPolicy) -> FastAPI:
         usage,
         admin,
         models,
+        ollama,
         text,
         operations,
         page,
@@ -77,7 +80,7 @@ def create_app(service: Service, origins: OriginPolicy) -> FastAPI:
 
 def _error_response(error: Exception, path: str) -> Response:
     refusal = api_error(error)
-    dialect = Messages if path.startswith("/v1/messages") else Dialect
+    dialect = Messages if path.startswith("/v1/messages") else OllamaChat if path.startswith("/api/") else Dialect
     return json_response(dialect.error_body(refusal), refusal.status, refusal.headers)
 
 

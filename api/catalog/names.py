@@ -58,6 +58,9 @@ class Names:
     def _named(self, name: str, routes: Routes, task: Task | None) -> tuple[Route, str | None]:
         """A preset comes before a model, and both before an alias."""
         able = _able(routes, task or "generate")
+        # Ollama's clients add this tag to a name that has none.
+        if name not in (known := {*self.presets, *routes, *self.aliases}) and name.removesuffix(":latest") in known:
+            name = name.removesuffix(":latest")
         if name not in self.presets and name not in routes:
             name = self._alias_target(name, routes, task) or name
         if name in self.presets:

@@ -34,6 +34,9 @@ class Dialect(ABC, Generic[RequestT]):
     """One request and its reply. A stream renders each delta of `read`; a whole reply renders their sum."""
 
     request_type: ClassVar[type[GenerationRequest]]
+    media_type: ClassVar[str] = sse.MEDIA_TYPE
+    # Opens a stream whose model has yet to load.
+    loading_frame: ClassVar[bytes] = b": loading\n\n"
 
     def __init__(self, request: RequestT, model: ServedModel) -> None:
         """Does the slow work of templating, tokenising and checking, so it runs off the event loop."""

@@ -50,6 +50,10 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
     @abstractmethod
     def offer(self) -> ToolOffer: ...
 
+    def earlier_messages(self, model: ServedModel) -> list[JsonObject]:
+        """Those before `history`, if the request holds them as the model's tokens."""
+        return []
+
     def thinks_by_default(self) -> bool | None:
         """None leaves it to the template."""
         return None
@@ -62,7 +66,7 @@ class ConversationRequest(GenerationRequest, ThinkingFields):
         settings += self.chat_template_kwargs.items()
         variables = {name: value for name, value in settings if value is not None}
         images = model.new_images()
-        messages, offer = self.history(images), self.offer()
+        messages, offer = [*self.earlier_messages(model), *self.history(images)], self.offer()
         if self.system_prompt and not (messages and messages[0]["role"] == "system"):
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
         needs_note = offer.tools and offer.choice == "none" and not model.chat_format().can_ban_calls()

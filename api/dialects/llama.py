@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -63,7 +63,7 @@ class InfillRequest(LlamaRequest):
 
 
 class Llama(Dialect[LlamaRequest]):
-    request_type = LlamaRequest
+    request_type: ClassVar[type[LlamaRequest]] = LlamaRequest
 
     def __init__(self, request: LlamaRequest, model: ServedModel) -> None:
         super().__init__(request, model)

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated, Any, Self
 
@@ -23,6 +24,9 @@ _PACKED_FIELDS = frozenset({"arguments", "dry_sequence_breakers", "samplers"})
 _TOKEN_TURNS_S = 0.005
 # The start of a string that may hold an image. Base64 has no quote, so the next one ends it.
 _IMAGE_START = re.compile(rb'"(?:url|image_url|data)"\s{0,8}:\s{0,64}"')
+# Ollama's are a list of such strings.
+_IMAGE_LIST_START = re.compile(rb'"images"\s{0,8}:\s{0,64}\[\s{0,64}"')
+_NEXT_IN_LIST = re.compile(rb'(?<!\\)"\s{0,8},\s{0,64}"')
 _MOST_IMAGE_STRINGS = 4096
 
 JsonObject = dict[str, Any]
@@ -108,8 +112,18 @@ def parse_json(body: bytes) -> JsonObject:
 
 def size_without_images(body: bytes) -> int:
     """An image is one string, which costs little to parse. Other JSON takes up to fifty times its size."""
-    starts = (match.end() for match in islice(_IMAGE_START.finditer(body), _MOST_IMAGE_STRINGS))
+    starts = islice(_image_starts(body), _MOST_IMAGE_STRINGS)
     return len(body) - sum(max(body.find(b'"', start) - start, 0) for start in starts)
+
+
+def _image_starts(body: bytes) -> Iterator[int]:
+    yield from (match.end() for match in _IMAGE_START.finditer(body))
+    for first in _IMAGE_LIST_START.finditer(body):
+        match: re.Match[bytes] | None = first
+        while match:
+            yield match.end()
+            end = body.find(b'"', match.end())
+            match = _NEXT_IN_LIST.match(body, end) if end >= 0 else None
 
 
 def _let_streams_run(body: bytes) -> None:

@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 from bonsaiq.api.http.connections import Connections
 from bonsaiq.api.http.errors import ApiError, api_error
 
-_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+MEDIA_TYPE = "text/event-stream"
+_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def frame(data: Any, *, event: str | None = None, event_id: str | None = None) -> bytes:
@@ -33,10 +34,11 @@ class EventStream(Response):
         error_frame: Callable[[ApiError], bytes],
         keep_alive_frame: Callable[[], bytes],
         keep_alive_s: float,
+        media_type: str = MEDIA_TYPE,
     ) -> None:
         self.status_code = 200
         self.background = None
-        self.init_headers(_HEADERS)
+        self.init_headers(_HEADERS | {"Content-Type": media_type})
         self._frames = frames
         self._connections = connections
         self._error_frame = error_frame

@@ -30,6 +30,9 @@ def _truncation(value: Any) -> Any:
     return value.lower()
 
 
+Truncation = Annotated[Literal["none", "end", "start"], BeforeValidator(_truncation, bool | str)]
+
+
 class EncodeRequest(Fields):
     task: ClassVar[Task]
     # Nothing of it stays in Redis once it is delivered.
@@ -39,7 +42,7 @@ class EncodeRequest(Fields):
     user: str | None = None
     priority: Priority = "interactive"
     deadline: float | None = Field(None, gt=0, le=MAX_DEADLINE_S)
-    truncate: Annotated[Literal["none", "end", "start"], BeforeValidator(_truncation, bool | str)] = "none"
+    truncate: Truncation = "none"
     # vLLM's way to ask: so many tokens, or -1 for the model's limit.
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
     prompt_name: str | None = None

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 
+from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.json_stream import json_response
@@ -15,7 +16,7 @@ from bonsaiq.protocol.recommended import default_sampling
 from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
 
-_STARTED = int(time.time())
+STARTED = int(time.time())
 # A capability by Ollama's name, and a modality by OpenRouter's.
 _TASKS = {"generate": ("completion", "text"), "embed": ("embedding", "embeddings"), "rerank": ("rerank", "rerank")}
 
@@ -37,19 +38,29 @@ async def get_model(request: Request, name: str) -> Response:
     return json_response(_describe(service, await service.find_model(caller, name)))
 
 
+def capabilities(model: ServedModel) -> list[str]:
+    capability, _ = _TASKS[model.card.task]
+    return [capability, "vision"] if model.card.images else [capability]
+
+
+def sampling_defaults(model: ServedModel, preset: Preset | None) -> Sampling:
+    of_model = default_sampling(model.card.sampling_defaults, model.route.sampling_advice, thinks=True)
+    return Sampling.model_validate(of_model | (preset.plain_settings() if preset else {}))
+
+
 def _describe(service: Service, model: ServedModel) -> JsonObject:
     preset = service.config.presets.get(model.name)
     card, context_limit = model.card, model.route.context_limit
-    capability, output = _TASKS[card.task]
+    _, output = _TASKS[card.task]
     inputs = ["text", "image"] if card.images else ["text"]
     meta = {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size}
     return {
         "id": model.name,
         "object": "model",
-        "created": _STARTED,
+        "created": STARTED,
         "owned_by": "bonsaiq",
         "state": model.route.state,
-        "capabilities": [capability, "vision"] if card.images else [capability],
+        "capabilities": capabilities(model),
         "max_model_len": context_limit,
         "meta": meta | ({"n_embd": card.encoder.dimensions} if card.encoder and card.task == "embed" else {}),
         "architecture": {"input_modalities": inputs, "output_modalities": [output]},
@@ -57,7 +68,7 @@ def _describe(service: Service, model: ServedModel) -> JsonObject:
         # Anthropic's names.
         "type": "model",
         "display_name": model.name,
-        "created_at": datetime.fromtimestamp(_STARTED, UTC),
+        "created_at": datetime.fromtimestamp(STARTED, UTC),
         "lifecycle": "active",
         "max_input_tokens": context_limit,
         "max_tokens": context_limit,
@@ -69,9 +80,10 @@ async def props(request: Request) -> Response:
     service, caller = await admit(request)
     model = await service.find_model(caller, request.query_params.get("model"))
     card, preset = model.card, service.config.presets.get(model.name)
-    of_model = default_sampling(card.sampling_defaults, model.route.sampling_advice, thinks=True)
-    defaults = Sampling.model_validate(of_model | (preset.plain_settings() if preset else {}))
-    params = defaults.model_dump() | {"seed": -1, "n_predict": preset.max_tokens if preset else -1}
+    params = sampling_defaults(model, preset).model_dump() | {
+        "seed": -1,
+        "n_predict": preset.max_tokens if preset else -1,
+    }
     return json_response(
         {
             "default_generation_settings": {"n_ctx": model.route.context_limit, "params": params},

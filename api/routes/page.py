@@ -59,6 +59,7 @@ def _file(request: Request, name: str) -> Response:
 
 
 @router.get("/")
+@router.head("/")  # how Ollama's command looks for its server
 async def page(request: Request) -> Response:
     return _file(request, "index.html")
 

@@ -15,6 +15,7 @@ from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.fold import Updates, fold
 from bonsaiq.api.dialects.llama import Llama, LlamaInfill
+from bonsaiq.api.dialects.ollama import OllamaChat, OllamaGenerate
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import job_error
@@ -34,6 +35,8 @@ DIALECTS: dict[str, type[Dialect[Any]]] = {
     "/v1/messages": Messages,
     "/completion": Llama,
     "/infill": LlamaInfill,
+    "/api/chat": OllamaChat,
+    "/api/generate": OllamaGenerate,
 }
 # Other spellings that llama-server answers to.
 _ALIASES: dict[str, type[Dialect[Any]]] = {"/chat/completions": Chat, "/responses": Responses, "/completions": Llama}
@@ -44,7 +47,14 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
         service, caller, dialect, updates = await _accept(request, dialect_type)
         if dialect.request.stream:
             frames, keep_alive_s = _frames(service, caller, dialect, updates), service.settings.keep_alive_s
-            return EventStream(frames, service.connections, dialect.error_frame, dialect.keep_alive_frame, keep_alive_s)
+            return EventStream(
+                frames,
+                service.connections,
+                dialect.error_frame,
+                dialect.keep_alive_frame,
+                keep_alive_s,
+                dialect.media_type,
+            )
         async with aclosing(updates), service.connections.watch(request.receive):
             replies, endings = await fold(dialect, updates)
         whole = await service.compute(caller, dialect.whole, replies, endings)
@@ -142,8 +152,8 @@ async def _frames(
         async for index, update in updates:
             match update:
                 case None:
-                    if dialect.model.route.state in ("idle", "loading"):
-                        yield b": loading\n\n"
+                    if dialect.loading_frame and dialect.model.route.state in ("idle", "loading"):
+                        yield dialect.loading_frame
                     frames = dialect.opening_frames()
                 case Delta():
                     frames = dialect.delta_frames(index, update)

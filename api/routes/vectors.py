@@ -7,6 +7,7 @@ from contextlib import aclosing
 from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.dialects.embeddings import EmbeddingsRequest, LlamaEmbeddingsRequest
+from bonsaiq.api.dialects.ollama import OllamaEmbeddingsRequest, OllamaEmbedRequest
 from bonsaiq.api.dialects.rerank import RerankRequest
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.json_stream import Pieces, stream_json
@@ -25,6 +26,8 @@ REQUESTS: dict[str, type[EncodeRequest]] = {
     "/v1/embeddings": EmbeddingsRequest,
     "/embeddings": LlamaEmbeddingsRequest,
     "/v1/rerank": RerankRequest,
+    "/api/embed": OllamaEmbedRequest,
+    "/api/embeddings": OllamaEmbeddingsRequest,
 }
 # Other spellings, of llama-server and Cohere.
 _ALIASES: dict[str, type[EncodeRequest]] = {

@@ -35,7 +35,7 @@ class Generation(Job):
     stop: tuple[Annotated[str, Field(max_length=MAX_STOP_CHARS)], ...] = Field((), max_length=MAX_STOPS + 1)
     # The client's, and the markers of a hole.
     stop_tokens: tuple[Token, ...] = Field((), max_length=MAX_STOPS + 6)
-    # The reply ends before a line with fewer blanks in front, and with the first line that ends after so long. 0 is off.
+    # The reply ends before a line with less indentation, and with the first line that ends after so long. 0 is off.
     min_indent: int = Field(0, ge=0, le=MAX_INT)
     time_limit_ms: float = Field(0, ge=0)
     # None reports no probabilities; 0 only the chosen token's.

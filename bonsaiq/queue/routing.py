@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgpack
@@ -11,6 +11,7 @@ import msgpack
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.encoder import Task
 from bonsaiq.protocol.record import Record
+from bonsaiq.protocol.summary import Summary
 
 # The card's fields that turn a request into tokens, and the others that a reply depends on. Both lists are sorted. A
 # field that is on neither can be added to the card without splitting a fleet.
@@ -40,6 +41,7 @@ class ModelVersion(Record):
     context_limit: int
     task: Task = "generate"
     sampling_advice: str | None = None
+    summary: Summary = Summary()
 
     @classmethod
     def of(
@@ -98,6 +100,7 @@ class Route:
     sampling_advice: str | None = None
     # What a supervisor says of it.
     offer: ModelState = "unavailable"
+    summary: Summary = field(default_factory=Summary)
 
     @property
     def state(self) -> ModelState:
@@ -134,6 +137,7 @@ def choose_routes(models: Sequence[dict[str, Any]], workers: Sequence[dict[str, 
             task=model.get("task", "generate"),
             sampling_advice=model.get("sampling_advice"),
             offer=model.get("offer", "unavailable"),
+            summary=Summary.from_stored(model.get("summary", {})),
         )
         if ready or model["latest"]:
             ranked.append(((route.name, not route.ready, route.jobs / max(route.slots, 1), route.fingerprint), route))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.base import Delta
 from bonsaiq.api.dialects.chat import Chat
+from bonsaiq.api.dialects.ollama import OllamaChat
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.protocol.events import Done
 from tests.support.scripted_model import run
@@ -118,4 +119,24 @@ class MessagesSpeaker(Speaker):
         return Heard(*texts, [(block["name"], block["input"]) for block in whole["content"] if "input" in block])
 
 
-SPEAKERS = [ChatSpeaker, ResponsesSpeaker, MessagesSpeaker]
+class OllamaSpeaker(Speaker):
+    dialect_type = OllamaChat
+
+    def body(self, messages, tools, schema):
+        def translated(message):
+            calls = [
+                {"id": call_id, "function": {"name": "weather", "arguments": arguments}}
+                for call_id, arguments in message.get("calls", {}).items()
+            ]
+            return message | {"tool_calls": calls, "tool_call_id": message.get("id")}
+
+        offered = [{"type": "function", "function": tool} for tool in tools]
+        return {"messages": [*map(translated, messages)], "tools": offered, "format": schema}
+
+    def hear(self, whole):
+        message = whole["message"]
+        calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+        return Heard(message.get("thinking", ""), message["content"], calls)
+
+
+SPEAKERS = [ChatSpeaker, ResponsesSpeaker, MessagesSpeaker, OllamaSpeaker]

@@ -6,7 +6,7 @@ import pytest
 
 from bonsaiq.api.dialects.chat import ChatRequest
 from bonsaiq.protocol.errors import InvalidRequest
-from tests.api.dialects.speakers import SPEAKERS, Heard, MessagesSpeaker
+from tests.api.dialects.speakers import SPEAKERS, Heard, MessagesSpeaker, OllamaSpeaker
 from tests.api.served import IM_START, served, user
 from tests.support.paths import public_data
 from tests.support.scripted_model import END, model_with
@@ -126,7 +126,9 @@ def test_strict_at_a_tools_top_level_holds_in_a_chat(tool):
         ChatRequest.parse({"messages": HI, "tools": [tool | {"strict": True}]}).plan(served())
 
 
+@pytest.mark.parametrize("speaker_type", [each for each in SPEAKERS if each is not OllamaSpeaker])
 def test_a_user_message_needs_content(speaker):
+    """Ollama's client leaves an empty one out."""
     with pytest.raises(InvalidRequest, match=r"\[0\]: a message of the user needs `content`"):
         speaker.prompt([{"role": "user"}])
 

@@ -11,6 +11,7 @@ from bonsaiq.api.dialects.anthropic import Messages
 from bonsaiq.api.dialects.chat import Chat
 from bonsaiq.api.dialects.completions import Completions
 from bonsaiq.api.dialects.llama import Llama, LlamaInfill
+from bonsaiq.api.dialects.ollama import OllamaChat, OllamaGenerate
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import MAX_PARTS, MAX_VALUES, parse_json
 from bonsaiq.api.http.errors import ApiError
@@ -208,7 +209,7 @@ def test_unknown_routes_and_methods(api):
     assert api.http.get(CHAT).json()["error"]["code"] == 405
 
 
-DIALECTS = [Chat, Completions, Llama, LlamaInfill, Messages, Responses]
+DIALECTS = [Chat, Completions, Llama, LlamaInfill, Messages, Responses, OllamaChat, OllamaGenerate]
 WORDS = st.sampled_from(["", "a", "type", "text", "role", "user", "content", "schema", "value", "token", "\0", "5"])
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | WORDS,
