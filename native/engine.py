@@ -62,7 +62,6 @@ class TensorLayout:
 
     @property
     def gpu_bytes(self) -> int:
-        """0 if no GPU kernel reads this type."""
         return int(lib.bq_gpu_tensor_bytes(_tensor_fields(self)))
 
 

@@ -6,6 +6,7 @@ Each trial adds one kernel, or one path through a kernel, to those before it. So
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -82,12 +83,18 @@ class _Trial:
         return Architecture("trial", self.width, self.vocab_size, (layer,), layer.norm, 1.5, 0.3, head)
 
 
+_WIDE_ATTENTION = replace(_ATTENTION, head_size=256)
 _INTEGER_TYPES = ("Q8_0", "Q2_0", "PQ2_0")
+# Between them: 4 and 8 bits, groups of 16 and 32, and each form of factors and minima. By where their fp16 scales lie.
+_K_TYPES = {"Q2_K": (80, 82), "Q4_K": (0, 2), "Q6_K": (208,)}
+_K_TRIAL = partial(_Trial, mixer=_WIDE_ATTENTION, width=256)
 _TRIALS = [
     _Trial("the embedding, norm, F32 product or f16 attention"),
     *(_Trial(f"the {kind} product", weights=kind) for kind in ("F16", "BF16", *_INTEGER_TYPES)),
     # Only a matrix of this many rows gives every processor of a large card a block of whole panels.
     *(_Trial(f"the {kind} product of a large batch", _many_rows, kind, vocab_size=17_000) for kind in _INTEGER_TYPES),
+    *(_K_TRIAL(f"the {kind} product", weights=kind) for kind in _K_TYPES),
+    *(_K_TRIAL(f"the {kind} product of a large batch", _many_rows, kind, vocab_size=17_000) for kind in _K_TYPES),
     _Trial("the Hadamard transform", weights="PQ2_0", hadamard_block=64),
     _Trial("q8 attention", kv_type="q8"),
     _Trial("the merging of attention segments", _two_segments, "PQ2_0", "q8"),
@@ -98,7 +105,7 @@ _TRIALS = [
     _Trial("the MTP head", _draft_head, mixer=DeltaNet(2, 4, 32, 4)),
     # The sizes above fit one warp and one group of weights, so they cannot show a race between warps.
     _Trial(
-        "a kernel of several warps", _moved_cells, "PQ2_0", "q8", replace(_ATTENTION, head_size=256), 1024,
+        "a kernel of several warps", _moved_cells, "PQ2_0", "q8", _WIDE_ATTENTION, 1024,
         hadamard_block=1024,
     ),
 ]  # fmt: skip
@@ -112,7 +119,7 @@ def check_kernels() -> None:
 
 
 def _results(trial: _Trial, device: Device) -> list[bytes]:
-    sizes = {"pages": 6, "states": 1, "weight_bytes": 2**22, "drafting_states": 1, "max_draft_rows": 2}
+    sizes = {"pages": 6, "states": 1, "weight_bytes": 2**23, "drafting_states": 1, "max_draft_rows": 2}
     capacity = Capacity(trial.kv_type, 1, len(_TOKENS), 97, device=device, **sizes)
     random = np.random.default_rng(0)
     signs = random.choice(np.array([-1, 1], np.int8), trial.width) if trial.hadamard_block else None
@@ -140,6 +147,7 @@ def _random_data(layout: TensorLayout, random: np.random.Generator) -> NDArray[n
             return values.view("<u2")[1::2].copy().view(np.uint8)
     weights, block_bytes, _ = TensorType[layout.type].value
     blocks = random.integers(0, 256, (count // weights, block_bytes), np.uint8)
-    scales = values[: len(blocks), None] / (64 if layout.type == "Q8_0" else 1)
-    blocks[:, :2] = scales.astype("<f2").view(np.uint8)
+    scales = values[: len(blocks), None] / (64 if layout.type in ("Q8_0", *_K_TYPES) else 1)
+    for offset in _K_TYPES.get(layout.type, (0,)):
+        blocks[:, offset : offset + 2] = scales.astype("<f2").view(np.uint8)
     return blocks.ravel()

@@ -11,5 +11,5 @@ typedef struct {
 bool bq_gpu_describe(const bq_gpu_driver *driver, bq_gpu_card *card);
 bool bq_gpu_memory(const bq_gpu_driver *driver, uint64_t *free_bytes, uint64_t *total_bytes);
 
-// As bq_tensor_bytes(). 0 if no GPU layout holds the tensor without loss.
+// As bq_tensor_bytes(). A type may be widened there, without loss.
 uint64_t bq_gpu_tensor_bytes(const bq_tensor *tensor);

@@ -1,15 +1,27 @@
 """The CUDA path gives the CPU's bits, call for call. So it inherits the CPU's accuracy, and its promise."""
 
 import contextlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from bonsaiq.models.architecture import DeltaNet
+from bonsaiq.models.architecture import NO_ROPE, DeltaNet, Rope
+from bonsaiq.models.description import TensorType
 from bonsaiq.native.engine import Cells, Span
-from tests.support.engines import all_logits, motley_model, open_engine, pages_of, random_tokens, same_bits, span_of
+from tests.support.engines import (
+    all_logits,
+    motley_model,
+    open_engine,
+    pages_of,
+    random_model,
+    random_tokens,
+    same_bits,
+    span_of,
+)
+from tests.support.gguf_writer import write_gguf
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES
-from tests.support.random_models import granite, llama, qwen35, write_random_gguf
+from tests.support.random_models import gguf_parts, granite, llama, qwen35, write_random_gguf
 
 TOKENS = random_tokens(600)
 TINY = qwen35(recurrent_layers=(True, False), ffn_width=128, draft_head=True)
@@ -60,11 +72,39 @@ def test_each_of_saplings_files(path):
         run_chunks(engine, 9, 1)
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "IQ4_NL", "Q1_0", "TQ1_0", "TQ2_0"])
+@pytest.mark.parametrize("kind", TensorType.__members__)
 def test_each_weight_type(tmp_path, kind):
     architecture = llama(1, width=256, ffn_width=256, head_size=64, vocab_size=777)
     with twins(write_random_gguf(tmp_path / "m.gguf", architecture, kind, tied=True)) as engine:
-        run_chunks(engine, 9, 2)
+        run_chunks(engine, 17, 2)  # The first is enough for whole panels.
+
+
+def test_types_that_share_an_input_each_get_their_own_sums(tmp_path):
+    architecture = llama(1, width=512, ffn_width=256, head_size=64)
+    metadata, tensors = gguf_parts(architecture, "Q4_K")
+    for role, kind in {"attn_k": "Q8_0", "attn_v": "Q6_K", "ffn_up": "Q4_0"}.items():
+        tensors[f"blk.0.{role}.weight"] = gguf_parts(architecture, kind)[1][f"blk.0.{role}.weight"]
+    with twins(write_gguf(tmp_path / "m.gguf", metadata, tensors)) as engine:
+        run_chunks(engine, 9, 1)
+
+
+def test_layers_without_rope_and_images_at_their_places(tmp_path):
+    a = llama()
+    ropes = NO_ROPE, Rope(32, 1e3, sections=(6, 5, 5))
+    layers = tuple(
+        replace(layer, mixer=replace(layer.mixer, rope=rope)) for layer, rope in zip(a.layers, ropes, strict=True)
+    )
+    rng = np.random.default_rng(0)
+    image = {
+        "image_rows": np.arange(2, 6),
+        "image_vectors": rng.normal(size=(1, 4, a.width)),
+        "places": rng.integers(9, size=(9, 3)),
+    }
+    with twins(random_model(tmp_path, replace(a, layers=layers))) as engine:
+        engine.step([span_of(TOKENS, 0, 9)._replace(**image)])
+        engine.move_cells(Cells(pages_of(1), 3), Cells(pages_of(0), 0), 9)
+        engine.move_cells(Cells(pages_of(0), 0), Cells(pages_of(1), 3), 9)
+        engine.step([span_of(TOKENS, 9, 10)._replace(rope_offset=-2)])
 
 
 GEOMETRIES = {

@@ -8,14 +8,17 @@ import pytest
 from bonsaiq.diagnostics.gpu_self_check import check_kernels
 from bonsaiq.models.architecture import DeltaNet
 from bonsaiq.models.load import load_model
+from bonsaiq.native.engine import Capacity, measure
 from bonsaiq.native.gpu import open_gpu
 from bonsaiq.native.handle import NativeError, live_handles
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.worker.model.geometry import geometry_of
 from bonsaiq.worker.model.loading import build_engine
 from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.engines import open_engine, span_of
+from tests.support.layer_zoo import DECODERS, ENCODER
 from tests.support.paths import SAPLING
-from tests.support.random_models import llama, qwen35, write_random_gguf
+from tests.support.random_models import qwen35, write_random_gguf
 from tests.support.service import BONSAIQ, Serve
 
 SIZES = {"slots": 1, "parking_places": 0, "ctx_size": 64, "threads": 1, "kv_type": "q8", "device": "cuda"}
@@ -64,11 +67,17 @@ def test_the_plan_covers_what_the_engine_takes(fault):
     assert 0 <= total_bytes - free_bytes - planned < 2**16  # the sign vectors come out of the allowance
 
 
-@pytest.mark.parametrize("kind", ["Q4_1", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
-def test_a_type_without_a_kernel_is_refused_by_name(tmp_path, kind):
-    path = write_random_gguf(tmp_path / "m.gguf", llama(1, width=256, ffn_width=256, head_size=64), kind)
-    with pytest.raises(ModelError, match=f"is {kind}, which no GPU kernel reads"):
-        plan_memory(load_model(str(path)), **SIZES)
+@pytest.mark.parametrize(
+    ("architecture", "cause"),
+    [
+        (DECODERS["shared expert"], "experts"),
+        (DECODERS["convolutions"], "short convolutions"),
+        (ENCODER, "attention that goes both ways"),
+    ],
+)
+def test_arithmetic_without_a_kernel_is_refused_by_name(architecture, cause):
+    with pytest.raises(NativeError, match=f"needs {cause}, which no GPU kernel runs"):
+        measure(geometry_of(architecture), Capacity("q8", 1, 1, 1, device="cuda"))
 
 
 def test_a_geometry_without_a_kernel_is_refused_by_name(tmp_path):

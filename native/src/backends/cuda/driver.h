@@ -15,13 +15,32 @@ typedef struct {
     unsigned claimed, done;
 } bq_gpu_phase;
 
-typedef enum { BQ_GPU_F32, BQ_GPU_F16, BQ_GPU_BF16, BQ_GPU_2_BITS_128, BQ_GPU_2_BITS_64, BQ_GPU_BYTES } bq_gpu_layout;
+typedef enum {
+    BQ_GPU_F32,
+    BQ_GPU_F16,
+    BQ_GPU_BF16,
+    BQ_GPU_2_BITS_128,
+    BQ_GPU_2_BITS_64,
+    BQ_GPU_BYTES,
+    BQ_GPU_BLOCKS_32,
+    BQ_GPU_BLOCKS_16
+} bq_gpu_layout;
+
+// The last two layouts are any blocks of model/panels/layout.h with codes of 4 or 8 bits, in groups of 32 or 16. This
+// says where a block's parts lie.
+typedef struct {
+    int group_bits; // it has 2^this groups, and factors if that is more than one
+    int bytes, scale_factors_at, minimum_factors_at, codes_at;
+    int offset; // of 4-bit codes; bytes are read as signed
+    bool nibbles, minima, shares_factors;
+} bq_gpu_blocks;
 
 typedef struct {
     const uint8_t *panels;
     size_t panel_bytes;
     int panel_count;
     bq_gpu_layout layout;
+    bq_gpu_blocks blocks;
     const uint8_t *form; // in a product: the input that it reads, and where its results begin
     int out_column;
 } bq_gpu_matrix;
@@ -30,7 +49,7 @@ typedef struct {
 typedef struct {
     uint8_t *values;
     const float *signs;
-    int group, offset;
+    int group;
 } bq_gpu_form;
 
 typedef struct {

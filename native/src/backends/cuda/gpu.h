@@ -54,3 +54,8 @@ void bq_gpu_store_keys(bq_engine *engine, const bq_batch *batch, const bq_layer 
 void bq_gpu_keep_hidden(bq_engine *engine, const bq_batch *batch, bq_norm norm);
 void bq_gpu_gather(bq_engine *engine, const bq_batch *batch, bq_rows rows);
 void bq_gpu_move_cells(bq_engine *engine, const bq_batch *batch, const bq_layer *layer, int count);
+
+// Whether a format needs the layouts that read `bq_gpu_blocks`. That is so before it is widened if and only if after.
+static inline bool bq_gpu_takes_blocks(bq_format format) {
+    return format.minima || format.two_level || format.packing == BQ_4_BITS;
+}

@@ -6,14 +6,30 @@ static bq_gpu_layout layout_of(const bq_matrix *matrix) {
     static const bq_gpu_layout floats[] = {
         [BQ_ELEMENT_F32] = BQ_GPU_F32, [BQ_ELEMENT_F16] = BQ_GPU_F16, [BQ_ELEMENT_BF16] = BQ_GPU_BF16};
     if (!matrix->format.packing) return floats[matrix->element];
+    if (bq_gpu_takes_blocks(matrix->format))
+        return matrix->format.group == BQ_Q8_GROUP ? BQ_GPU_BLOCKS_32 : BQ_GPU_BLOCKS_16;
     return matrix->format.packing == BQ_BYTES ? BQ_GPU_BYTES
            : matrix->format.group == 128      ? BQ_GPU_2_BITS_128
                                               : BQ_GPU_2_BITS_64;
 }
 
+static bq_gpu_blocks blocks_of(bq_format format) {
+    if (!bq_gpu_takes_blocks(format)) return (bq_gpu_blocks){0};
+    const bool nibbles = format.packing == BQ_4_BITS;
+    return (bq_gpu_blocks){.bytes = (int)bq_block_bytes(format),
+                           .group_bits = __builtin_ctz(bq_block_columns(format) / format.group),
+                           .scale_factors_at = (int)bq_scale_factors_at(format),
+                           .minimum_factors_at = (int)bq_minimum_factors_at(format),
+                           .codes_at = (int)bq_codes_at(format),
+                           .offset = nibbles ? format.offset : 0,
+                           .nibbles = nibbles,
+                           .minima = format.minima,
+                           .shares_factors = bq_shares_factors(format)};
+}
+
 static bq_gpu_matrix describe(const bq_matrix *matrix) {
     return (bq_gpu_matrix){matrix->panels, matrix->panel_bytes, bq_panel_count(matrix->rows),
-                           .layout = layout_of(matrix)};
+                           .layout = layout_of(matrix), .blocks = blocks_of(matrix->format)};
 }
 
 static bq_gpu_phase *take_phases(bq_gpu *gpu, int count) { return (gpu->next_phase += count) - count; }
@@ -27,11 +43,9 @@ void bq_gpu_multiply(bq_engine *engine, bq_input input, const bq_matrix *matrice
                           .matrix_count = count,
                           .phase = take_phases(gpu, 1)};
     for (int m = 0, column = 0; m < count; column += bq_padded_rows(matrices[m++].rows)) {
-        // The kernels read bytes as signed, so only 2-bit codes have an offset left.
         const bq_gpu_form form = {.values = engine->buffers[BQ_FORMS + m].base,
                                   .signs = matrices[m].signs,
-                                  .group = matrices[m].format.group,
-                                  .offset = matrices[m].format.packing == BQ_2_BITS};
+                                  .group = matrices[m].format.group};
         int twin = 0;
         while (twin < job.form_count && (job.forms[twin].signs != form.signs || job.forms[twin].group != form.group))
             twin++;

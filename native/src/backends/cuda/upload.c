@@ -8,23 +8,29 @@ typedef struct {
     const bq_matrix *narrow, *wide;
 } widening;
 
-static bool fits_a_layout(bq_format format) { return !format.minima && !format.two_level; }
-
 // The groups and scales stay, so every product keeps its bits.
 static bq_format widened(bq_format format) {
     if (!format.packing) return format;
+    if (bq_gpu_takes_blocks(format)) {
+        if (format.packing == BQ_2_BITS || format.packing == BQ_3_BITS || format.packing == BQ_4_BITS)
+            format.packing = BQ_4_BITS;
+        else
+            format.packing = BQ_BYTES, format.offset = BQ_Q8_OFFSET;
+        return format;
+    }
     return format.group == BQ_Q8_GROUP ? BQ_Q8_FORMAT
                                        : (bq_format){.packing = BQ_2_BITS, .offset = 1, .group = format.group};
 }
 
-static size_t panel_bytes(bq_format format, int columns) { return columns / format.group * bq_block_bytes(format); }
+static size_t panel_bytes(bq_format format, int columns) {
+    return columns / bq_block_columns(format) * bq_block_bytes(format);
+}
 
 uint64_t bq_gpu_tensor_bytes(const bq_tensor *tensor) {
     const uint64_t on_host = bq_tensor_bytes(tensor);
     if (!on_host) return 0;
     const bq_format format = bq_file_type_of(tensor->type)->format;
     if (!format.packing) return on_host;
-    if (!fits_a_layout(format)) return 0;
     return panel_bytes(widened(format), tensor->columns) * bq_panel_count(tensor->rows);
 }
 
@@ -32,12 +38,12 @@ static void widen_panels(void *context, int begin, int end, int thread) {
     (void)thread;
     const widening *job = context;
     const bq_format from = job->narrow->format, to = job->wide->format;
-    const size_t groups = job->narrow->columns / from.group;
-    for (size_t block = begin * groups; block < end * groups; block++)
+    const size_t blocks = job->narrow->columns / bq_block_columns(from);
+    for (size_t block = begin * blocks; block < end * blocks; block++)
         for (int row = 0; row < BQ_PANEL_ROWS; row++) {
             bq_block_row plain;
             bq_block_read(&plain, job->narrow->panels + block * bq_block_bytes(from), from, row);
-            for (int i = 0; i < from.group; i++) plain.codes[i] += (uint8_t)(to.offset - from.offset);
+            for (int i = 0; i < bq_block_columns(from); i++) plain.codes[i] += (uint8_t)(to.offset - from.offset);
             bq_block_write((uint8_t *)job->wide->panels + block * bq_block_bytes(to), to, row, &plain, 0);
         }
 }
@@ -63,7 +69,6 @@ static const void *upload(bq_engine *engine, const void *data, size_t bytes) {
 bool bq_gpu_load_matrix(bq_engine *engine, bq_matrix *matrix, const bq_tensor *tensor, const void *data) {
     bq_pool *pool = bq_gpu_of(engine)->pool;
     bq_arena staging;
-    if (!bq_gpu_tensor_bytes(tensor)) return bq_fail("no GPU kernel reads tensor type %d", (int)tensor->type);
     if (!bq_arena_open(&staging, 2 * (bq_matrix_bytes(tensor) + bq_gpu_tensor_bytes(tensor)))) return false;
     bq_matrix packed;
     const bool done = bq_matrix_pack(&packed, tensor, data, &staging, pool) && widen(&packed, &staging, pool) &&

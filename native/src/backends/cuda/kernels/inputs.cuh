@@ -16,7 +16,7 @@ __device__ void quantize(const float *x, int count, const bq_gpu_form &form, int
         const Rounding rounding(magnitude);
         for (int i = first; i < end; i += WARP) sum += codes[i] = rounding.code(x[i]);
         sum = __reduce_add_sync(WHOLE_WARP, sum);
-        if (!lane_id()) headers[group] = {rounding.scale(), BQ_ROUNDER_BITS - form.offset * sum};
+        if (!lane_id()) headers[group] = {rounding.scale(), sum};
     }
 }
 

@@ -40,6 +40,7 @@ __device__ float change_basis(const bq_gpu_mixer &job, Head &head, float x) {
 
 // As bq_rope_turn().
 __device__ float turn(Head &head, float own, const float *angles, int dimensions, bool adjacent) {
+    if (!dimensions) return own;
     const int pairs = dimensions / 2, i = thread_id() % pairs;
     head[thread_id()] = own;
     __syncthreads();

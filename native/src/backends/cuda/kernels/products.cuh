@@ -97,6 +97,36 @@ template <class C> struct Fragment {
     __device__ uint32_t quad(int row, int index) const {
         return C::quad(lines[index / C::QUADS_PER_LINE].at[row], index % C::QUADS_PER_LINE);
     }
+
+    __device__ int offset(const Task &) const { return C::OFFSET; }
+    __device__ float product(const Task &, int row, int dot, int) const {
+        return scaled(dot, from_f16(scales.at[row]));
+    }
+};
+
+template <int GROUP> struct Fragment<Blocks<GROUP>> {
+    static constexpr int QUADS = GROUP / 16;
+    Piece quads[QUADS];
+    float scales[4], minima[4];
+
+    __device__ Fragment(const Task &task, int group) {
+        const BlockGroup own(task.matrix.blocks, task.weights(), least(group, task.job.columns / GROUP - 1), GROUP);
+        const int rows = lane_id() / 4 * 4, first = lane_id() % 4 * QUADS;
+        UNROLL for (int i = 0; i < QUADS; i++) {
+            quads[i] = load<uint32_t, 4>(own.line(first + i) + 4 * rows);
+            UNROLL for (int row = 0; row < 4; row++) quads[i].at[row] = own.codes(quads[i].at[row], first + i);
+        }
+        UNROLL for (int row = 0; row < 4; row++) scales[row] = own.scale(rows + row),
+                                                 minima[row] = own.minimum(rows + row);
+    }
+
+    __device__ uint32_t quad(int row, int index) const { return quads[index].at[row]; }
+    __device__ int offset(const Task &task) const { return task.matrix.blocks.offset; }
+
+    __device__ float product(const Task &task, int row, int dot, int input_sum) const {
+        const float plain = scaled(dot, scales[row]);
+        return task.matrix.blocks.minima ? fmaf(minima[row], (float)input_sum, plain) : plain;
+    }
 };
 
 // One group times eight tokens, by a warp. The instruction does not care which rows and columns stand where, so long as
@@ -114,15 +144,18 @@ struct GroupProducts {
             task.at<int8_t>(codes, task.job.columns, token + g, group * C::GROUP + t * 4 * QUADS));
         UNROLL for (int i = 0; i < 2; i++) headers[i] = *task.at<GroupHeader>(after, groups, token + 2 * t + i, group);
         UNROLL for (int row = 0; row < 4; row += 2) {
-            int sums[4] = {headers[0].start, headers[1].start, headers[0].start, headers[1].start};
+            const int starts[2] = {headers[0].start(weights.offset(task)), headers[1].start(weights.offset(task))};
+            int sums[4] = {starts[0], starts[1], starts[0], starts[1]};
             UNROLL for (int q = 0; q < QUADS; q += 2) {
-                const uint32_t a[4] = {weights.quad(row, q), weights.quad(row + 1, q), weights.quad(row, q + 1),
-                                       weights.quad(row + 1, q + 1)};
-                const uint32_t b[2] = {input.at[q], input.at[q + 1]};
+                // A group of 16 fills half of the instruction's depth, and the input's other half is zeros.
+                const int later = q + (QUADS > 1);
+                const uint32_t a[4] = {weights.quad(row, q), weights.quad(row + 1, q), weights.quad(row, later),
+                                       weights.quad(row + 1, later)};
+                const uint32_t b[2] = {input.at[q], QUADS > 1 ? input.at[later] : 0};
                 mma_16x8x32(sums, a, b);
             }
             UNROLL for (int i = 0; i < 4; i++) {
-                of[i % 2].at[row + i / 2] = scaled(sums[i], from_f16(weights.scales.at[row + i / 2]));
+                of[i % 2].at[row + i / 2] = weights.product(task, row + i / 2, sums[i], headers[i % 2].sum);
             }
         }
     }

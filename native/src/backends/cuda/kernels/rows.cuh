@@ -11,7 +11,13 @@ int threads_for(int columns) { return least(ROW_THREADS, ceil_div(columns, 4 * W
 
 __device__ float weight_of(const bq_gpu_matrix &matrix, int row, int column) {
     const uint8_t *panel = matrix.panels + row / PANEL_ROWS * matrix.panel_bytes;
-    return with_layout(matrix.layout, [&](auto reader) { return reader.weight(panel, row % PANEL_ROWS, column); });
+    return with_layout(matrix.layout, [&]<class Reader>(Reader) {
+        if constexpr (requires { Reader::BLOCKS; })
+            return BlockGroup(matrix.blocks, panel, column / Reader::GROUP, Reader::GROUP)
+                .weight(row % PANEL_ROWS, column % Reader::GROUP);
+        else
+            return Reader::weight(panel, row % PANEL_ROWS, column);
+    });
 }
 
 // A block per row.

@@ -31,6 +31,51 @@ template <int BITS_, int GROUP_> struct Codes {
 
 using Bytes = Codes<8, BQ_Q8_GROUP>;
 
+template <int GROUP_> struct Blocks {
+    static constexpr bool BLOCKS = true;
+    static constexpr int GROUP = GROUP_;
+};
+
+// One group of a panel whose layout is `Blocks`. Its scales and minima are those of bq_group_scale() and its like.
+struct BlockGroup {
+    const bq_gpu_blocks &shape;
+    const uint8_t *block;
+    int index, first_quad; // in the block
+
+    __device__ BlockGroup(const bq_gpu_blocks &blocks, const uint8_t *panel, int group, int columns)
+        : shape(blocks), block(panel + (size_t)(group >> blocks.group_bits) * blocks.bytes),
+          index(group & ((1 << blocks.group_bits) - 1)), first_quad(index * columns / 4) {}
+
+    __device__ int factor(int at, int row) const { return ((const int8_t *)block)[at + index * PANEL_ROWS + row]; }
+
+    __device__ float scale(int row) const {
+        const int own = shape.group_bits ? factor(shape.scale_factors_at, row) : 1;
+        return from_f16(((const uint16_t *)block)[row]) * (float)(shape.shares_factors ? own & 15 : own);
+    }
+
+    __device__ float minimum(int row) const {
+        if (!shape.minima) return 0;
+        const int own = shape.group_bits ? factor(shape.minimum_factors_at, row) : 1;
+        return from_f16(((const uint16_t *)block)[PANEL_ROWS + row]) *
+               (float)(shape.shares_factors ? (own + 128) / 16 : own);
+    }
+
+    __device__ const uint8_t *line(int quad) const {
+        return block + shape.codes_at + ((first_quad + quad) >> shape.nibbles) * BQ_QUAD_BYTES;
+    }
+
+    // From a row's word in that line: four signed bytes, each a weight plus the offset.
+    __device__ uint32_t codes(uint32_t word, int quad) const {
+        return shape.nibbles ? word >> 4 * (quad & 1) & 0x0F0F0F0F : word ^ 0x80808080;
+    }
+
+    __device__ float weight(int row, int column) const {
+        const uint32_t quad = codes(((const uint32_t *)line(column / 4))[row], column / 4);
+        const float scaled = (float)((int8_t)(quad >> 8 * (column % 4)) - shape.offset) * scale(row);
+        return shape.minima ? scaled + minimum(row) : scaled;
+    }
+};
+
 template <bq_gpu_layout LAYOUT> struct Floats {
     static constexpr int BYTES = LAYOUT == BQ_GPU_F32 ? 4 : 2;
 
@@ -49,17 +94,22 @@ template <class Use> __device__ auto with_layout(bq_gpu_layout layout, Use use) 
     case BQ_GPU_BF16: return use(Floats<BQ_GPU_BF16>());
     case BQ_GPU_2_BITS_128: return use(Codes<2, 128>());
     case BQ_GPU_2_BITS_64: return use(Codes<2, 64>());
+    case BQ_GPU_BLOCKS_32: return use(Blocks<32>());
+    case BQ_GPU_BLOCKS_16: return use(Blocks<16>());
     default: return use(Bytes());
     }
 }
 
-// Follows a quantised input's codes. A dot product that begins at `start` ends as the bits of BQ_ROUNDER + n.
+// Follows a quantised input's codes.
 struct alignas(8) GroupHeader {
     float scale;
-    int start;
+    int sum;
+
+    // A dot product with codes of this offset that begins here ends as the bits of BQ_ROUNDER + n.
+    __device__ int start(int offset) const { return BQ_ROUNDER_BITS - offset * sum; }
 };
 
-// n * scale, rounded once and with no conversion: BQ_ROUNDER times an f16 is exact.
+// n * scale, rounded once and with no conversion: BQ_ROUNDER times an f16, and times a byte, is exact.
 __device__ float scaled(int sum, float scale) { return fmaf(__uint_as_float(sum), scale, -BQ_ROUNDER * scale); }
 
 } // namespace
