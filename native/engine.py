@@ -239,8 +239,8 @@ class Engine(Handle):
 
     @property
     def row_unit(self) -> int:
-        """The rows that one pass over the weights serves: AVX2's look-ups take 32, and a tile of dot products 12."""
-        return 32 if self.instruction_set == "avx2" else 12
+        """The rows that one pass over the weights serves: look-ups take 32, and a tile of dot products 12."""
+        return 32 if self.instruction_set in ("avx2", "avx512") else 12
 
 
 def _view_logits(vocab_size: int, values: Any, rows: int, pitch: int) -> NDArray[np.float32]:

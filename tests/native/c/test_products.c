@@ -246,12 +246,13 @@ static void check_large_batches(bq_format format, pattern kind) {
 
 // Look-ups are chosen where their bands keep the threads busy, and a band never outgrows its buffers.
 static void check_bands(void) {
-    CHECK(!bq_best_bands(160, BQ_TILE_TOKENS, 2) && bq_best_bands(160, BQ_TILE_TOKENS + 1, 2) == 4);
-    CHECK(bq_best_bands(160, 256, 2) == 3 && bq_best_bands(160, 256, 64) == 8);
-    CHECK(!bq_best_bands(160, 16, 64) && !bq_best_bands(2, 256, 2) && !bq_best_bands(0, 256, 2));
+    CHECK(!bq_best_bands(160, BQ_TILE_TOKENS, 2, 16) && bq_best_bands(160, BQ_TILE_TOKENS + 1, 2, 16) == 4);
+    CHECK(bq_best_bands(160, 256, 2, 16) == 3 && bq_best_bands(160, 256, 64, 16) == 8);
+    CHECK(!bq_best_bands(160, 16, 64, 16) && !bq_best_bands(2, 256, 2, 16) && !bq_best_bands(0, 256, 2, 16));
+    CHECK(!bq_best_bands(160, 16, 2, 32) && bq_best_bands(160, 24, 2, 32) == 4);
     for (int i = 0; i < 2000; i++) {
         const int panels = 1 + random_bits() % 300, tokens = 1 + random_bits() % 300;
-        const int bands = bq_best_bands(panels, tokens, 1 + random_bits() % 100);
+        const int bands = bq_best_bands(panels, tokens, 1 + random_bits() % 100, 16 << i % 2);
         CHECK(!bands || (bands <= panels && bq_ceil_div(panels, bands) <= BQ_LOOK_UP_PANELS));
     }
 }

@@ -6,10 +6,11 @@
 // looking up TABLE_PANELS panels in them.
 enum { FULL_COST = 10 * BQ_LOOK_UP_TOKENS, HALF_COST = 185, DOT_TOKEN_COST = 17, TABLE_PANELS = 5 };
 
-int bq_best_bands(int panels, int tokens, int threads) {
+int bq_best_bands(int panels, int tokens, int threads, int register_tokens) {
     if (!panels || tokens <= BQ_TILE_TOKENS) return 0;
     const int tiles = bq_ceil_div(tokens, BQ_LOOK_UP_TOKENS), last = tokens - (tiles - 1) * BQ_LOOK_UP_TOKENS;
-    const int tile_cost = ((tiles - 1) * FULL_COST + (last > BQ_LANES ? FULL_COST : HALF_COST)) / tiles;
+    const bool half = bq_ceil_div(last, register_tokens) * register_tokens < BQ_LOOK_UP_TOKENS;
+    const int tile_cost = ((tiles - 1) * FULL_COST + (half ? HALF_COST : FULL_COST)) / tiles;
     const int fewest = bq_ceil_div(panels, BQ_LOOK_UP_PANELS);
     int64_t least = (int64_t)bq_ceil_div(panels, threads) * tokens * DOT_TOKEN_COST;
     int best = 0;

@@ -15,6 +15,6 @@ typedef struct {
 } bq_bands;
 
 // The number of bands with which the threads end soonest, or 0 if dot products end sooner still.
-int bq_best_bands(int panels, int tokens, int threads);
+int bq_best_bands(int panels, int tokens, int threads, int register_tokens);
 
 void bq_multiply_bands(bq_bands *job);

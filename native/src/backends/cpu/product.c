@@ -37,13 +37,15 @@ static void prepare_rows(void *context, int begin, int end, int thread) {
 // pieces are left.
 static int look_up_pieces(bq_engine *engine, bq_piece *pieces, int count) {
     bq_bands chosen = {.engine = engine, .tokens = pieces->tokens, .output = pieces->output};
-    if (!bq_kernels_of(engine)->look_up) return count;
+    const bq_kernel_table *kernels = bq_kernels_of(engine);
+    if (!kernels->look_up) return count;
     for (int m = 0, taken = 0; m < count; m++) {
         if (!pieces[m].matrix.ternary || (taken && pieces[m].form != chosen.form)) continue;
         chosen.form = pieces[m].form, chosen.panels += bq_panel_count(pieces[m].matrix.rows);
         chosen.matrices[taken] = &pieces[m].matrix, chosen.out_columns[taken++] = pieces[m].out_column;
     }
-    if (!(chosen.bands = bq_best_bands(chosen.panels, chosen.tokens, engine->capacity.threads))) return count;
+    chosen.bands = bq_best_bands(chosen.panels, chosen.tokens, engine->capacity.threads, kernels->register_tokens);
+    if (!chosen.bands) return count;
     bq_multiply_bands(&chosen);
     int left = 0;
     for (int m = 0; m < count; m++)

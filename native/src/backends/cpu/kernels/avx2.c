@@ -32,14 +32,15 @@ BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad,
 }
 
 #include "backends/cpu/kernels/avx2_long_tile.h"
-#include "backends/cpu/kernels/avx2_look_up.h"
 #include "backends/cpu/kernels/generic/int_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
+#include "backends/cpu/kernels/x86_look_up.h"
 
 const bq_kernel_table bq_kernels_avx2 = {.name = "avx2",
                                          GENERIC_KERNELS,
                                          .float_tile = bq_avx2_float_tile,
                                          .look_up = look_up,
+                                         .register_tokens = REGISTER_TOKENS,
                                          .quantize_long = quantize_long,
                                          .long_tile = long_tile,
                                          .longest_group = BQ_Q8_GROUP};

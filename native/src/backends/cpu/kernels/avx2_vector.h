@@ -98,3 +98,17 @@ BQ_INLINE words words_first_trits(words fractions) {
     __m256i two = _mm256_cmpgt_epi8((__m256i)fractions, _mm256_set1_epi8(42));
     return (words)_mm256_abs_epi8(_mm256_add_epi8(from_one, two));
 }
+
+// ---- For x86_look_up.h ----
+
+typedef uint16_t shorts __attribute__((vector_size(32), may_alias));
+
+BQ_INLINE shorts shorts_from_bytes(__m128i first, __m128i last BQ_UNUSED) {
+    return (shorts)_mm256_cvtepi8_epi16(first);
+}
+
+// Part of the even lanes followed by the odd ones.
+BQ_INLINE vec vec_from_shorts(shorts sums, int part BQ_UNUSED) {
+    return (vec){_mm256_cvtepi32_ps(_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi32(1))),
+                 _mm256_cvtepi32_ps(_mm256_srai_epi32((__m256i)sums, 16))};
+}

@@ -22,5 +22,10 @@ BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad,
 #include "backends/cpu/kernels/generic/float_tile.h"
 #include "backends/cpu/kernels/generic/int_tile.h"
 #include "backends/cpu/kernels/generic/table.h"
+#include "backends/cpu/kernels/x86_look_up.h"
 
-const bq_kernel_table bq_kernels_avx512 = {.name = "avx512", GENERIC_KERNELS, .float_tile = float_tile};
+const bq_kernel_table bq_kernels_avx512 = {.name = "avx512",
+                                           GENERIC_KERNELS,
+                                           .float_tile = float_tile,
+                                           .look_up = look_up,
+                                           .register_tokens = REGISTER_TOKENS};

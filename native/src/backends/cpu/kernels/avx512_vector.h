@@ -66,3 +66,17 @@ BQ_INLINE words words_first_trits(words fractions) {
     __mmask64 two = _mm512_cmpgt_epi8_mask((__m512i)fractions, _mm512_set1_epi8(42));
     return (words)_mm512_mask_mov_epi8(_mm512_maskz_mov_epi8(from_one, _mm512_set1_epi8(1)), two, _mm512_set1_epi8(2));
 }
+
+// ---- For x86_look_up.h ----
+
+typedef uint16_t shorts __attribute__((vector_size(64), may_alias));
+
+BQ_INLINE shorts shorts_from_bytes(__m128i first, __m128i last) {
+    return (shorts)_mm512_cvtepi8_epi16(_mm256_set_m128i(last, first));
+}
+
+// Part of the even lanes followed by the odd ones.
+BQ_INLINE vec vec_from_shorts(shorts sums, int part) {
+    typedef int32_t signed_words __attribute__((vector_size(64)));
+    return __builtin_convertvector((signed_words)((words)sums << (part ? 0 : 16)) >> 16, vec);
+}

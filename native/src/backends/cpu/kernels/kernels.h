@@ -126,6 +126,7 @@ typedef struct {
 
     // Other ways to the same sums for large batches. A default set has only those that were timed to beat int_tile().
     void (*look_up)(const bq_look_up_band *band);
+    int register_tokens; // that one register of look_up() holds
     void (*long_tile)(const bq_long_tile *tile);
     int longest_group; // that long_tile() takes, or 0
     // Writes row `token` of a batch's activations for long_tile().
