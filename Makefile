@@ -4,6 +4,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALL_PROJECT := PATH="$(CURDIR)/$(BIN):$$PATH" $(INSTALL) --no-build-isolation
+# A file's tests share their servers, so they stay in one process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 NATIVE_SOURCES := $(shell find native/src native/include native/tools -type f -not -name '*.pyc') native/CMakeLists.txt
 C_FILES := $(shell find native tests bench -name '*.[ch]')
 NPM_TOOLS := build/npm/.made
@@ -18,10 +20,10 @@ run: build
 build: .venv/.built
 
 test: .venv/.dev build
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-slow: .venv/.dev build
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 # The C tests, once under ASan with UBSan and once under TSan.
 test-sanitizers: .venv/.tools
