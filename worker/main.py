@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from bonsaiq.models.architecture import Architecture
 from bonsaiq.models.description import Model
@@ -92,9 +93,9 @@ def run(
             )
             stack.enter_context(metrics.collecting(ModelMetrics(loaded.engine, runner)))
             stack.enter_context(metrics.collecting(StoreMetrics(store, health)))
+        metrics.threads.set(loaded.plan.threads)
         if config.cores_file and config.device == "cpu":
-            share = CoreShare(config.cores_file, usable_cores(), loaded.plan.threads, loaded.use_threads)
-            worker.set_busy = stack.enter_context(contextlib.closing(share)).set_busy
+            worker.set_busy = stack.enter_context(_share_cores(config.cores_file, loaded, metrics)).set_busy
         gc.collect()
         gc.freeze()  # what loading made never dies, and scanning it would pause a step
         wait_for_redis(config.redis_url)
@@ -104,6 +105,14 @@ def run(
         announce(card, loaded.tokenizer)
         worker.work()
         stepper.write_out(_LAST_WRITES_S)
+
+
+def _share_cores(path: Path, loaded: LoadedModel, metrics: WorkerMetrics) -> contextlib.closing[CoreShare]:
+    def use_threads(threads: int) -> None:
+        loaded.use_threads(threads)
+        metrics.threads.set(threads)
+
+    return contextlib.closing(CoreShare(path, usable_cores(), loaded.plan.threads, use_threads))
 
 
 def _open_store(config: WorkerConfig, health: Health) -> Store | None:

@@ -5,6 +5,7 @@ import http.client
 import logging
 import signal
 import subprocess
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -57,7 +58,8 @@ class Service:
 
     def start(self, entries: Sequence[Entry], reread: Callable[[], Sequence[Entry]]) -> None:
         """`reread` gives the entries after a SIGHUP."""
-        supervisor = self._supervisor
+        supervisor, hung_up = self._supervisor, threading.Event()
+        supervisor.on_hangup = hung_up.set  # a start can take as long as a download, and the signal must not be lost
         if self._data:
             embedded.remove_unfinished_rewrites(self._data.path)
         if self._redis:
@@ -68,6 +70,8 @@ class Service:
         supervisor.tend = self.host.tend
         supervisor.wait_until(self._is_ready)
         supervisor.on_hangup = lambda: self._reload(reread)
+        if hung_up.is_set():
+            self._reload(reread)
         if self._data:
             every_s = embedded.REWRITE_EVERY_S
             supervisor.repeat(every_s, lambda: embedded.rewrite_files(self._client, every_s))

@@ -1,6 +1,7 @@
 """One `serve` with several models, as a user runs it."""
 
 import contextlib
+import os
 import re
 import shutil
 import signal
@@ -11,7 +12,8 @@ import pytest
 
 from tests.fleet.test_serve import assert_nothing_is_left, children, refusal
 from tests.support.paths import DATA, SAPLING
-from tests.support.service import Serve
+from tests.support.redis_server import free_port
+from tests.support.service import BONSAIQ, Process, Serve
 
 OTHER = DATA / "sapling/sapling-PTQ1_0.gguf"
 # A worker of Sapling plans 0.6 GB with these, and the service keeps 0.5 GB for itself.
@@ -141,6 +143,41 @@ def test_sighup_adds_and_removes_models(tmp_path):
             assert '"tokens_predicted":1500' in [line for line in lines if line][-1]
         serve.wait_until(lambda: states(serve) == {"elm": "ready"} and not first.is_running(), "the first to go")
         assert_nothing_is_left(serve, signal.SIGTERM, 0)
+
+
+@pytest.mark.slow
+def test_a_sighup_during_the_start_is_not_lost(tmp_path):
+    config = tables(tmp_path / "config.toml", ash=SAPLING)
+    with Process("serve", "--port", 0, "--config", config, *SMALL) as serve:
+        serve.wait_until(lambda: children(serve, " worker "), "a worker")
+        tables(config, ash=SAPLING, elm=OTHER)
+        serve.signal(signal.SIGHUP)
+        serve.wait_for_log("Worker .* serves elm")
+
+
+def test_busy_models_divide_the_cores_and_one_alone_has_all_its_threads(tmp_path):
+    ports = {"ash": free_port(), "elm": free_port()}
+    config = tmp_path / "config.toml"
+    config.write_text("".join(f'[models.{n}]\nmodel = "{SAPLING}"\nmetrics-port = {p}\n' for n, p in ports.items()))
+    on_one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *BONSAIQ]
+    with Serve("--config", config, *SMALL, "--threads", 3, model=None, command=on_one_core) as serve:
+
+        def threads(name):
+            text = serve.http.get(f"http://127.0.0.1:{ports[name]}/metrics").text
+            return float(re.search(r"(?m)^bonsaiq_worker_threads (.*)", text)[1])
+
+        def keep_busy(name):
+            body = REQUEST | {"model": name, "max_tokens": 3000}
+            return [serve.http.post("/v1/jobs", json=body).json()["id"] for _ in range(12)]
+
+        assert complete(serve, "ash")
+        assert threads("ash") == 3
+        jobs = keep_busy("elm")
+        keep_busy("ash")
+        serve.wait_until(lambda: threads("ash") == threads("elm") == 1, "each to give way")
+        for job in reversed(jobs):
+            serve.http.delete(f"/v1/jobs/{job}")
+        serve.wait_until(lambda: threads("ash") == 3, "the cores to come back")
 
 
 def test_two_models_with_one_name_or_a_bad_one_among_several_are_refused():

@@ -1,5 +1,7 @@
 """A token's logits depend on the tokens before it, and on nothing else."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from bonsaiq.native.engine import PAGE_TOKENS, instruction_sets
 from tests.support.engines import SEQUENCES, all_logits, open_engine, pages_of, random_tokens, same_bits, span_of
 from tests.support.paths import SAPLING
 from tests.support.random_models import llama, write_random_gguf
+from tests.support.redis_server import wait_until
 
 # Past two attention segments, and not a whole number of pages or tiles.
 TOKENS = random_tokens(557)
@@ -40,6 +43,28 @@ def test_any_thread_count(opened, threads, chunk):
     open_it, expected = opened
     with open_it(threads=threads) as engine:
         assert same_bits(all_logits(engine, TOKENS, chunk), expected)
+
+
+def test_threads_that_are_not_in_use_stay_asleep(opened):
+    open_it, expected = opened
+    others = set(Path("/proc/self/task").iterdir())
+    with open_it(threads=4) as engine:
+        helpers = set(Path("/proc/self/task").iterdir()) - others
+
+        def helpers_woken():
+            """One that was woken is waiting for a core, or has had one."""
+            before = {task: (task / "schedstat").read_text() for task in helpers}
+            assert same_bits(all_logits(engine, TOKENS[:40], 20), expected[:40])
+            return sum(
+                "(sleeping)" not in (task / "status").read_text() or (task / "schedstat").read_text() != old
+                for task, old in before.items()
+            )
+
+        engine.use_threads(1)
+        wait_until(lambda: helpers_woken() == 0, "all to sleep")
+        assert helpers_woken() == 0
+        engine.use_threads(4)
+        wait_until(lambda: helpers_woken() == 3, "all to wake")
 
 
 @pytest.mark.parametrize("instruction_set", instruction_sets()[1:])

@@ -40,6 +40,7 @@ class WorkerMetrics:
             states.labels(state).set_function(partial(self._is_in, state))
 
         self.slots = gauge("slots", "Jobs that can run at once.", "model", "fingerprint")
+        self.threads = gauge("threads", "Threads that its steps use, or last used.")
         self.running = gauge("num_requests_running", "Jobs in a slot.")
         self.parked = gauge("num_requests_parked", "Jobs that have yielded their slot.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens computed, replays included.")
