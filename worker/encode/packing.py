@@ -38,8 +38,8 @@ class Piece(NamedTuple, Generic[C]):
     stop: int
 
 
-def take_step(cursors: Sequence[C], rows: int, *, divisible: bool) -> list[Piece[C]]:
-    """Moves the cursors past what it returns. That is up to `rows` tokens, or one longer text if none is `divisible`.
+def take_step(cursors: Sequence[C], rows: int) -> list[Piece[C]]:
+    """Moves the cursors past what it returns. That is up to `rows` tokens.
 
     One job leads, and others join only if all that is left of them fits. So queries share a step, and a query's step is
     never filled up with someone's documents.
@@ -49,7 +49,7 @@ def take_step(cursors: Sequence[C], rows: int, *, divisible: bool) -> list[Piece
         cursor.steps_passed += 1
         if not pieces or cursor.left <= rows:
             cursor.steps_passed, before = 0, cursor.processed
-            pieces += _advance(cursor, rows, divisible)
+            pieces += _advance(cursor, rows)
             rows -= cursor.processed - before
     return pieces
 
@@ -58,7 +58,7 @@ def _urgency(cursor: Cursor) -> tuple[int, int]:
     return -cursor.steps_passed if cursor.steps_passed >= PATIENCE_STEPS else 0, cursor.left
 
 
-def _advance(cursor: C, rows: int, divisible: bool) -> Iterator[Piece[C]]:
+def _advance(cursor: C, rows: int) -> Iterator[Piece[C]]:
     """Only a text that begins a step is divided, so a job never has two that are unfinished."""
     is_first = True
     while cursor.left:
@@ -66,7 +66,7 @@ def _advance(cursor: C, rows: int, divisible: bool) -> Iterator[Piece[C]]:
         if count > rows:
             if not is_first:
                 return
-            count = rows if divisible else count
+            count = rows
         yield Piece(cursor, cursor.text, cursor.position, cursor.position + count)
         cursor.position += count
         cursor.processed += count

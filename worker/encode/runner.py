@@ -1,7 +1,8 @@
 """The half of a worker that runs an embedding model or a reranker."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby
 
 import numpy as np
 
@@ -26,9 +27,17 @@ class _Job(Cursor):
         self.parked = False
         self.began = time.perf_counter()
         self.results: list[readout.Rows] = []
-        # Of a text that takes several steps: its KV pages, and the rows so far that pooling needs.
+        # Of a text that takes several steps: its KV pages, and its rows so far.
         self.pages: list[int] = []
         self.rows: list[readout.Rows] = []
+
+
+# The texts that a step finishes, with their rows.
+_Ended = Iterator[tuple[Piece[_Job], readout.Rows]]
+
+
+def _divided_job(piece: Piece[_Job]) -> _Job | None:
+    return None if piece.stop - piece.start == piece.cursor.lengths[piece.text] else piece.cursor
 
 
 class EncodeRunner:
@@ -64,7 +73,7 @@ class EncodeRunner:
     def step(self) -> list[Update]:
         updates, self._refused = list(self._refused.values()), {}
         before = {job: job.processed for job in self._jobs.values() if not job.parked}
-        if pieces := take_step(list(before), ENCODE_ROWS, divisible=not self._both_ways):
+        if pieces := take_step(list(before), ENCODE_ROWS):
             self._run(pieces)
         return updates + [self._update(job, job.processed - old) for job, old in before.items() if job.processed > old]
 
@@ -75,18 +84,9 @@ class EncodeRunner:
         return self._engine.progress()
 
     def _run(self, pieces: Sequence[Piece[_Job]]) -> None:
-        spans = [self._span(piece) for piece in pieces]
-        rows = self._engine.step_to_vectors(spans, self._engine.trunk, normed=not self._both_ways)
-        pooled, owners, end = [], [], 0
-        for (job, text, _, stop), span in zip(pieces, spans, strict=True):
-            start, end = end, end + span.logit_rows
-            if stop < job.lengths[text]:
-                job.pages, job.rows = list(span.pages), [*job.rows, rows[start:end]]
-                continue
-            whole = np.concatenate([*job.rows, rows[start:end]]) if job.rows else rows[start:end]
-            self._free_pages += span.pages
-            job.rows = []
-            pooled.append(readout.pool(self._encoder, whole, min(job.encoding.texts[text].body_start, len(whole) - 1)))
+        pooled, owners = [], []
+        for (job, text, _, _), rows in (self._read_both_ways if self._both_ways else self._read_in_order)(pieces):
+            pooled.append(readout.pool(self._encoder, rows, min(job.encoding.texts[text].body_start, len(rows) - 1)))
             owners.append(job)
         if pooled:
             results = np.array(pooled)
@@ -95,15 +95,45 @@ class EncodeRunner:
             for job, result in zip(owners, results, strict=True):
                 job.results.append(result)
 
-    def _span(self, piece: Piece[_Job]) -> Span:
-        job, index, start, stop = piece
-        text = job.encoding.texts[index]
-        tokens = text.tokens[start:stop]
-        if self._both_ways:
-            return Span(tokens, 0, (), 0, len(tokens), pair_at=text.body_start if self._encoder.typed_pairs else 0)
-        pages, job.pages = job.pages, []
-        pages += (self._free_pages.pop() for _ in range(len(pages), -(-stop // PAGE_TOKENS)))
-        return Span(tokens, start, pages, 0, 1 if self._encoder.pooling == ("lasttoken",) else len(tokens))
+    def _read_both_ways(self, pieces: Sequence[Piece[_Job]]) -> _Ended:
+        """Such a text cannot be cut, so a piece of a long one stands for the same share of the layers."""
+        depth = len(self._engine.trunk)
+        for _, run in groupby(pieces, _divided_job):  # the engine has room for only one long text
+            alike, spans = list(run), []
+            length = alike[0].cursor.lengths[alike[0].text]
+            if not (layers := range(depth * alike[0].start // length, depth * alike[0].stop // length)):
+                continue
+            for job, index, _, _ in alike:
+                tokens, body_start = job.encoding.texts[index].tokens, job.encoding.texts[index].body_start
+                vectors = job.rows.pop() if layers.start else None
+                pair_at = body_start if self._encoder.typed_pairs else 0
+                spans.append(Span(tokens, 0, (), 0, len(tokens), vectors=vectors, pair_at=pair_at))
+            for piece, rows in zip(alike, self._rows_of(spans, layers), strict=True):
+                if layers.stop < depth:
+                    piece.cursor.rows.append(rows)
+                else:
+                    yield piece, rows
+
+    def _read_in_order(self, pieces: Sequence[Piece[_Job]]) -> _Ended:
+        spans = []
+        for job, index, start, stop in pieces:
+            pages, job.pages = job.pages, []
+            pages += (self._free_pages.pop() for _ in range(len(pages), -(-stop // PAGE_TOKENS)))
+            wanted = 1 if self._encoder.pooling == ("lasttoken",) else stop - start
+            spans.append(Span(job.encoding.texts[index].tokens[start:stop], start, pages, 0, wanted))
+        for piece, span, rows in zip(pieces, spans, self._rows_of(spans, self._engine.trunk), strict=True):
+            job = piece.cursor
+            job.rows.append(rows)
+            if piece.stop < job.lengths[piece.text]:
+                job.pages = list(span.pages)
+            else:
+                self._free_pages += span.pages
+                parts, job.rows = job.rows, []
+                yield piece, np.concatenate(parts)
+
+    def _rows_of(self, spans: Sequence[Span], layers: range) -> list[readout.Rows]:
+        rows = self._engine.step_to_vectors(spans, layers, normed=not self._both_ways)
+        return np.split(rows, list(accumulate(span.logit_rows for span in spans[:-1])))
 
     def _update(self, job: _Job, prefilled: int) -> Update:
         elapsed_ms = 1000 * (time.perf_counter() - job.began)

@@ -169,6 +169,8 @@ def plan_memory(
     With `stores` None it has a prompt store if that takes nothing from the context. With `splits` it has room for
     split prefill if that takes nothing from anything else.
     """
+    if model.card.encoder and device != "cpu":
+        raise ModelError(f"{model.card.name} needs vectors, which no GPU kernel gives; use --device cpu")
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
     decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)
@@ -177,13 +179,14 @@ def plan_memory(
         kv_type, threads, prefill_rows(model) + decode_rows, decode_rows, max_draft_rows=max_draft_rows, device=device
     )
     states, context = slots + parking_places, ctx_size or min(model.card.trained_context, LARGEST_DEFAULT_CONTEXT)
-    sampler_bytes = states * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
+    job_bytes = states * model.architecture.vocab_size * SAMPLER_BYTES_PER_TOKEN
     if model.card.encoder:
         # Its own limit stands, since one --ctx-size may also be meant for a chat model.
         context = min(model.card.trained_context, ctx_size or LARGEST_DEFAULT_TEXT)
         whole_text = context * model.architecture.both_ways
         capacity = Capacity(kv_type, threads, max(ENCODE_ROWS, whole_text), 1, device=device)
-        states, sampler_bytes, stores = 0 if whole_text else states, 0, False
+        job_bytes = states * whole_text * model.architecture.width * 4  # a long text's rows, between its steps
+        states, stores = 0 if whole_text else states, False
     plan = MemoryPlan(
         ctx_size=context,
         states=states,
@@ -195,7 +198,7 @@ def plan_memory(
         max_draft_rows=capacity.max_draft_rows,
         draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
-        process_bytes=PROCESS_BYTES + (sampler_bytes if device == "cpu" else 0),
+        process_bytes=PROCESS_BYTES + (job_bytes if device == "cpu" else 0),
         weight_bytes=sum(tensor_bytes.values()),
         reads=WeightReads.of(model, tensor_bytes),
         tower_bytes=tower_bytes(model, threads, states, capacity.max_rows) if device == "cpu" else 0,

@@ -3,10 +3,14 @@
 import numpy as np
 import pytest
 
+from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import instruction_sets
 from bonsaiq.protocol.encoding import Encoding, Text
+from bonsaiq.protocol.errors import ModelError
 from bonsaiq.protocol.generation import Generation
 from bonsaiq.worker.encode import readout
+from bonsaiq.worker.encode import runner as runner_module
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.support.encoders import (
     E5,
     EMBEDDERS,
@@ -93,6 +97,41 @@ def test_jobs_that_are_parked_or_dropped_within_a_long_text_change_no_bit_and_lo
             runner.unpark("long")
             ended |= model.finish(1)
             assert {job: rows.tobytes() for job, rows in ended.items()} == {j: r.tobytes() for j, r in expected.items()}
+
+
+@pytest.mark.parametrize("rows", [20, 45])
+@pytest.mark.parametrize("name", ["bert-modules", "bert-reranker"])
+def test_a_long_text_goes_through_the_layers_in_turns_with_a_query_and_keeps_its_bits(located, monkeypatch, name, rows):
+    def body(texts):
+        return {"query": "a", "documents": texts} if name in RERANKERS else {"input": texts}
+
+    with LocalEncoder(located(name)) as model:
+        expected = {"long": model.run(**body(TEXTS[::-1])), "short": model.run(**body(["a"]))}
+        monkeypatch.setattr(runner_module, "ENCODE_ROWS", rows)
+        model.runner.start("long", "tenant", *model.jobs(**body(TEXTS[::-1])), [])
+        assert [update.prefilled for update in model.runner.step()] == [rows]
+        model.runner.start("short", "other", *model.jobs(**body(["a"])), [])
+        ended = model.finish(2)
+    assert [(job, ended[job].tobytes()) for job in ended] == [(j, expected[j].tobytes()) for j in ("short", "long")]
+
+
+def test_two_long_texts_may_end_in_one_step_though_the_engine_holds_only_one(located):
+    with LocalEncoder(located("nomic-bert")) as model:
+        body = {"input": TEXTS[-2], "truncate_prompt_tokens": 1100}
+        expected = model.run(**body).tobytes()
+        for job_id in "ab":
+            model.runner.start(job_id, "tenant", *model.jobs(**body), [])
+            assert [model.runner.step()[0].prefilled for _ in range(2)] == [512, 512]
+            model.runner.park(job_id)
+        for job_id in "ab":
+            model.runner.unpark(job_id)
+        assert [rows.tobytes() for rows in model.finish(2).values()] == [expected] * 2
+
+
+def test_a_gpu_is_refused_before_any_job(located):
+    model = load_model(str(located("qwen3-embedding")))
+    with pytest.raises(ModelError, match="no GPU kernel gives; use --device cpu"):
+        plan_memory(model, slots=1, parking_places=0, ctx_size=None, threads=1, kv_type="q8", device="cuda")
 
 
 def test_a_vector_is_cut_before_it_is_normalised(located):
