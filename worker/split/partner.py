@@ -90,9 +90,9 @@ class Partner:
         kit = self._kit
         kit.wire.abandon()
         for layers in (range(layer, layer + 1) for layer in self._written):
-            sizes = kit.engine.part_sizes(layers)
-            kit.engine.import_state(kit.state, layers, 0, bytes(sizes.state_bytes))
-            zeros = bytes(sizes.page_bytes)
+            # This takes the state back to its start, which clears all of a window's ring. An import would not.
+            kit.engine.export_state(kit.state, layers, 0)
+            zeros = bytes(kit.engine.part_sizes(layers).page_bytes)
             for page in self._pages if zeros else ():
                 kit.engine.import_page(page, layers, zeros)
         kit.tier.pages.give_back(self._pages)
