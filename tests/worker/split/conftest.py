@@ -5,16 +5,17 @@ import pytest
 
 from bonsaiq.models.architecture import Experts
 from bonsaiq.models.load import load_model
-from bonsaiq.worker.split import splitter
+from bonsaiq.worker.split import line, splitter
 from tests.support.engines import random_model
 from tests.support.layer_zoo import DECODERS
-from tests.support.paths import SAPLING
+from tests.support.paths import SAPLING, SMOLLM
 from tests.support.random_models import llama, qwen35, write_random_gguf
 from tests.support.redis_server import redis_server  # noqa: F401
 from tests.worker.split.crowd import Crowd
 
-SHAPES = {"dense": llama(7), "hybrid": qwen35(8, draft_head=True)}
 _LAYER, _GEMMA = llama(1).layers[0], DECODERS["norms around"]
+TRAINED = {"sapling": SAPLING, "smollm": SMOLLM}
+SHAPES = {"dense": llama(9), "hybrid": qwen35(8, draft_head=True)}
 # No file holds these.
 LAYER_KINDS = {
     "experts": replace(llama(5), layers=(replace(_LAYER, ffn=Experts(16, 4, 32)),) * 5),
@@ -31,8 +32,8 @@ LAYER_KINDS = {
 def models(tmp_path_factory):
     @functools.cache
     def model(name):
-        if name == "sapling":
-            return load_model(str(SAPLING))
+        if name in TRAINED:
+            return load_model(str(TRAINED[name]))
         if name in LAYER_KINDS:
             return random_model(tmp_path_factory.mktemp("m"), LAYER_KINDS[name])
         return load_model(str(write_random_gguf(tmp_path_factory.mktemp("m") / "m.gguf", SHAPES[name], "Q8_0")))
@@ -45,5 +46,7 @@ def crowd(request, models, redis_server, monkeypatch):  # noqa: F811
     """Of the hybrid, unless the test is given a model's name for it."""
     for wait in ("_WAIT_S", "_GATHERING_S"):  # nobody else computes while one waits
         monkeypatch.setattr(splitter, wait, 0.0002)
+    for patience in ("_PATIENCE", "_MOST_PATIENCE_S"):  # an invited worker's turn may be long in coming
+        monkeypatch.setattr(line, patience, 60)
     with Crowd(redis_server, models(getattr(request, "param", "hybrid"))) as crowd:
         yield crowd

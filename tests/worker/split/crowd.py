@@ -10,6 +10,7 @@ import time
 
 import redis
 
+from bonsaiq.native.engine import instruction_sets
 from bonsaiq.protocol.events import Progress, unpack_event
 from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.connection import connect
@@ -33,6 +34,16 @@ _numbers = itertools.count()
 def request(length, seed=0, start=(), **fields):
     prompt = [*start, *random_tokens(length - len(start), seed)]
     return generation(prompt, **{"max_tokens": 6, "top_logprobs": 4, "seed": 3, "ignore_eos": True, **fields})
+
+
+def mixed(number):
+    """Each worker has other kernels and threads than the one before, and every second one no MTP head."""
+    sets = [name for name in instruction_sets() if name != "scalar"] + ["scalar"]
+    return {
+        "instruction_set": sets[number % len(sets)],
+        "threads": 1 + number % 3,
+        "max_draft_rows": 3 * (number % 2 == 0),
+    }
 
 
 def open_model(model, instruction_set=None, **options):
@@ -177,3 +188,16 @@ class Crowd(contextlib.ExitStack):
             tier = worker.runner.cache.tier
             held = [page for entry in tier.cached for page in entry.pages]
             assert not worker.is_helping and tier.pages.owners == [held.count(page) for page in range(tier.pages.size)]
+
+
+def kill(crowd, worker):
+    worker.wire.close()
+    freeze(crowd, worker)
+
+
+def freeze(crowd, worker):
+    """For a lease, in which the others run on as far as they can."""
+    crowd.workers.remove(worker)
+    for other in crowd.workers * 60:
+        other.turn()
+    worker.member.leave(died=True)

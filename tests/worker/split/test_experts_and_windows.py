@@ -11,9 +11,7 @@ from bonsaiq.worker.cache.store import fetch
 from bonsaiq.worker.cache.store.health import Health
 from bonsaiq.worker.cache.store.objects import Folder
 from bonsaiq.worker.cache.store.store import Store
-from tests.worker.split.crowd import alone, lone_driver, outcome, request
-from tests.worker.split.test_faults import kill
-from tests.worker.split.test_reading import mixed
+from tests.worker.split.crowd import alone, kill, lone_driver, mixed, outcome, request
 
 SLOW_KINDS = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("only windows", "shared KV", "convolutions")]
 pytestmark = pytest.mark.parametrize("crowd", ["experts", "windows", *SLOW_KINDS], indirect=True)

@@ -6,7 +6,7 @@ import pytest
 
 from bonsaiq.queue.scripts import run_script
 from bonsaiq.worker.split.messages import Envelope, Page, State
-from tests.worker.split.crowd import alone, outcome, progress_of, request
+from tests.worker.split.crowd import alone, freeze, kill, outcome, progress_of, request
 
 BODY = request(1300)
 every_model = pytest.mark.parametrize("crowd", ["dense", "hybrid"], indirect=True)
@@ -20,19 +20,6 @@ def _undisturbed(key):
 def undisturbed(crowd):
     _undisturbed.model = crowd.model
     return _undisturbed(id(crowd.model))
-
-
-def kill(crowd, worker):
-    worker.wire.close()
-    freeze(crowd, worker)
-
-
-def freeze(crowd, worker):
-    """For a lease, in which the others run on as far as they can."""
-    crowd.workers.remove(worker)
-    for other in crowd.workers * 60:
-        other.turn()
-    worker.member.leave(died=True)
 
 
 def thaw_late(crowd, worker):

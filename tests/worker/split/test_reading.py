@@ -5,24 +5,14 @@ import hashlib
 
 import pytest
 
-from bonsaiq.native.engine import PAGE_TOKENS, instruction_sets
+from bonsaiq.native.engine import PAGE_TOKENS
 from bonsaiq.queue.scripts import run_script
 from bonsaiq.worker.cache.store.health import Health
 from bonsaiq.worker.cache.store.objects import Folder
 from bonsaiq.worker.cache.store.store import Store
-from tests.worker.split.crowd import LAYER_S, alone, lone_driver, outcome, progress_of, request
+from tests.worker.split.crowd import LAYER_S, alone, lone_driver, mixed, outcome, progress_of, request
 
 every_model = pytest.mark.parametrize("crowd", ["dense", "hybrid"], indirect=True)
-
-
-def mixed(number):
-    """Each worker has other kernels and threads than the one before, and every second one no MTP head."""
-    sets = [name for name in instruction_sets() if name != "scalar"] + ["scalar"]
-    return {
-        "instruction_set": sets[number % len(sets)],
-        "threads": 1 + number % 3,
-        "max_draft_rows": 3 * (number % 2 == 0),
-    }
 
 
 @pytest.mark.parametrize("crowd", ["dense", "hybrid", "sapling"], indirect=True)
@@ -30,14 +20,24 @@ def test_one_to_four_unlike_workers_give_the_same_bits(crowd):
     body = request(290, cache_prompt=False, prompt_logprobs=True)
     expected = outcome(alone(crowd.model, body))
     assert len(expected[1]) == 289
-    for count in range(1, min(4, len(crowd.model.architecture.layers) - 1) + 1):
-        crowd.add(
-            **mixed(count - 1), layer_s=LAYER_S * (1 if count > 1 else 0.75)
-        )  # so that Sapling's few layers suffice
+    for count in range(1, min(4, crowd.model.architecture.last_cut) + 1):
+        # A quicker owner, so that Sapling's few layers suffice.
+        crowd.add(**mixed(count - 1), layer_s=LAYER_S * (1 if count > 1 else 0.75))
         log = crowd.run(body)
         assert (log[-1].prefill_workers, outcome(log)) == (count, expected)
         assert max(event.workers for event in progress_of(log)) == count
         crowd.assert_nothing_is_left()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crowd", ["smollm"], indirect=True)
+def test_smollm_gives_the_same_bits_on_one_to_four_unlike_workers(crowd):
+    body = request(160, max_tokens=3, cache_prompt=False, prompt_logprobs=True)
+    expected = outcome(alone(crowd.model, body))
+    for count in range(1, 5):
+        crowd.add(**mixed(count - 1), ctx_size=256)
+        log = crowd.run(body)
+        assert (log[-1].prefill_workers, outcome(log)) == (count, expected)
 
 
 def kept(runner, engine):
@@ -106,7 +106,7 @@ def test_the_owner_decodes_for_another_in_every_step(crowd):
     assert len(crowd.log(talking).tokens) - drawn >= owner.runner.times.steps - steps
     assert log.reply == alone(crowd.model, body).reply
     said = crowd.log(talking).drawn
-    assert said == alone(crowd.model, request(8, max_tokens=len(said))).drawn
+    assert said == alone(crowd.model, request(8, max_tokens=len(said) + 1)).drawn[:-1]
 
 
 @every_model
@@ -154,7 +154,20 @@ def test_helping_costs_the_tenant_nothing_and_leaves_nothing_of_its_own(crowd):
     assert all(
         now == then or not any(now) or set(now) <= {0, *then} for now, then in zip(memory(), before, strict=True)
     )
-    assert not any(engine.export_state(partner.kit.state, range(4, 7), 0))
+    engine.move_state(partner.kit.state, 499)  # an export at 0 would itself clear it
+    assert not any(engine.export_state(partner.kit.state, range(4, 7), 499))
     assert not partner.runner.cache.tier.cached
     (tenant,) = run_script(crowd.server.client, "loads", cursors={"tenants": "0"})["tenants"]
     assert (tenant["prompt_tokens"], tenant["completion_tokens"]) == (500, 6)
+
+
+def test_on_a_busy_fleet_nothing_is_posted_or_sent_and_a_prompt_sits_out_one_step(crowd):
+    owner, other = crowd.add(), crowd.add()
+    crowd.submit(request(8, max_tokens=2000), to=other, tenant="other")
+    splitter, held_back = owner.runner.splitter, []
+    step = splitter.step
+    splitter.step = lambda beside_s: held_back.append(beside_s) or step(beside_s)
+    job_id = crowd.submit(request(1000))
+    crowd.until(lambda: crowd.parts() or crowd.log(job_id).ended)
+    assert not crowd.parts() and other.slots.busy
+    assert (owner.wire.sent_bytes, len(held_back)) == (0, 1)
