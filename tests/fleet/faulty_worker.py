@@ -11,6 +11,7 @@ import time
 
 from bonsaiq.cli.main import main
 from bonsaiq.worker.generate.runner import Runner
+from bonsaiq.worker.split.kit import Kit
 from tests.support.paths import ROOT
 
 COMMAND = [sys.executable, "-m", "tests.fleet.faulty_worker"]
@@ -39,10 +40,10 @@ def install_faults():
     # SIGUSR1 hangs the next step, and the process's other threads go on.
     signal.signal(signal.SIGUSR1, lambda *_: stuck.append(True))
 
-    def faulty_start(self, job_id, tenant, generation, history):
-        if generation.sampling.seed == POISON_SEED:
+    def faulty_start(self, job_id, tenant, job, history):
+        if job.kind == "generate" and job.sampling.seed == POISON_SEED:
             poisoned.append(job_id)
-        start(self, job_id, tenant, generation, history)
+        start(self, job_id, tenant, job, history)
 
     def faulty_step(self):
         if poisoned:
@@ -53,6 +54,9 @@ def install_faults():
         return step(self)
 
     Runner.start, Runner.step = faulty_start, faulty_step
+    # It believes that a row takes this long through a layer, so that splitting a prompt pays.
+    if layer_s := float(os.environ.get("LAYER_S", "0")):
+        Kit._time_a_few_layers, Kit.note = lambda _: layer_s, lambda *_: None
 
 
 if __name__ == "__main__":

@@ -86,9 +86,9 @@ class Fleet(Client):
     def start_api(self, port):
         return self._own(Process("api", "--redis-url", self.redis.url, "--port", port))
 
-    def start_worker(self, *options, step_s=0.01, **keywords):
+    def start_worker(self, *options, step_s=0.01, layer_s=0, **keywords):
         options = ("--name", "sapling", "--ctx-size", 1024, "--draft", 0, "--lease", LEASE_S, *options)
-        keywords |= {"command": faulty_worker.COMMAND, "environment": {"STEP_S": str(step_s)}}
+        keywords |= {"command": faulty_worker.COMMAND, "environment": {"STEP_S": str(step_s), "LAYER_S": str(layer_s)}}
         return self._own(Worker(self.redis.url, *options, **keywords))
 
     def start_workers(self, count, *options, **keywords):
