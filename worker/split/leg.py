@@ -34,7 +34,7 @@ from bonsaiq.worker.split.messages import (
     pages_of,
     state_of,
 )
-from bonsaiq.worker.split.plan import MOST_ROWS_AHEAD, SETTLE_EVERY, Plan
+from bonsaiq.worker.split.plan import SETTLE_EVERY, Plan, most_rows_ahead
 
 # Recurrent states that are being put together at once. The memory plan has room for them.
 _MOST_SETTLING = 2
@@ -169,9 +169,9 @@ class Leg:
         must_settle_at = min([self.ahead.stop, self._marked + SETTLE_EVERY, *pauses])
         rows = range(start, min(start + self.plan.chunk_rows, must_settle_at))
         settles = rows.stop == must_settle_at or not is_recurrent
-        most_ahead = min(MOST_ROWS_AHEAD, 2 * (len(self.plan.layers) + 1) * self.plan.chunk_rows)
+        has_room = rows.stop - self._read <= most_rows_ahead(self.plan)
         is_crowded = is_recurrent and settles and sum(chunk.settles for chunk in self._chunks) >= _MOST_SETTLING
-        return _Chunk(rows, settles) if rows and rows.stop - self._read <= most_ahead and not is_crowded else None
+        return _Chunk(rows, settles) if rows and has_room and not is_crowded else None
 
     def _advance_head(self, budget_s: float) -> bool:
         kit, layers = self._kit, self.plan.layers[0]

@@ -57,6 +57,11 @@ class Plan(NamedTuple):
     chunk_rows: int
 
 
+def most_rows_ahead(plan: Plan) -> int:
+    """Twice what fills the line, so that it rides out a slow step."""
+    return min(MOST_ROWS_AHEAD, 2 * (len(plan.layers) + 1) * plan.chunk_rows)
+
+
 def pays(seconds: float, instead_of_s: float) -> bool:
     return instead_of_s - seconds > max(LEAST_GAIN_S, _LEAST_GAIN * instead_of_s)
 
