@@ -12,7 +12,7 @@ from tests.support.paths import DATA
 RECORDED_IDS = DATA / "token_ids.json"
 VOCABULARIES = [*PRE_TOKENIZERS, "sentencepiece", "phi3", "gemma4"]
 MIXED_TEXT = (
-    "I'LL say it's 1234567 or 3.14, they'REN'T ½ ٣٤ Ⅷ x²!\r\n\r\n"
+    "I'LL say it's 1234567 or  3.14, they'REN'T ½ ٣٤ Ⅷ x²!\r\n\r\n"
     "def area(r):\n\treturn (r**2)  # why?\n\n\n        pass   \n"
     "camelCaseHTTPServer isn't a/b.\n/c (x)y \uff08z\uff09 \u0570\u0561\u0575 \U0001d44e\n"
     "盆栽は日本の木。 한국어 नमस्ते สวัสดี cafe\u0301 café Привет\n"
@@ -20,7 +20,7 @@ MIXED_TEXT = (
 )
 # llama.cpp parts from the makers' patterns at these: it cuts at marks, and takes U+3000 for a space alone.
 _MISREAD = {
-    **dict.fromkeys(("gpt-4o", "tekken", "pixtral"), "नमस्ते"),
+    **dict.fromkeys(("gpt-4o", "kanana2", "tekken", "pixtral"), "नमस्ते"),
     **dict.fromkeys(("deepseek-llm", "deepseek-coder"), "\u3000"),
 }
 _LLAMA = {"general.architecture": "llama"}

@@ -30,6 +30,7 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = (r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+",)
 _LLAMA3 = (_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,)
 _QWEN2 = (_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES,)
+_SEED_CODER = (_CONTRACTION + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|" + _SPACES,)
 _QWEN35 = (_CONTRACTION + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES,)
 
 
@@ -56,19 +57,21 @@ _DEEPSEEK_V3 = (
 
 PRE_TOKENIZERS = {
     "qwen35": PreTokenizer(_QWEN35),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez"), PreTokenizer(_QWEN2)),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen", "megrez", "kormo", "f2llmv2"), PreTokenizer(_QWEN2)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), PreTokenizer(_LLAMA3)),
-    **dict.fromkeys(("gpt-2", "mellum", "granite-docling"), PreTokenizer(_GPT2)),
+    **dict.fromkeys(("gpt-2", "mellum", "granite-docling", "a.x-4.0", "trillion"), PreTokenizer(_GPT2)),
     **dict.fromkeys(("smollm", "starcoder", "refact", "minerva-7b"), PreTokenizer(_GPT2, lone_digits=True)),
     **dict.fromkeys(
         ("llama-bpe", "llama3", "llama-v3", "falcon3", "lfm2", "midm-2.0"),
         PreTokenizer(_LLAMA3, whole_words=True, add_bos=True),
     ),
-    "gpt-4o": PreTokenizer(_by_case(_CONTRACTION + "?", r"\p{N}{1,3}")),
+    **dict.fromkeys(("gpt-4o", "kanana2"), PreTokenizer(_by_case(_CONTRACTION + "?", r"\p{N}{1,3}"))),
     **dict.fromkeys(("tekken", "pixtral"), PreTokenizer(_by_case("", r"\p{N}"), whole_words=True, add_bos=True)),
     "deepseek-llm": PreTokenizer((r"[\r\n]", _CASED_WORD, _PUNCTUATION, r"\s+$", _EASTERN_SCRIPTS, r"\p{N}+")),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN_SCRIPTS, r"\p{N}")),
     "deepseek-v3": PreTokenizer(_DEEPSEEK_V3),
+    "minicpm5": PreTokenizer((r"\p{N}{1,3}", *_LLAMA3), whole_words=True),
+    "seed-coder": PreTokenizer(_SEED_CODER),
 }
 
 

@@ -57,7 +57,7 @@ def test_gemma_4_gets_a_bos_though_its_file_asks_for_none(tmp_path):
 
 def test_the_mixed_text_tells_the_families_apart():
     names = ["qwen35", "qwen2", "gpt-2", "smollm", "llama-bpe", "dbrx", "gpt-4o", "tekken", "sentencepiece", "phi3"]
-    names += ["deepseek-llm", "deepseek-coder", "deepseek-v3"]
+    names += ["deepseek-llm", "deepseek-coder", "deepseek-v3", "minicpm5", "seed-coder"]
     assert len({tuple(RECORDED[name]["plain"]) for name in names}) == len(names)
 
 
