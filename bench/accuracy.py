@@ -10,10 +10,12 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from bench.model_files import cached
 from bench.peers import Peers, add_peer_options
 from bonsaiq.models.description import Model
 from bonsaiq.models.load import load_model
@@ -26,10 +28,15 @@ from tests.support.reference_model import ReferenceModel, log_softmax
 from tests.support.smollm_gguf import smollm_parts
 
 HERE = Path(__file__).parent
-Q8_0_TARGET, OTHER_TARGET = 1.5, 1.2
+Q8_0_TARGET, OTHER_TARGET, GRANITE_TARGET = 1.5, 1.2, 1.15
+GRANITE = "granite-1b-a400m"
+REPOSITORIES = {
+    "135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    GRANITE: "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 MODELS = {
-    "135M": "SmolLM2-135M-Instruct",
-    "360M": "SmolLM2-360M-Instruct",
+    **REPOSITORIES,
     "generated": "random weights, with widths that K-quants divide",
     "outliers": "SmolLM2-135M-Instruct as a Qwen2 model, with two very large key biases in every head",
 }
@@ -40,7 +47,7 @@ def write_float_model(name: str, path: Path) -> Path:
     if name == "generated":
         shape = random_models.llama(4, width=512, ffn_width=1024, heads=8, head_size=64)
         return random_models.write_random_gguf(path, shape, "BF16")
-    model = load_model(f"HuggingFaceTB/SmolLM2-{'135M' if name == 'outliers' else name}-Instruct")
+    model = load_model(REPOSITORIES["135M" if name == "outliers" else name])
     if name != "outliers":
         return write_gguf(path, *smollm_parts(model, "BF16"))
 
@@ -55,12 +62,10 @@ def write_float_model(name: str, path: Path) -> Path:
     return write_gguf(path, metadata, tensors)
 
 
-def quantise(peers: Peers, source: Path, kind: str) -> Path:
-    path = source.with_name("quantised.gguf")
+def quantise(peers: Peers, source: Path, kind: str, path: Path) -> None:
     command = [peers.program("llama-quantize"), source, path, kind]
     if (done := subprocess.run(command, capture_output=True, text=True, errors="replace")).returncode:
         sys.exit(f"llama-quantize failed:\n{done.stderr[-2000:]}")
-    return path
 
 
 def our_logits(model: Model, tokens: list[int], kv_type: KvType, threads: int) -> np.ndarray:
@@ -77,10 +82,11 @@ def our_logits(model: Model, tokens: list[int], kv_type: KvType, threads: int) -
 
 
 def peer_logits(python: Path, gguf: Path, tokens: list[int], kv_type: KvType, threads: int) -> np.ndarray:
-    tokens_path, out_path = gguf.with_name("tokens.npy"), gguf.with_name("logits.npy")
-    np.save(tokens_path, tokens)
-    subprocess.run([python, HERE / "accuracy_peer.py", gguf, kv_type, str(threads), tokens_path, out_path], check=True)
-    return np.load(out_path)
+    with tempfile.TemporaryDirectory() as folder:
+        paths = Path(folder, "tokens.npy"), Path(folder, "logits.npy")
+        np.save(paths[0], tokens)
+        subprocess.run([python, HERE / "accuracy_peer.py", gguf, kv_type, str(threads), *paths], check=True)
+        return np.load(paths[1])
 
 
 def mean_kl(reference: np.ndarray, logits: np.ndarray) -> float:
@@ -100,21 +106,31 @@ def main() -> None:
     args = parser.parse_args()
     peers, missed = Peers.of(args), []
 
-    with tempfile.TemporaryDirectory() as folder:
-        source = write_float_model(args.model, Path(folder) / "float.gguf")
-        model = load_model(str(source))
-        tokens = model.tokenizer.encode(args.text.read_text("utf-8-sig"), parse_special=False)[: args.tokens]
-        reference = log_softmax(ReferenceModel(model).logits(tokens))
-        print(f"{MODELS[args.model]}; {len(tokens)} tokens of {args.text.name}; {peers.library_version()}\n")
-        print("| Weights | KV | KL, bonsaiq | KL, llama.cpp | Ratio |\n|---|---|---|---|---|")
-        for kind in args.types:
-            gguf = quantise(peers, source, kind)
-            for kv_type in args.kv:
-                ours = mean_kl(reference, our_logits(load_model(str(gguf)), tokens, kv_type, args.threads))
-                theirs = mean_kl(reference, peer_logits(peers.python(), gguf, tokens, kv_type, args.threads))
-                print(f"| {kind} | {kv_type} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
-                if not ours / theirs <= (Q8_0_TARGET if kind == "Q8_0" else OTHER_TARGET):
-                    missed.append(f"{kind} with {kv_type} KV")
+    source = cached(f"{args.model}-BF16.gguf", partial(write_float_model, args.model))
+    model = load_model(str(source))
+    tokens = model.tokenizer.encode(args.text.read_text("utf-8-sig"), parse_special=False)[: args.tokens]
+    reference = log_softmax(ReferenceModel(model).logits(tokens))
+    print(f"{MODELS[args.model]}; {len(tokens)} tokens of {args.text.name}; {peers.library_version()}\n")
+    print("| Weights | KV | KL, bonsaiq | KL, llama.cpp | Ratio |\n|---|---|---|---|---|")
+    for kind in args.types:
+        gguf = cached(f"{args.model}-{kind}.gguf", partial(quantise, peers, source, kind))
+        forms = {kind: str(gguf)}
+        if kind == "Q8_0" and args.model in REPOSITORIES:  # A checkpoint becomes Q8_0 at load.
+            forms["safetensors"] = REPOSITORIES[args.model]
+        target = GRANITE_TARGET if args.model == GRANITE else Q8_0_TARGET if kind == "Q8_0" else OTHER_TARGET
+        # With q8 KV, Granite's graph has more nodes than llama.cpp allots, and it aborts. f16 only favours it.
+        peer_kv = {kv_type: "f16" if args.model == GRANITE else kv_type for kv_type in args.kv}
+        peer_kl = {
+            kv_type: mean_kl(reference, peer_logits(peers.python(), gguf, tokens, kv_type, args.threads))
+            for kv_type in set(peer_kv.values())
+        }
+        for kv_type in args.kv:
+            theirs = peer_kl[peer_kv[kv_type]]
+            for form, spec in forms.items():
+                ours = mean_kl(reference, our_logits(load_model(spec), tokens, kv_type, args.threads))
+                print(f"| {form} | {kv_type} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)
+                if not ours / theirs <= target:
+                    missed.append(f"{form} with {kv_type} KV")
     if missed:
         sys.exit(f"over the target: {', '.join(missed)}")
 
