@@ -8,6 +8,9 @@ from tests.browser.stage import Stage, launch_chromium, launch_firefox
 from tests.browser.user import DESKTOP, User
 from tests.support.service import Serve
 
+# The hash of `body {}`, a style that Playwright adds before a screenshot in Firefox, and the page's policy refuses.
+_SCREENSHOT_STYLE = "YjaKGiklmzC6wjXA513HAMmzus8VE61XCOT+SmwNZWA="
+
 
 @pytest.fixture(scope="session")
 def playwright():
@@ -63,7 +66,7 @@ def visit(request):
     yield visit
     for context in contexts:
         context.close()
-    assert not faults
+    assert not [fault for fault in faults if _SCREENSHOT_STYLE not in str(fault)]
 
 
 @pytest.fixture
@@ -72,6 +75,7 @@ def picture(request):
 
     def picture(page, name):
         if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=Path(folder) / f"{request.node.callspec.id}-{name}.png")
+            # To hide the caret takes an inline style, which the page's policy forbids.
+            page.screenshot(path=Path(folder) / f"{request.node.name}-{name}.png", caret="initial")
 
     return picture
