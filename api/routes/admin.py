@@ -93,7 +93,7 @@ async def list_keys(request: Request) -> Response:
 
 
 def _describe(tenant: str, job: JobStatus) -> JsonObject:
-    row: JsonObject = summary(job) | {"tenant": shown_name(tenant), "key": job.key_id, "parked": job.parked}
+    row: JsonObject = summary(job) | {"tenant": shown_name(tenant), "key": job.key_id}
     if row["error"] and row["error"]["code"] == 400:  # It may quote the request.
         row["error"]["message"] = "The request was at fault."
     return row

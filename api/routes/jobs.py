@@ -161,6 +161,7 @@ def summary(job: JobStatus) -> JsonObject:
         "priority": job.priority,
         "created": int(job.created),
         "worker": job.worker,
+        "parked": job.parked,
         "queue_position": None if job.place is None else job.place + 1,
         "blocked": job.blocked,
         "loading": job.loading,

@@ -112,13 +112,14 @@ function trial(method, path, hasBody) {
 }
 
 /** @type {(method: string, path: string, operation: Schema) => View} */
-function route(method, path, { requestBody, parameters = [], summary, description }) {
+function route(method, path, { requestBody, parameters = [], description = "" }) {
   const body = requestBody?.content["application/json"]?.schema;
   const properties = Object.fromEntries(
     parameters.map((/** @type {Schema} */ each) => [`${each.name} (${each.in})`, each.schema]),
   );
+  const [, summary, rest] = description.match(/^(.*?(?:\.(?=\s)|$))\s*(.*)/s);
   return section([h("code", {}, `${method} ${path}`), " ", h("span", { class: "quiet" }, summary)], () => [
-    description && h("p", {}, description),
+    rest && h("p", {}, rest),
     fields({ properties }),
     ...objects(body ?? {}),
     // The form cannot upload a file.

@@ -21,7 +21,13 @@ export async function attachmentOf(file, model) {
   if (!size) throw new Error(`${name} is empty.`);
   // A copy, since the file on disk may change or go.
   const content = await file.arrayBuffer();
-  if (isImage) return { name, image: new Blob([content], { type }) };
+  if (isImage) {
+    const image = new Blob([content], { type });
+    const decoded = await createImageBitmap(image).catch(() => null);
+    if (!decoded) throw new Error(`${name} is damaged, or is not an image.`);
+    decoded.close();
+    return { name, image };
+  }
   try {
     const text = new TextDecoder("utf-8", { fatal: true }).decode(content);
     if (!text.includes("\0") && !text.startsWith("%PDF-")) return { name, text: text.replace(/\r\n?/g, "\n") };

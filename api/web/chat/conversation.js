@@ -5,10 +5,11 @@ import { saveReply } from "../chats/store.js";
 import { partsOf } from "../chats/tree.js";
 import { copyButton } from "../core/clipboard.js";
 import { button, byId, h, iconButton, oncePerFrame, patch } from "../core/dom.js";
-import { count } from "../core/format.js";
+import { count, dotted } from "../core/format.js";
 import { polled, service } from "../core/service.js";
 import { figuresOf, filledContext } from "./figures.js";
 import { Markdown } from "./markdown.js";
+import { currentModel, modelChanged } from "./models.js";
 import { branchesView, keyOf, questionView } from "./question.js";
 import { skipMore } from "./request.js";
 import { followEnd } from "./scroll.js";
@@ -74,6 +75,7 @@ function replyView(reply, path) {
   const wait = waitOf(reply);
   const isRunning = reply.state === "running";
   const progress = isRunning && !reply.tokens && wait.progress;
+  const model = reply.model !== (currentModel()?.id ?? reply.model) && reply.model;
   const fewer = skipMore(path, reply.skip);
   /** @type {(skip: number) => unknown} */
   const retry = (skip) => ask(/** @type {Question} */ (path.at(-1)), { skip, accepted: followEnd });
@@ -109,13 +111,13 @@ function replyView(reply, path) {
       !isRunning && iconButton("retry", "Retry", (event) => event.detail < 2 && retry(reply.skip)),
       progress && h("progress", { "aria-label": "Prompt read", value: progress.processed, max: progress.total }),
       !progress && isRunning && h("span", { class: "pulse" }),
-      h("span", { class: "figures", title: reply.model }, figuresOf(reply, wait, Boolean(service.trouble))),
+      h("span", { class: "figures" }, dotted(model, figuresOf(reply, wait, Boolean(service.trouble)))),
     ),
   );
 }
 
 export function setUpConversation() {
   changed.listen(draw);
-  for (const signal of [advanced, polled]) signal.listen(redraw);
+  for (const signal of [advanced, polled, modelChanged]) signal.listen(redraw);
   byId("manage-chat").onclick = () => session.chat && manage(session.chat);
 }

@@ -138,6 +138,7 @@ function noticeOf(error, shorten) {
     const figures = `${whole(fields.n_prompt_tokens ?? 0)} tokens, and this model holds ${whole(fields.n_ctx ?? 0)}`;
     return { text: `${subject} has ${figures}, with its reply.`, shorten };
   }
+  if (status === 413) return { text: `Not sent: ${explain(error)}.`, shorten };
   if (status === 400 && showRefusal(explain(error))) return null;
   pollNow();
   return { text: `Not sent. ${explain(error)}`, passes: error instanceof Unreachable || status === 401 };

@@ -1,4 +1,5 @@
 // The list of chats, its search, and the dialog that renames, exports or deletes one.
+import { explain } from "../core/api.js";
 import { byId, h, isComposing, oncePerFrame, patch } from "../core/dom.js";
 import { count } from "../core/format.js";
 import { toast } from "../core/toast.js";
@@ -150,7 +151,7 @@ export function setUpList() {
   picker.onchange = async () => {
     const [file] = picker.files ?? [];
     picker.value = "";
-    if (file) toast(`Imported ${count(await importJson(file), "chat")}.`);
+    if (file) toast(await importJson(file).then((chats) => `Imported ${count(chats, "chat")}.`, explain));
   };
   return load();
 }

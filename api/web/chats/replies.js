@@ -14,9 +14,12 @@ const LOST = "The service no longer has the rest of this reply.";
 
 /** Sent whenever a reply has grown, or its wait has changed. */
 export const advanced = new Signal();
-/** @type {Map<string, Follower>} */
+/** One that has ended stays until its end is read back from the store. @type {Map<string, Follower>} */
 const followers = new Map();
 let inView = "";
+
+/** @param {Message} message */
+const isOpen = (message) => message.role === "assistant" && ["running", "stopping"].includes(message.state);
 
 class Follower {
   /** @type {Wait} */
@@ -32,12 +35,8 @@ class Follower {
     this.path = `v1/jobs/${encodeURIComponent(reply.job)}`;
   }
 
-  get isOpen() {
-    return this.reply.state === "running" || this.reply.state === "stopping";
-  }
-
   async run() {
-    while (this.isOpen) {
+    while (isOpen(this.reply)) {
       const { signal } = (this.interrupt = new AbortController());
       const isStopping = this.reply.state === "stopping",
         isStreamed = inView === this.reply.id && !document.hidden;
@@ -52,7 +51,7 @@ class Follower {
       }
       advanced.send();
       await saveReply(this.reply).catch(reportError);
-      if (this.isOpen) await pause(isStreamed ? RETRY_MS : POLL_MS, signal);
+      if (isOpen(this.reply)) await pause(isStreamed ? RETRY_MS : POLL_MS, signal);
     }
   }
 
@@ -132,14 +131,21 @@ class Follower {
 
 /** @param {Reply} reply */
 function follow(reply) {
-  if (followers.has(reply.id)) return;
+  const known = followers.get(reply.id)?.reply;
+  if (known && isOpen(known)) return;
+  // If the end is known, as of a deleted chat that is brought back, the store has only to be told.
+  if (known) return saveReply(known);
   const follower = new Follower(reply);
   followers.set(reply.id, follower);
-  follower.run().then(() => followers.delete(reply.id));
+  follower.run();
 }
 
 /** A stored message, or its newer form if it is being followed. @template {Message} M @param {M} message */
-export const latest = (message) => /** @type {M} */ (followers.get(message.id)?.reply ?? message);
+export function latest(message) {
+  const known = followers.get(message.id)?.reply;
+  if (known && !isOpen(known) && !isOpen(message)) followers.delete(message.id);
+  return /** @type {M} */ (followers.get(message.id)?.reply ?? message);
+}
 
 /** @param {Reply} reply */
 export const waitOf = (reply) => followers.get(reply.id)?.wait ?? {};
