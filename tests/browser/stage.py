@@ -64,6 +64,10 @@ class Stage:
     def last_prompt(self):
         return served().tokenizer.decode(self.last_generation.prompt)
 
+    @property
+    def last_job(self):
+        return self.api.jobs()[0]["id"]
+
     def job(self, tenant="default", **fields):
         response = self.api.post("/v1/jobs", {"X-Tenant": tenant}, **{"prompt": "Hi", "model": "sapling"} | fields)
         assert response.is_success, response.text
@@ -91,9 +95,11 @@ class Stage:
         self._stack.__exit__(*error)
 
 
-def hold():
-    """Until it is `set`, the job draws tokens without text, and so stays in its slot and can be cancelled."""
-    return threading.Event()
+def hold(progress=None):
+    """Until it is `set`, the job repeats `progress` or draws tokens without text, and so can be cancelled."""
+    held = threading.Event()
+    held.progress = progress
+    return held
 
 
 def _play(script, prompt_tokens):
@@ -102,7 +108,7 @@ def _play(script, prompt_tokens):
         if isinstance(step, threading.Event):
             while not step.wait(0.1):
                 count += 1
-                yield Tokens(tokens=(1,), text="")
+                yield step.progress or Tokens(tokens=(1,), text="")
         elif isinstance(step, float):
             time.sleep(step)
         elif isinstance(step, Done | Failed):

@@ -19,6 +19,7 @@ class User:
         self.answer = self.reply.locator(".answer")
         self.figures = self.reply.locator(".figures")
         self.notice = self.page.locator("#notice")
+        self.toast = self.page.locator("#toast")
         self.trouble = self.page.locator("#trouble")
 
     def second_tab(self):
@@ -67,6 +68,11 @@ class User:
     def attach(self, name, content, kind="text/plain"):
         expect(self.page.locator("#model")).not_to_have_value("")
         self.page.locator("#attach-file").set_input_files({"name": name, "mimeType": kind, "buffer": content})
+
+    def import_chats(self, content):
+        expect(self.page.locator("#model")).not_to_have_value("")
+        file = {"name": "chats.json", "mimeType": "application/json", "buffer": content}
+        self.page.locator("#import-file").set_input_files(file)
 
     def download(self, button):
         with self.page.expect_download() as event:
