@@ -46,7 +46,8 @@ class TokenizeRequest(Fields):
             raise InvalidRequest(f"content: should have at most {MAX_TOKENIZE_BYTES:,} bytes of UTF-8")
         tokens = model.tokenizer.encode(self.content, parse_special=self.parse_special)
         if self.add_special:
-            tokens = model.with_bos(tokens)
+            frame = model.card.encoder and model.card.encoder.frame
+            tokens = [*frame.before, *tokens, *frame.after] if frame else model.with_bos(tokens)
         if not self.with_pieces:
             return {"tokens": tokens}, len(tokens)
         pieces = model.tokenizer.pieces

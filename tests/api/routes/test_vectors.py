@@ -33,7 +33,7 @@ def serve():
     models = ("--model", MINILM, "--model", MS_MARCO, "--model", SAPLING)
     with Serve(*models, "--threads", 1, "--ctx-size", 1024, model=None, timeout_s=280) as server:
         yield server
-        assert "Traceback" not in server.log
+        assert "Traceback" not in server.log and "chat template" not in server.log
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,9 @@ def usage_of(server, tenant):
 def test_vectors_are_right_in_every_form(serve, vectors):
     assert cosines(np.array(embedded(serve, input=TEXTS, truncate=True)), reference(MINILM)).min() >= 0.999
     ids = whole(serve, "/tokenize", model=MINILM, content=SHORT[0])["tokens"]
-    for form in (SHORT[0], ids, [ids]):
+    framed = whole(serve, "/tokenize", model=MINILM, content=SHORT[0], add_special=True)["tokens"]
+    assert framed == [101, *ids, 102]
+    for form in (SHORT[0], ids, [ids], framed):
         assert embedded(serve, input=form) == vectors[:1]
     assert whole(serve, "/embeddings", content=SHORT[1]) == [{"index": 0, "embedding": vectors[1:2]}]
 
