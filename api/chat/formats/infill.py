@@ -15,8 +15,8 @@ _HOLES = (
     ("<PRE>", "<SUF>", "<MID>"),
     ("[PREFIX]", "[SUFFIX]"),  # Codestral
 )
-_PROJECTS = ("<|repo_name|>", "<|fim_repo|>", "<repo_name>", "<reponame>")
-_FILES = ("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<filename>")
+_PROJECTS = ("<|repo_name|>", "<|fim_repo|>", "<repo_name>", "<reponame>", "<|reponame|>")
+_FILES = ("<|file_sep|>", "<file_sep>", "<|file_separator|>", "<filename>", "<|filename|>")
 _ENDS = ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "▁<EOT>", "<EOT>", "<|EOT|>")
 
 
