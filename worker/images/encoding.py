@@ -9,7 +9,7 @@ from bonsaiq.protocol.images import Tile
 from bonsaiq.worker.images.patches import Rows, learned_positions, patch_places, patch_values
 from bonsaiq.worker.model.tower import LoadedTower
 
-# Multiply-adds: about a twentieth of a second on two cores. How the work is cut changes no bit.
+# Multiply-adds: about 25 ms on two cores. How the work is cut changes no bit.
 SLICE_WORK = 4e9
 # Every instruction set's product fills its passes over the weights with a multiple of this.
 _ROW_UNIT = 96

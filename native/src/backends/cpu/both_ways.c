@@ -9,7 +9,7 @@
 enum {
     LARGEST_HEAD = BQ_MAX_HEAD_SIZE / 2,
     // A run is long, since it lays out every key anew. A block's scores stay in L1, with the segment's keys or values.
-    RUN_QUERIES = 512,
+    RUN_QUERIES = 576,
     BLOCK_QUERIES = 12,
     SEGMENT_KEYS = 128,
     KEY_PITCH = SEGMENT_KEYS + BQ_LANES, // or the rows would share cache sets
@@ -57,6 +57,19 @@ static void place_rows(void *context, int begin, int end, int thread) {
                          job->batch->angles[job->layer->attention_kind] + row * a->rope.dimensions, a->rope.dimensions,
                          a->rope.adjacent);
         kernels->scale(heads, heads, a->score_scale, widths[BQ_QUERY]);
+    }
+}
+
+// A head's rows lie too far apart for the CPU to foresee them.
+static void prefetch_head(const run *r, const float *head) {
+    for (int i = 0; i < r->size; i += BQ_CACHE_LINE / sizeof(float)) __builtin_prefetch(head + i, 0, 2);
+    __builtin_prefetch(head + r->size - 1, 0, 2);
+}
+
+static void prefetch_keys(const run *r, int begin, int end) {
+    for (int key = begin; key < end; key++) {
+        prefetch_head(r, r->keys + key * r->pitch);
+        prefetch_head(r, r->values + key * r->pitch);
     }
 }
 
@@ -133,11 +146,20 @@ static void attend_run(const attention *job, const bq_batch_span *span, int head
                    .own = own};
     memset(own->sums, 0, sizeof(float) * count * r.padded_size);
     for (int query = 0; query < count; query++) own->largest[query] = -INFINITY, own->weight[query] = 0;
+    // The blocks share the prefetching of the next segment.
+    const int share = bq_ceil_div(SEGMENT_KEYS, bq_ceil_div(count, BLOCK_QUERIES));
+    prefetch_keys(&r, 0, bq_min(SEGMENT_KEYS, span->tokens));
     for (int start = 0; start < span->tokens; start += SEGMENT_KEYS) {
         const int length = bq_min(SEGMENT_KEYS, span->tokens - start);
+        const int next_end = bq_min(start + 2 * SEGMENT_KEYS, span->tokens);
         lay_out_segment(&r, start, length);
-        for (int query = 0; query < count; query += BLOCK_QUERIES)
+        for (int query = 0, next = start + length; query < count; query += BLOCK_QUERIES, next += share) {
+            const int later = query + BLOCK_QUERIES;
+            prefetch_keys(&r, next, bq_min(next + share, next_end));
+            for (int i = later; !start && i < bq_min(later + BLOCK_QUERIES, count); i++)
+                prefetch_head(&r, r.queries + i * r.pitch);
             attend_block(&r, query, bq_min(BLOCK_QUERIES, count - query), length);
+        }
     }
     for (int query = 0; query < count; query++) {
         float *sums = own->sums + query * r.padded_size;
