@@ -42,6 +42,8 @@ from bonsaiq.queue.statuses import job_status, take_snapshot
 log = logging.getLogger(__name__)
 
 MAX_TENANTS = 10_000
+# For an account's large requests of one class. `max_queued` jobs with images would fill Redis for everyone.
+LARGE_REQUEST_ROOM_BYTES = 256 << 20
 DEFAULT_RESULT_TTL_S = 3600
 DEFAULT_DEADLINE_S: dict[Priority, float] = {"interactive": 6 * 3600, "background": 7 * 24 * 3600}
 MAX_LIFETIME_S = 365 * 24 * 3600
@@ -165,6 +167,7 @@ class QueueClient:
             choices=choices,
             continued=continued,
             max_tenants=MAX_TENANTS,
+            room_bytes=LARGE_REQUEST_ROOM_BYTES,
         )
         if "refused" in reply:
             raise _refusal(reply, tenant)
@@ -262,6 +265,9 @@ def _refusal(reply: dict[str, Any], tenant: Tenant) -> BonsaiqError:
             return IdempotencyConflict("This idempotency key was already used for a different request.")
         case "queue":
             return OverLimit(f"The queue is full: at most {tenant.max_queued} of this tenant's jobs may wait.", 1)
+        case "room":
+            room = f"{LARGE_REQUEST_ROOM_BYTES >> 20} MiB"
+            return OverLimit(f"The queue is full: this tenant's images and other large requests may take {room}.", 5)
         case "rate":
             message = f"This tenant is over its rate of {tenant.tokens_per_minute:g} tokens a minute."
             return OverLimit(message, math.ceil(reply["retry_after_s"]))

@@ -7,7 +7,7 @@ import pytest
 from bonsaiq.protocol.constraint import GbnfSource
 from bonsaiq.protocol.events import Done, Logprobs, Progress, Tokens
 from bonsaiq.protocol.generation import Generation
-from bonsaiq.queue import scripts
+from bonsaiq.queue import client, scripts
 from bonsaiq.queue.affinity import prefix_hashes
 from bonsaiq.queue.errors import OverLimit, Unavailable
 from bonsaiq.queue.keys import OWN_PREFIX
@@ -46,7 +46,7 @@ def choices(prompts, n):
 
 
 def stored_requests(server):
-    return server.client.keys(f"{OWN_PREFIX}request:*") + server.client.keys(f"{OWN_PREFIX}sharers:*")
+    return [key for name in ("request", "sharers", "large") for key in server.client.keys(f"{OWN_PREFIX}{name}:*")]
 
 
 @pytest.mark.parametrize(("prompts", "n"), [(1, 128), (8, 16)])
@@ -60,6 +60,27 @@ async def test_a_request_is_stored_once_and_goes_with_its_last_job(server, queue
     worker.run_dry()
     assert [job for _, job in worker.stepper.started] == [jobs[0], jobs[-1]]
     assert stored_requests(server) == []
+
+
+async def test_an_accounts_large_requests_have_bounded_room(server, queue, submit, worker, monkeypatch):
+    monkeypatch.setattr(client, "LARGE_REQUEST_ROOM_BYTES", 5 * MEGABYTE // 2)
+    large = choices([(1, 2)], 2)
+    first = await submit("ann", *large)
+    await submit("ann.al", *large)
+    for tenant in ("ann", "ann.bo"):
+        with pytest.raises(OverLimit, match="large requests may take 2 MiB"):
+            await submit(tenant, *large)
+    assert len(server.client.keys(f"{OWN_PREFIX}request:*")) == 2
+    await submit("ann", generation(1, prompt_tokens=5000))
+    await submit("ann", *large, priority="background")
+    await submit("bob", *large)
+    for job_id in first:
+        await queue.erase("ann", job_id)
+    await submit("ann", *large)
+    worker.run_dry()
+    assert stored_requests(server) == []
+    monkeypatch.setattr(client, "LARGE_REQUEST_ROOM_BYTES", 1)
+    await submit("ann", *large)
 
 
 async def test_a_long_prompt_still_finds_the_worker_that_has_read_it(server, submit, worker):

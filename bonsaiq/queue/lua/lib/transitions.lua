@@ -96,7 +96,7 @@ function transitions.finish(job, status, packed)
   rq.end_job(job, status, ttl_s)
   call('HSET', job.key, 'ended', status, 'final', packed, 'tokens', job.tokens, 'event', job.event)
   call('HDEL', job.key, 'prefixes', 'prefixes_at', 'spans')
-  requests.release(job.id)
+  requests.release(job.id, queue.tenant)
   call('EXPIRE', job.key, ttl_s)
   call('EXPIRE', own('log', job.id), ttl_s)
   if f[2] then
@@ -123,7 +123,7 @@ end
 
 local function remove(tenant, id)
   call('UNLINK', keys.rq('job', id), keys.rq('results', id), own('log', id), own('attachment', tenant, id))
-  requests.release(id)
+  requests.release(id, tenant)
   for _, model in ipairs(call('HKEYS', own('models'))) do
     unread.set(model, id, 0)
     if call('SREM', own('live', model), id) == 1 then

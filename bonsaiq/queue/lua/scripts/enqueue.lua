@@ -18,6 +18,8 @@ local function refusal(args, queue, tokens_per_s)
     return { refused = 'tenants' }
   elseif call('LLEN', queue.key) + #args.jobs > args.tenant.max_queued then
     return { refused = 'queue' }
+  elseif args.shared and not requests.fits(args.jobs[1].id, queue, args.room_bytes) then
+    return { refused = 'room' }
   elseif overdrawn_s > 0 then
     return { refused = 'rate', retry_after_s = overdrawn_s }
   end
@@ -90,7 +92,7 @@ return function(args)
   local idempotency_key = args.idempotency and own('idempotency', tenant.name, args.idempotency)
   local queue, tokens_per_s = keys.queue(args.model, tenant.name, args.background), (tenant.tokens_per_minute or 0) / 60
   local answer = idempotency_key and earlier_answer(idempotency_key, args.digest) or refusal(args, queue, tokens_per_s)
-    or args.shared and not requests.keep(ids) and { refused = 'lost' }
+    or args.shared and not requests.keep(ids, queue) and { refused = 'lost' }
   if answer then
     if args.shared then
       requests.discard(ids[1])
