@@ -1,23 +1,31 @@
 """Ollama's dialect on the wire, with scripted workers."""
 
 import json
-from contextlib import closing
+from contextlib import closing, suppress
 
 import ollama
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ollama._utils import convert_function_to_tool
 
-from bonsaiq.api.dialects.ollama import OllamaChat, OllamaGenerate
+from bonsaiq.api.dialects.llama import LlamaInfill
+from bonsaiq.api.dialects.ollama import OllamaChat, OllamaEmbeddingsRequest, OllamaEmbedRequest, OllamaGenerate, Options
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.uploads import MAX_BODY_BYTES
 from bonsaiq.api.routes.ollama import template_of
+from bonsaiq.models.load import load_model
+from bonsaiq.protocol.errors import InvalidRequest
 from tests.api.access.test_tenants import entry, key
 from tests.api.dialects.speakers import OllamaSpeaker
 from tests.api.dialects.test_conversations import HI, THOUGHT_END, WEATHER, call
 from tests.api.dialects.test_infill import QWEN_HOLE, dialect, prompt
 from tests.api.harness import ANSWER, BREAK, ENDLESS, THOUGHT, Api, scripted_worker
+from tests.api.http.test_bad_input import VALUES
 from tests.api.served import coder, served, user
+from tests.support.encoding import served_encoder
+from tests.support.paths import DATA
 from tests.support.redis_server import RedisServer, wait_until
 from tests.support.scripted_model import END, run
 
@@ -219,3 +227,35 @@ def test_the_command_finds_its_server(api):
     assert api.http.head("/").is_success
     assert api.http.get("/api/version").json()["version"].count(".") == 2
     assert api.http.get("/api/nothing").json() == {"error": "Not Found"}
+
+
+OPTIONS = ("num_predict", *Options.model_fields)
+MESSAGE_FIELDS = ("role", "content", "thinking", "images", "tool_calls", "tool_name", "tool_call_id")
+# Where a value goes in a body.
+PLACES = [
+    *((OllamaChat, lambda value, name=name: {"messages": HI, "options": {name: value}}) for name in OPTIONS),
+    *((OllamaChat, lambda value, name=name: {"messages": [HI[0] | {name: value}]}) for name in MESSAGE_FIELDS),
+    *(
+        (OllamaChat, lambda value, schema=schema: {"messages": HI, "tools": [WEATHER | {"parameters": schema(value)}]})
+        for schema in (lambda value: {"properties": value}, lambda value: {"properties": {"a": {"type": value}}})
+    ),
+    (OllamaGenerate, lambda value: {"prompt": value}),
+    (LlamaInfill, lambda value: {"input_prefix": "", "input_suffix": "", "input_extra": [value]}),
+]
+
+
+@settings(max_examples=600)
+@given(place=st.sampled_from(PLACES), value=VALUES | st.sampled_from([",", "string, tree", ["AAAA"]]))
+def test_any_value_deep_in_a_body_is_served_or_refused(place, value):
+    dialect_type, body = place
+    with suppress(InvalidRequest, ApiError):
+        assert dialect(coder(), dialect_type, **body(value)).generations
+
+
+@pytest.mark.parametrize("request_type", [OllamaEmbedRequest, OllamaEmbeddingsRequest])
+def test_any_value_in_a_request_to_embed_is_served_or_refused(request_type):
+    model = served_encoder(load_model(str(DATA / "encoders/bert.gguf")))
+    for name in ("prompt", *request_type.model_fields):
+        for value in ("a", -7, 0, True, [None], [""], [[]], {"type": "a"}):
+            with suppress(InvalidRequest, ApiError):
+                assert list(request_type.parse({"input": "a", "prompt": "a", name: value}).plan(model).jobs())
