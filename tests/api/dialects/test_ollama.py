@@ -139,6 +139,9 @@ def test_tools_as_clients_write_them():
     for sent in (7, True):
         script = f"Hm.{THOUGHT_END}{call(city=json.dumps(sent))}{END}"
         assert speaker.reply(script, HI, [tool]).calls == [("weather", {"city": sent})]
+    assert speaker.reply(f"Hm.{THOUGHT_END}{call(city='Oslo')}{END}", HI, [tool]).calls != [
+        ("weather", {"city": "Oslo"})
+    ]
     empty = {"name": "weather", "parameters": {"type": "", "properties": None, "required": None}}
     assert speaker.reply(f"Hm.{THOUGHT_END}{call()}{END}", HI, [empty]).calls == [("weather", {})]
 
