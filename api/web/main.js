@@ -20,7 +20,7 @@ import { setUpSettings } from "./settings/form.js";
 async function route() {
   const isFleet = location.hash === "#fleet",
     id = decodeURIComponent(location.hash.match(/^#chat\/(.*)/)?.[1] ?? "");
-  byId("fleet").hidden = !isFleet;
+  byId("fleet-view").hidden = !isFleet;
   for (const part of ["chat", "model"]) byId(part).hidden = isFleet;
   byId("open-fleet").ariaCurrent = isFleet ? "page" : null;
   markCurrent(id);

@@ -43,7 +43,7 @@ def test_a_key_is_asked_for_changed_and_forgotten(visit, tmp_path, picture):
         other.go_to("Fleet")
         expect(other.page.locator("#jobs")).to_contain_text("Your jobs")
         expect(other.page.locator("#jobs tbody tr")).to_have_count(1)
-        expect(other.page.locator("#fleet").get_by_text("ann", exact=True)).to_have_count(0)
+        expect(other.page.locator("#fleet-view").get_by_text("ann", exact=True)).to_have_count(0)
         expect(other.button("Cancel all")).to_have_count(0)
         other.page.close()
 

@@ -40,6 +40,7 @@ def test_parked_jobs_idle_models_rates_and_usage(visit, picture):
         user = visit(f"{stage.url}/#fleet", within=stage.url, viewport={"width": 1280, "height": 1800})
         expect(rows(user, "jobs")).to_contain_text(["annparkedsapling (background)", "bobrunningsapling"])
         expect(rows(user, "queues")).to_have_text(["saplingbackground010", "saplinginteractive100"])
+        expect(user.button("Cancel all")).to_have_count(2)
         expect(rows(user, "workers")).to_contain_text("1 of 1 · 1 parked")
         expect(user.page.locator("#completion_tokens .figure")).to_have_text(re.compile(r"^[1-9]"))
         expect(user.page.locator("#usage rect title").filter(has_text="ann, ")).to_have_count(1)

@@ -15,7 +15,7 @@ _SERIOUS = """async () => (await axe.run({resultTypes: ["violations"]})).violati
 _SMALL_TARGETS = """[...document.querySelectorAll("button, .button, nav a, select, textarea, .tick, aside summary")]
     .filter((node) => node.checkVisibility() && Math.min(node.offsetWidth, node.offsetHeight) < 44)
     .map((node) => node.outerHTML)"""
-_TOO_WIDE = """[document.documentElement, ...document.querySelectorAll("#centre, #scroller, #fleet, aside, dialog")]
+_TOO_WIDE = """[document.documentElement, ...document.querySelectorAll("#centre, [role=region], aside, dialog")]
     .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.id)"""
 
 

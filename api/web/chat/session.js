@@ -136,7 +136,7 @@ function noticeOf(error, shorten) {
   if (fields.type === "exceed_context_size_error") {
     const subject = shorten ? "The context is full: the chat" : "Too long: the message";
     const figures = `${whole(fields.n_prompt_tokens ?? 0)} tokens, and this model holds ${whole(fields.n_ctx ?? 0)}`;
-    return { text: `${subject} has ${figures}, with its reply.`, shorten };
+    return { text: `${subject} has ${figures}, which must also fit the reply.`, shorten };
   }
   if (status === 413) return { text: `Not sent: ${explain(error)}.`, shorten };
   if (status === 400 && showRefusal(explain(error))) return null;

@@ -11,7 +11,7 @@ let askedAbout = null;
 
 export function askForKey() {
   const key = currentKey();
-  byId("key-state").textContent = key ? `The key in use ends in ${key.slice(-4)}.` : "No key is in use.";
+  byId("key-state").textContent = key ? `The key in use ends in “${key.slice(-4)}”.` : "No key is in use.";
   byId("key-error").textContent = key && service.needsKey ? `It was refused: ${service.trouble}.` : "";
   byId("forget-key").hidden = !key;
   remember.checked = isRemembered();

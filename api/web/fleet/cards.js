@@ -38,7 +38,7 @@ export function tenantsCard({ tenants }) {
           gauge(`Share of ${name}`, share, 1, `${Math.round(100 * share)}%`),
         "#Running": ({ running }) => whole(running),
         "#Waiting": ({ queued }) => whole(queued),
-        "#Action": ({ name, running, queued }) => running + queued > 0 && cancelTenantButton(name),
+        "#Action": ({ name, running, queued }) => cancelTenantButton(name, running + queued),
       },
       "Nobody has asked lately.",
     ),

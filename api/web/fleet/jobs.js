@@ -47,9 +47,10 @@ function cancelButton(label, question, path) {
   return button(label, onclick, { class: "small danger" });
 }
 
-/** @param {string} name */
-export const cancelTenantButton = (name) =>
+/** `counted` leaves out parked jobs. @type {(name: string, counted: number) => View} */
+export const cancelTenantButton = (name, counted) =>
   isAdmin &&
+  (counted > 0 || jobs.some(({ tenant }) => tenant === name)) &&
   cancelButton(
     "Cancel all",
     `Cancel every job and batch of ${name}?`,

@@ -8,7 +8,7 @@ import { quiet } from "./parts.js";
 import { rateCards, sample } from "./rates.js";
 import { forgetUsage, loadUsage, usageCard } from "./usage.js";
 
-const root = byId("fleet");
+const root = byId("fleet-view");
 let isLoading = false;
 
 const chartWidths = () => ["prompt_tokens", "usage"].map((id) => root.querySelector(`#${id} .chart`)?.clientWidth ?? 0);
