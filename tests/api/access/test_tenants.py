@@ -76,8 +76,11 @@ def test_only_the_probes_need_no_key(api):
     posts = ["/v1/jobs", "/v1/chat/completions", "/v1/completions", "/completion", "/tokenize", "/detokenize"]
     posts += ["/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/apply-template"]
     gets = ["/v1/jobs", "/v1/jobs/1", "/v1/jobs/1/events", "/v1/models", "/v1/models/a", "/v1/status", "/metrics"]
-    gets += ["/props", "/slots"]
-    for method, paths in (("POST", posts), ("GET", gets), ("DELETE", ["/v1/jobs/1"])):
+    gets += ["/props", "/slots", "/v1/usage", "/v1/admin/jobs", "/v1/admin/keys"]
+    gets += ["/v1/files", "/v1/files/1", "/v1/files/1/content", "/v1/batches", "/v1/batches/1"]
+    posts += ["/v1/files", "/v1/batches", "/v1/batches/1/cancel"]
+    deletes = ["/v1/jobs/1", "/v1/files/1", "/v1/admin/jobs/1", "/v1/admin/tenants/ann/jobs"]
+    for method, paths in (("POST", posts), ("GET", gets), ("DELETE", deletes)):
         for path in paths:
             for headers in ({}, key("nobody")):
                 response = api.http.request(method, path, headers=headers)
