@@ -5,6 +5,7 @@ It takes the workers' own plan, and follows each chunk and each piece of a messa
 
 import heapq
 import itertools
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ class Costs:
     delta_s: float
     attention_s: float
     last_s: float
+    ffn_s: float
     # What each earlier position adds in a layer of attention.
     position_s: float
     # What a byte takes the worker that sends it, or the one that receives it.
@@ -44,7 +46,7 @@ class Costs:
     state_bytes: int
 
     def quicker(self, times: float) -> "Costs":
-        names = ("delta_s", "attention_s", "last_s", "position_s")
+        names = ("delta_s", "attention_s", "last_s", "ffn_s", "position_s")
         return replace(self, **{name: getattr(self, name) / times for name in names})
 
     def seconds(self, layers: range, rows: range, count: int) -> float:
@@ -76,7 +78,12 @@ def measure(eighth: Path, byte_s: float) -> Costs:
                 began = time.thread_time()
                 engine.step_to_vectors([span], range(layer, layer + 1))
                 times_s.append(time.thread_time() - began)
-            return sorted(times_s)[1] / _ROWS
+            return statistics.median(times_s) / _ROWS
+
+        def ffn_s() -> float:
+            began = time.thread_time()
+            engine.run_ffn(1, vectors)
+            return (time.thread_time() - began) / _ROWS
 
         attention = _PERIOD - 1
         near_s, far_s = row_s(attention, 0), row_s(attention, _FAR)
@@ -84,6 +91,7 @@ def measure(eighth: Path, byte_s: float) -> Costs:
             delta_s=row_s(1, 0),
             attention_s=near_s,
             last_s=row_s(engine.trunk[-1], 0),
+            ffn_s=statistics.median(ffn_s() for _ in range(3)),
             position_s=(far_s - near_s) / _FAR,
             byte_s=byte_s,
             row_unit=engine.row_unit,
@@ -97,7 +105,9 @@ def speed_up(costs: Costs, layers: int, tokens: int, workers: int, bytes_per_s: 
     """Over one worker, for a prompt without messages and with a prompt store."""
     whole = costs.returned_bytes(range(layers), range(1), settles=False)
     state_bytes = costs.returned_bytes(range(layers), range(0), settles=True)
-    shape = Shape(layers - 1, 1, costs.row_unit, 256, 1.0, costs.row_bytes, whole, state_bytes)
+    shape = Shape(
+        layers - 1, 1, costs.row_unit, 256, 1.0, costs.row_bytes, whole, state_bytes, costs.ffn_s / costs.delta_s
+    )
     task = Task(shape, 0, tokens - 1, costs.delta_s, costs.last_s, bytes_per_s)
     found = best_plan(task, [costs.delta_s] * (workers - 1))
     assert found
@@ -147,6 +157,8 @@ class _Line:
             then()
 
         self._busy[worker], owed_s, self._owed_s[worker] = True, self._owed_s[worker], 0.0
+        if self._plan.lends_ffn and layers == self._plan.layers[worker]:
+            owed_s += len(rows) * self._costs.ffn_s * (1 if worker else -1)
         self._at(self._now + owed_s + self._costs.seconds(layers, rows, self._layers), done)
 
     def _work(self, worker: int) -> None:

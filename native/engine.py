@@ -143,9 +143,24 @@ class Engine(Handle):
 
     def step_to_vectors(self, spans: Sequence[Span], layers: range, *, normed: bool = False) -> NDArray[np.float32]:
         """As `step`, but over any of the trunk's layers. The wanted rows are of the residual stream, or its norm."""
-        vectors = np.empty((sum(max(0, min(s.logit_rows, len(s.tokens))) for s in spans), self.width), np.float32)
+        vectors = self._room_for(spans)
         self._run(lib.bq_engine_step_to_vectors, spans, _bounds(layers), normed, ffi.from_buffer("float[]", vectors))
         return vectors
+
+    def step_to_ffn(self, spans: Sequence[Span], layers: range) -> NDArray[np.float32]:
+        """As `step_to_vectors`, but leaves the last layer's FFN to `run_ffn`, on any engine."""
+        vectors = self._room_for(spans)
+        self._run(lib.bq_engine_step_to_ffn, spans, _bounds(layers), ffi.from_buffer("float[]", vectors))
+        return vectors
+
+    def run_ffn(self, layer: int, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        vectors = np.array(rows, np.float32, order="C")
+        field = _array_field("float", vectors, (len(rows), self.width), "the FFN's rows")
+        check(lib.bq_engine_run_ffn(self.pointer, layer, field, len(rows)))
+        return vectors
+
+    def _room_for(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        return np.empty((sum(max(0, min(s.logit_rows, len(s.tokens))) for s in spans), self.width), np.float32)
 
     def next_vectors(self, count: int, *, normed: bool = False) -> NDArray[np.float32]:
         """The next rows of one span, after a step through one layer that goes both ways, from which none was wanted."""

@@ -234,6 +234,13 @@ bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count,
 bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
                                bool normed, float *vectors);
 
+// An FFN keeps no state, so another engine can run it. The first call is a step to vectors that stops before its last
+// layer's FFN, and the second takes [count][width] such rows through it, in place. Neither runs on a GPU, or in a model
+// whose layers have inputs of their own.
+bool bq_engine_step_to_ffn(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
+                           float *vectors);
+bool bq_engine_run_ffn(bq_engine *engine, int32_t layer, float *vectors, int32_t count);
+
 // Cuts a long layer into short calls. After a step of one span through one layer whose attention goes both ways, and
 // from which no row was wanted, each call gives the next `count` rows. Any other step or projection ends that.
 bool bq_engine_next_vectors(bq_engine *engine, int32_t count, bool normed, float *vectors);

@@ -71,6 +71,8 @@ class MemoryPlan:
     tower_bytes: int = 0
     # How many times a layer's weights outnumber those that one row passes.
     sparsity: float = 1.0
+    # The FFNs' part of what a row takes in the layers, if another worker can run one. Otherwise 0.
+    ffn_share: float = 0.0
 
     @property
     def recurrent(self) -> bool:
@@ -219,16 +221,24 @@ def _with_splitting(plan: MemoryPlan, model: Model) -> MemoryPlan:
     architecture = model.architecture
     buffer_bytes = SPLIT_STATES * plan.sizes.state_bytes + SPLIT_ROWS * 4 * architecture.width + SPLIT_WIRE_BYTES
     ffns = [layer.ffn for layer in architecture.layers]
+    sparsity = max((ffn.count / ffn.used for ffn in ffns if isinstance(ffn, Experts)), default=1.0)
     splitting = replace(
         plan,
         splits=True,
         last_cut=architecture.last_cut,
         image_layers=1 + len(model.tower.spec.deepstack) if model.tower else 1,
-        sparsity=max((ffn.count / ffn.used for ffn in ffns if isinstance(ffn, Experts)), default=1.0),
+        sparsity=sparsity,
+        ffn_share=0.0 if architecture.layer_input_width else _ffn_share(model, sparsity),
         process_bytes=plan.process_bytes + buffer_bytes,
     )
     # The owner keeps its layers before the last cut, and a partner needs one more.
     return splitting if splitting.fits and architecture.last_cut > splitting.image_layers else plan
+
+
+def _ffn_share(model: Model, sparsity: float) -> float:
+    weights = {name: each.rows * each.columns for name, each in model.tensors.items() if name.startswith("blk.")}
+    ffns = sum(count / (sparsity if "_exps" in name else 1) for name, count in weights.items() if ".ffn_" in name)
+    return ffns / (ffns + sum(count for name, count in weights.items() if ".ffn_" not in name))
 
 
 def prefill_rows(model: Model) -> int:

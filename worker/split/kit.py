@@ -46,6 +46,7 @@ class Kit:
             row_bytes=4 * engine.width,
             kv_bytes=sizes.page_bytes // PAGE_TOKENS,
             state_bytes=sizes.state_bytes,
+            ffn_share=plan.ffn_share,
         )
         self.tail_layers = len(engine.trunk) - plan.last_cut - (0 if plan.draft_head else 1 - _LAST_LAYER_SHARE)
         # What one row takes through one layer.
@@ -75,16 +76,27 @@ class Kit:
 class Passage:
     """A chunk on its way through one worker's layers. It goes a few at a time, so that nobody waits long for it."""
 
-    def __init__(self, kit: Kit, span: Span, layers: range) -> None:
+    def __init__(
+        self, kit: Kit, span: Span, layers: range, *, takes_ffn: bool = False, leaves_ffn: bool = False
+    ) -> None:
+        """It may first run the FFN of the layer before these, or leave out that of the last."""
         self._kit, self._layers = kit, layers
+        self._takes_ffn, self._leaves_ffn = takes_ffn, leaves_ffn
         self._span = span._replace(state=kit.state, logit_rows=len(span.tokens))
 
     def advance(self, budget_s: float) -> Vectors | None:
-        """At least one layer. Gives the rows once they have passed the last."""
+        """At least one layer or FFN. Gives the rows once they have passed the last."""
         kit, rows = self._kit, len(self._span.tokens)
         layers = self._layers[: max(1, int(budget_s / (rows * kit.layer_s)))]
         began = time.perf_counter()
-        vectors = kit.engine.step_to_vectors([self._span], layers)
-        kit.note(rows, len(layers), time.perf_counter() - began)
+        if self._takes_ffn:
+            assert self._span.vectors is not None
+            vectors, work = kit.engine.run_ffn(layers.start - 1, self._span.vectors), kit.shape.ffn_share
+            self._takes_ffn, layers = False, range(0)
+        elif self._leaves_ffn and layers == self._layers:
+            vectors, work = kit.engine.step_to_ffn([self._span], layers), len(layers) - kit.shape.ffn_share
+        else:
+            vectors, work = kit.engine.step_to_vectors([self._span], layers), len(layers)
+        kit.note(rows, work, time.perf_counter() - began)
         self._span, self._layers = self._span._replace(vectors=vectors), self._layers[len(layers) :]
         return None if self._layers else vectors

@@ -154,7 +154,8 @@ class Leg:
                 yield address, page
             for state in state_of(engine, cache.state, layers, position) if position else ():
                 yield address, state
-            yield address, Begin(first=layers.start, end=layers.stop, position=position, successor=successor)
+            share = {"first": layers.start, "end": layers.stop, "position": position}
+            yield address, Begin(**share, successor=successor, takes_ffn=self.plan.lends_ffn)
 
     def _chunk_ending_at(self, position: int) -> _Chunk:
         for chunk in self._chunks:
@@ -181,7 +182,8 @@ class Leg:
             self._chunks.append(chunk)
             self.ahead = self.ahead[len(chunk.rows) :]
             self._marked = chunk.rows.stop if chunk.settles else self._marked
-            self._head = Passage(kit, self._job.images.filled(self._job.span(chunk.rows)), layers)
+            span = self._job.images.filled(self._job.span(chunk.rows))
+            self._head = Passage(kit, span, layers, leaves_ffn=self.plan.lends_ffn)
         if (vectors := self._head.advance(budget_s)) is not None:
             self._head, chunk = None, self._chunks[-1]
             chunk.after_head = vectors
@@ -199,7 +201,7 @@ class Leg:
         if chunk.before_tail is None and not self.partners:
             layers = range(self.plan.layers[0].stop, self._kit.shape.last_cut)
             span = self._job.span(chunk.rows)._replace(vectors=chunk.after_head)
-            self._middle = self._middle or Passage(self._kit, span, layers)
+            self._middle = self._middle or Passage(self._kit, span, layers, takes_ffn=self.plan.lends_ffn)
             chunk.before_tail = self._middle.advance(budget_s)
             self._middle = self._middle if chunk.before_tail is None else None
             return True

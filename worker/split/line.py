@@ -147,6 +147,7 @@ class Line:
         rows, post = shareable(self.job), Post(self._kit.wire, self.part.line, self._legs)
         self.leg = Leg(self._kit, self.job, post, plan, partners, rows)
         shares = ", ".join(f"{p.worker} {len(layers)}" for p, layers in zip(partners, plan.layers[1:], strict=True))
+        shares += " and an FFN" * plan.lends_ffn
         facts = (self.job.id, 1 + len(partners), rows.start, plan.chunk_rows, shares)
         log.info("Job %s is read by %d workers from token %d, in chunks of %d; layers: %s", *facts)
 

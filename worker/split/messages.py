@@ -46,6 +46,8 @@ class Begin(_OfLayers):
     position: Index
     # Who gets its rows.
     successor: str
+    # Whether its rows have yet to pass the FFN of the layer before its first.
+    takes_ffn: bool
 
 
 class Rows(Record):

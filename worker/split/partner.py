@@ -77,7 +77,7 @@ class Partner:
             if rows.position != self._position:
                 raise OutOfOrder("rows are missing")
             span = rows.span(self._table(rows.end), self._kit.state)
-            self._passage = Passage(self._kit, span, self._begin.layers)
+            self._passage = Passage(self._kit, span, self._begin.layers, takes_ffn=self._begin.takes_ffn)
         if (vectors := self._passage.advance(budget_s)) is not None:
             self._passage, self._position = None, self._waiting.popleft().end
             self._post.send(self._begin.successor, rows.carrying(vectors))

@@ -34,6 +34,8 @@ class Shape(NamedTuple):
     row_bytes: int
     kv_bytes: int
     state_bytes: int
+    # An FFN's part of a layer's time, if it can run apart from its mixer.
+    ffn_share: float = 0.0
 
 
 class Task(NamedTuple):
@@ -55,6 +57,8 @@ class Plan(NamedTuple):
     # The owner's, then each partner's.
     layers: tuple[range, ...]
     chunk_rows: int
+    # Whether a sole partner runs the FFN of the owner's layer before its own. The state stays with the owner.
+    lends_ffn: bool = False
 
 
 def most_rows_ahead(plan: Plan) -> int:
@@ -70,9 +74,10 @@ def best_plan(task: Task, layer_s: Sequence[float]) -> tuple[float, Plan] | None
     """The quickest, with its seconds. `layer_s` is each helper's, fastest first; a plan uses the first few."""
     shape, best = task.shape, None
     for count in range(1, min(len(layer_s), MOST_WORKERS - 1, shape.last_cut - shape.own_layers) + 1):
-        layers = _share_out(task, layer_s[:count])
+        cuts = _finer_cuts(task, _share_out(task, layer_s[:count]))
         largest = max(shape.row_unit, min(shape.max_rows, MOST_ROWS_AHEAD // (count + 3)))
-        plans = [Plan(layers, rows) for rows in range(shape.row_unit, largest + 1, shape.row_unit)]
+        sizes = range(shape.row_unit, largest + 1, shape.row_unit)
+        plans = [Plan(layers, rows, lends_ffn) for layers, lends_ffn in cuts for rows in sizes]
         found = min(((whole_s(task, plan, layer_s), plan) for plan in plans), key=lambda timed: timed[0])
         if best is None or found[0] < 0.99 * best[0]:  # one more worker is one more that may leave
             best = found
@@ -93,10 +98,23 @@ def _share_out(task: Task, layer_s: Sequence[float]) -> tuple[range, ...]:
     return tuple(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
 
 
+def _finer_cuts(task: Task, layers: tuple[range, ...]) -> list[tuple[tuple[range, ...], bool]]:
+    """Two workers of a shallow model may be a whole layer apart, so their cut can also move half a layer each way."""
+    cuts = [(layers, False)]
+    if task.shape.ffn_share and len(layers) == 2:
+        own, others = layers
+        cuts.append((layers, True))
+        if len(others) > 1:
+            cuts.append(((range(own.stop + 1), others[1:]), True))
+    return cuts
+
+
 def stage_s(task: Task, plan: Plan, layer_s: Sequence[float]) -> list[float]:
     """What a chunk takes each worker."""
     per_row = [len(layers) * speed for layers, speed in zip(plan.layers, [task.layer_s, *layer_s], strict=False)]
-    per_row[0] += task.tail_s
+    lent = plan.lends_ffn * task.shape.ffn_share
+    per_row[0] += task.tail_s - lent * task.layer_s
+    per_row[1] += lent * layer_s[0]
     return [(plan.chunk_rows + task.shape.overhead_rows) * seconds for seconds in per_row]
 
 

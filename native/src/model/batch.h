@@ -31,6 +31,7 @@ typedef struct {
     int span_count, row_count, output_count;
     bq_layers layers;
     bool gives_logits;          // or vectors
+    bool stops_at_ffn;          // of its last layer
     bool resumes;               // `projected` still holds the layer's heads, as attention left them
     const bq_span *deep_images; // the caller's spans, in the host's memory, if any image has more than one level
 } bq_batch;

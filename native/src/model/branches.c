@@ -103,12 +103,15 @@ static void add_layer_input(bq_engine *engine, const bq_layer *layer, int rows) 
     normalise(engine, engine->branch, rows, layer->layer_input_norm, added(engine->residual, 1));
 }
 
+void bq_end_mixer(bq_engine *engine, const bq_layer *layer, int rows) {
+    engine->backend->multiply(engine, (bq_input){engine->mixed, .count = rows}, &layer->mixer_out, 1,
+                              biased(branch_output(engine, layer), layer->mixer_bias));
+    end_branch(engine, layer, rows, layer->after_mixer_norm);
+}
+
 void bq_feed_forward(bq_engine *engine, const bq_layer *layer, int rows) {
     const bq_output output = branch_output(engine, layer);
     const bq_input input = normed(engine->residual, rows, layer->ffn_norm);
-    engine->backend->multiply(engine, (bq_input){engine->mixed, .count = rows}, &layer->mixer_out, 1,
-                              biased(output, layer->mixer_bias));
-    end_branch(engine, layer, rows, layer->after_mixer_norm);
     if (layer->spec.experts.count)
         run_experts(engine, layer, input, output);
     else

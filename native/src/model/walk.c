@@ -66,6 +66,11 @@ static void compute_logits(bq_engine *engine, const bq_batch *batch) {
                                 bq_padded_rows(a->vocab_size), (bq_output){engine->logits, .scale = a->logit_cap});
 }
 
+static void end_layer(bq_engine *engine, const bq_layer *layer, int rows) {
+    bq_end_mixer(engine, layer, rows);
+    bq_feed_forward(engine, layer, rows);
+}
+
 // Takes `residual` through the batch's layers, and leaves the output rows at its top. Without deep images it reads only
 // the batch's counts and layers, so a back end may record it and repeat it.
 static void walk(bq_engine *engine, const bq_batch *batch) {
@@ -73,18 +78,19 @@ static void walk(bq_engine *engine, const bq_batch *batch) {
     for (int l = batch->layers.first; l < batch->layers.end; l++) {
         if (batch->deep_images && l) add_images(engine, batch, l);
         bq_mix(engine, batch, &engine->layers[l]);
-        if (&engine->layers[l] < last) bq_feed_forward(engine, &engine->layers[l], batch->row_count);
+        if (&engine->layers[l] < last) end_layer(engine, &engine->layers[l], batch->row_count);
     }
     // After the last mixer, a row that does not leave has no further effect, unless the head wants its hidden state.
     if (bq_head_follows(engine, batch->layers)) {
-        bq_feed_forward(engine, last, batch->row_count);
+        end_layer(engine, last, batch->row_count);
         follow_with_head(engine, batch);
         gather(engine, batch, engine->residual);
     } else if (batch->output_count) {
         gather(engine, batch, engine->residual);
         gather(engine, batch, engine->mixed);
         if (engine->architecture.layer_input_width) gather(engine, batch, engine->layer_inputs);
-        bq_feed_forward(engine, last, batch->output_count);
+        bq_end_mixer(engine, last, batch->output_count);
+        if (!batch->stops_at_ffn) bq_feed_forward(engine, last, batch->output_count);
     }
     if (batch->gives_logits && batch->output_count) compute_logits(engine, batch);
 }
@@ -133,8 +139,11 @@ static bool has_shared_kv(const bq_engine *engine, bq_layers layers) {
     return true;
 }
 
+typedef enum { LOGITS, VECTORS, FFN_INPUTS } outcome;
+
 static bool run_trunk(bq_engine *engine, bq_batch *batch, const bq_span *spans, int count, bq_layers layers,
-                      bool gives_logits) {
+                      outcome gives) {
+    const bool gives_logits = gives == LOGITS;
     const int layer_count = engine->architecture.layer_count;
     if (!bq_check_layers(layers, layer_count) || !has_shared_kv(engine, layers) ||
         !bq_check_spans(engine, spans, count, layers, gives_logits))
@@ -147,7 +156,7 @@ static bool run_trunk(bq_engine *engine, bq_batch *batch, const bq_span *spans, 
         if (!bq_state_reaches(engine, spans[s].state, spans[s].position, layers)) return false;
 
     *batch = bq_describe_spans(engine, spans, count, layers);
-    batch->gives_logits = gives_logits;
+    batch->gives_logits = gives_logits, batch->stops_at_ffn = gives == FFN_INPUTS;
     for (int s = 0; bq_head_follows(engine, layers) && s < count; s++)
         route_hidden_rows(engine, &spans[s], batch->rows + batch->spans[s].first_row);
     if (!engine->backend->begin(engine, batch)) return false;
@@ -159,7 +168,7 @@ static bool run_trunk(bq_engine *engine, bq_batch *batch, const bq_span *spans, 
 
 bool bq_engine_step(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers, bq_logits *logits) {
     bq_batch batch;
-    return run_trunk(engine, &batch, spans, span_count, layers, true) && give_logits(engine, &batch, logits);
+    return run_trunk(engine, &batch, spans, span_count, layers, LOGITS) && give_logits(engine, &batch, logits);
 }
 
 static bool can_norm(const bq_engine *engine) {
@@ -180,12 +189,42 @@ static bool give_vectors(bq_engine *engine, const bq_batch *batch, bool normed, 
 bool bq_engine_step_to_vectors(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
                                bool normed, float *vectors) {
     bq_batch batch;
-    if ((normed && !can_norm(engine)) || !run_trunk(engine, &batch, spans, span_count, layers, false)) return false;
+    if ((normed && !can_norm(engine)) || !run_trunk(engine, &batch, spans, span_count, layers, VECTORS)) return false;
     if (engine->both_ways && span_count == 1 && layers.end == layers.first + 1 && !batch.output_count) {
         engine->unfinished = batch;
         engine->unfinished.deep_images = NULL, batch.spans->first_wanted = 0;
     }
     return give_vectors(engine, &batch, normed, vectors);
+}
+
+// The last layer's FFN stays in its step, which the MTP head may follow.
+static bool can_run_ffn_apart(const bq_engine *engine, int layer) {
+    if (!engine->sealed) return bq_fail("the engine is not sealed");
+    if (engine->capacity.gpu || engine->architecture.layer_input_width)
+        return bq_fail("this engine runs no FFN apart from its mixer");
+    return (layer >= 0 && layer < engine->architecture.layer_count - 1) ||
+           bq_fail("the FFN of layer %d cannot run apart from its mixer", layer);
+}
+
+bool bq_engine_step_to_ffn(bq_engine *engine, const bq_span *spans, int32_t span_count, bq_layers layers,
+                           float *vectors) {
+    bq_batch batch;
+    return bq_check_layers(layers, engine->architecture.layer_count) && can_run_ffn_apart(engine, layers.end - 1) &&
+           run_trunk(engine, &batch, spans, span_count, layers, FFN_INPUTS) &&
+           give_vectors(engine, &batch, false, vectors);
+}
+
+bool bq_engine_run_ffn(bq_engine *engine, int32_t layer, float *vectors, int32_t count) {
+    const size_t width = engine->architecture.width;
+    if (!can_run_ffn_apart(engine, layer)) return false;
+    if (count < 1 || count > engine->capacity.max_rows)
+        return bq_fail("an FFN takes 1 to %d rows, not %d", engine->capacity.max_rows, count);
+    engine->unfinished = (bq_batch){0};
+    if (!engine->backend->begin(engine, &(bq_batch){0})) return false;
+    for (int row = 0; row < count; row++)
+        engine->backend->copy(engine, bq_row(engine->residual, row), vectors + row * width, width * sizeof(float));
+    bq_feed_forward(engine, &engine->layers[layer], count);
+    return give_vectors(engine, &(bq_batch){.output_count = count}, false, vectors);
 }
 
 // The rows go to the top of the buffers, where only rows that have left already are overwritten.

@@ -97,18 +97,18 @@ def test_a_fault_of_a_partner_costs_only_time(crowd, partners, position, fault):
 def test_an_owner_that_loses_its_only_partner_computes_nothing_twice_but_the_last_layer(crowd):
     owner, partner = crowd.add(), crowd.add()
     engine, computed = owner.loaded.engine, []
-    step = engine.step_to_vectors
 
-    def counted(spans, layers):
+    def counted(step, spans, layers):
         computed.extend((layer, spans[0].position) for layer in layers)
         return step(spans, layers)
 
-    engine.step_to_vectors = counted
+    for name in ("step_to_vectors", "step_to_ffn"):
+        setattr(engine, name, functools.partial(counted, getattr(engine, name)))
     job_id = crowd.submit(BODY)
     crowd.read_to(job_id, 900)
     kill(crowd, partner)
     assert crowd.finish(job_id).reply == undisturbed(crowd)
-    assert len(computed) == len(set(computed)) and {(layer, 0) for layer in range(7)} <= set(computed)
+    assert len(computed) == len(set(computed)) and {layer for layer, _ in computed} == set(range(7))
 
 
 def test_prompt_logprobs_outlive_a_partner(crowd):

@@ -40,3 +40,9 @@ def test_a_slow_link_takes_fewer_workers_and_many_workers_smaller_chunks():
 
 def test_a_model_with_too_few_layers_has_no_plan():
     assert best_plan(task(8192, shape=BONSAI._replace(last_cut=1)), [LAYER_S]) is None
+
+
+def test_two_workers_of_a_shallow_model_cut_within_a_layer():
+    for last_cut, ffn_share, expected in ((7, 0.7, (4, True)), (7, 0, (3, False)), (8, 0.7, (4, False))):
+        _, plan = best_plan(task(2048, shape=BONSAI._replace(last_cut=last_cut, ffn_share=ffn_share)), [LAYER_S])
+        assert (len(plan.layers[0]), plan.lends_ffn) == expected
