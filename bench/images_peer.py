@@ -21,12 +21,12 @@ def main(folder: str, dtype: str, threads: str, question: str, *paths: str) -> N
     messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}]
     runs = []
     for number, path in enumerate(paths):
-        file, began, cpu_began = io.BytesIO(Path(path).read_bytes()), time.perf_counter(), time.process_time()
+        file, began = io.BytesIO(Path(path).read_bytes()), time.perf_counter()
         text = processor.apply_chat_template(messages, add_generation_prompt=True)
         inputs = processor(text=text, images=[Image.open(file)], do_image_splitting=number > 0, return_tensors="pt")
         [tokens] = model.generate(**inputs.to(model.dtype), max_new_tokens=1, do_sample=False)
-        times = {"seconds": time.perf_counter() - began, "cpu_s": time.process_time() - cpu_began}
-        runs.append(times | {"prompt_tokens": len(tokens) - 1, "text": processor.decode(tokens[-1:])})
+        seconds = time.perf_counter() - began
+        runs.append({"seconds": seconds, "prompt_tokens": len(tokens) - 1, "text": processor.decode(tokens[-1:])})
     print(json.dumps(runs[1:]))
 
 

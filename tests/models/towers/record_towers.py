@@ -1,9 +1,9 @@
 """Make tests/data/towers: what transformers computes for images, and the tiny random models that it does so for.
 
 Run this from the repository's root, with a Python that has torch, transformers, pillow and gguf. The present files came
-from transformers 5.27.1, and the converter of llama-cpp-python 0.3.38.
+from transformers 5.27.1, and the converter of llama-cpp-python 0.3.38. After `smolvlm`, run record_llama_cpp.py.
 
-usage: python -m tests.models.towers.record_towers LLAMA_CPP_SOURCE [NAME...]
+usage: PYTHONPATH=LLAMA_CPP_SOURCE/gguf-py python -m tests.models.towers.record_towers LLAMA_CPP_SOURCE [NAME...]
 """
 
 import io
@@ -12,7 +12,6 @@ import runpy
 import shutil
 import sys
 import zlib
-from functools import partial
 from pathlib import Path
 
 import gguf
@@ -25,6 +24,7 @@ from PIL import Image, ImageOps
 from tests.support import pictures, projector_shape
 
 OUT = Path(__file__).resolve().parents[2] / "data/towers"
+SCRATCH = OUT.parents[2] / "build/towers"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 REPLY_TOKENS, ALTERNATIVES = 12, 200
 SPECIAL = ["<|endoftext|>", "<|im_end|>", "<|im_start|>", "<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
@@ -119,14 +119,21 @@ def record_tiny(name, source):
         runpy.run_path(str(source / "convert_hf_to_gguf.py"), run_name="__main__")
 
 
-def record_smolvlm(name):
+def record_smolvlm():
+    """It leaves the rows that enter the language model for record_llama_cpp.py."""
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    messages, images = as_chat(pictures.smolvlm_questions()[name])
-    text = processor.apply_chat_template(messages, add_generation_prompt=True)
-    recorded = greedy_reply(model, processor(text=text, images=images, return_tensors="pt"), 49279)
-    print(name, processor.decode(recorded["reply"]))
-    save(f"smolvlm-{name}", recorded)
+    rows = []
+    model.model.text_model.layers[0].register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0][0]))
+    SCRATCH.mkdir(parents=True, exist_ok=True)
+    for name, content in pictures.smolvlm_questions().items():
+        messages, images = as_chat(content)
+        text = processor.apply_chat_template(messages, add_generation_prompt=True)
+        recorded = greedy_reply(model, processor(text=text, images=images, return_tensors="pt"), 49279)
+        print(name, processor.decode(recorded["reply"]))
+        save(f"smolvlm-{name}", recorded)
+        np.save(SCRATCH / f"smolvlm-{name}.npy", torch.cat(rows))
+        rows.clear()
 
 
 def record_sizes():
@@ -182,8 +189,7 @@ def main():
     # The converter knows only published vocabularies, by their hash.
     TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
     OUT.mkdir(exist_ok=True)
-    others = {"sizes": record_sizes, "projector": record_projector}
-    others |= {name: partial(record_smolvlm, name) for name in pictures.smolvlm_questions()}
+    others = {"sizes": record_sizes, "projector": record_projector, "smolvlm": record_smolvlm}
     for name in sys.argv[2:] or ["qwen35", "qwen3vl", *others]:
         others[name]() if name in others else record_tiny(name, source)
 

@@ -8,6 +8,8 @@ import pytest
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.images import Tile
 from bonsaiq.worker.images.encoding import encode
+from bonsaiq.worker.model import loading, memory_plan, tower
+from bonsaiq.worker.model.geometry import tensor_layout
 from bonsaiq.worker.model.loading import load_tower
 from tests.support import pictures
 from tests.support.bonsai_shape import bonsai_shape_parts
@@ -19,14 +21,23 @@ from tests.support.seeing import job_of, opened, reply_logprobs
 TOWERS = DATA / "towers"
 
 
-def errors(loaded, job, name):
-    """Of the log-probabilities that transformers has above -5, and the KL divergence of each step."""
-    recorded = np.load(TOWERS / f"{name}.npz")
+def compared(loaded, content, name):
+    """The recording, and our log-probabilities of the tokens that it lists for each step."""
+    recorded, job = np.load(TOWERS / f"{name}.npz"), job_of(loaded.card, content)
     assert list(job.prompt) == recorded["prompt"].tolist()
-    ours = reply_logprobs(loaded, job, recorded["reply"].tolist())
-    gaps = recorded["logprobs"] - np.take_along_axis(ours, recorded["top"], axis=1)
-    shares = np.exp(recorded["logprobs"])
-    return np.abs(gaps[recorded["logprobs"] > -5]), (shares * (gaps + np.expm1(-gaps))).sum(axis=1), ours.argmax(axis=1)
+    return recorded, np.take_along_axis(
+        reply_logprobs(loaded, job, recorded["reply"].tolist()), recorded["top"], axis=1
+    )
+
+
+def errors(recorded, logprobs):
+    return np.abs(recorded["logprobs"] - logprobs)[recorded["logprobs"] > -5]
+
+
+def divergence(recorded, logprobs):
+    """Summed over the steps, in a form that the tokens left out cannot make negative."""
+    gaps = recorded["logprobs"] - logprobs
+    return (np.exp(recorded["logprobs"]) * (gaps + np.expm1(-gaps))).sum()
 
 
 @pytest.mark.parametrize("name", ["qwen35", "qwen3vl"])
@@ -36,7 +47,7 @@ def test_two_images_and_the_text_after_them(name):
     def gaps(language, seeing):
         # The folder's card, since a GGUF file does not say how far small images are stretched.
         with opened(replace(language, tower=seeing.tower, card=folder.card), kv_type="f16") as loaded:
-            return errors(loaded, job_of(loaded.card, pictures.two_pictures()), name)[0]
+            return errors(*compared(loaded, pictures.two_pictures(), name))
 
     assert (in_f16 := gaps(converted, converted)).mean() < 0.003 and in_f16.max() < 0.01
     # A folder becomes Q8_0, which costs the language model more than the tower. Text models are held to the mean.
@@ -44,23 +55,25 @@ def test_two_images_and_the_text_after_them(name):
     assert gaps(folder, folder).mean() < 0.03
 
 
-@pytest.fixture(scope="module")
-def smolvlm():
+@pytest.mark.slow
+def test_smolvlm_reads_a_word_and_loses_as_little_as_a_text_model():
+    """A text model at Q8_0 may lose 1.5 times what llama.cpp does with the same weights."""
     with opened(SMOLVLM) as loaded:
-        yield loaded
+        runs = {name: compared(loaded, each, f"smolvlm-{name}") for name, each in pictures.smolvlm_questions().items()}
+        recorded, logprobs = runs["word"]
+        likeliest = recorded["top"][np.arange(len(logprobs)), logprobs.argmax(axis=1)]
+        assert loaded.tokenizer.decode(likeliest.tolist()) == f" {pictures.WORD}<end_of_utterance>"
+    ours = sum(divergence(*run) for run in runs.values())
+    assert ours < 1.5 * sum(divergence(recorded, recorded["llama_cpp"]) for recorded, _ in runs.values())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", pictures.smolvlm_questions())
-def test_smolvlm(smolvlm, name):
-    gaps, divergence, likeliest = errors(
-        smolvlm, job_of(smolvlm.card, pictures.smolvlm_questions()[name]), f"smolvlm-{name}"
-    )
-    print(name, gaps.mean(), gaps.max(), divergence.mean(), smolvlm.tokenizer.decode(likeliest.tolist()))
-    # The bound of a text model at Q8_0: 1.5 times what llama.cpp loses on SmolLM2-135M.
-    assert divergence.mean() < 1.5 * 0.00375
-    if name == "word":
-        assert pictures.WORD in smolvlm.tokenizer.decode(likeliest.tolist()).upper()
+def test_smolvlm_in_floats_meets_saplings_bounds(monkeypatch):
+    for module in (loading, memory_plan, tower):
+        monkeypatch.setattr(module, "tensor_layout", lambda *named: replace(tensor_layout(*named), to_q8=False))
+    with opened(SMOLVLM, kv_type="f16") as loaded:
+        gaps = errors(*compared(loaded, pictures.smolvlm_questions()["shapes"], "smolvlm-shapes"))
+    assert gaps.mean() < 0.01 and gaps.max() < 0.1
 
 
 @pytest.mark.slow
@@ -76,14 +89,14 @@ def test_a_projector_of_bonsais_exact_shape(tmp_path):
         data_offset = model.tower.tensors["projection.0.weight"].offset
         assert (len(projector_tensors()), projector.stat().st_size - data_offset) == (334, 629_246_976 - 19_648)
         assert model.tower.spec.sections == (11, 11, 10)
-        tower = load_tower(model, threads=1)
+        loaded = load_tower(model, threads=1)
     finally:
         projector.unlink()
-    work = encode(tower, Tile.of(np.asarray(pictures.noise(224, 128)), 32))
+    work = encode(loaded, Tile.of(np.asarray(pictures.noise(224, 128)), 32))
     with pytest.raises(StopIteration) as done:
         while True:
             next(work)
-    tower.engine.close()
+    loaded.engine.close()
     [ours], theirs = done.value.value[..., ::40], np.load(TOWERS / "projector.npz")["rows"]
     # Half of what Q8_0 may cost a text model's logits, and far less than the rows differ by.
     assert np.abs(ours - theirs).mean() < 0.015 * theirs.std() < 0.1 * theirs.std(axis=0).mean()
