@@ -15,6 +15,13 @@ TENANT = f'{ALL}, tenant=~"$tenant"'
 REQUESTS = f'{ALL}, route!~".*/(health|readyz|livez|metrics)"'
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 GRID_WIDTH = 24
+SIBLINGS = {
+    "type": "dashboards",
+    "tags": ["bonsaiq"],
+    "keepTime": True,
+    **dict.fromkeys(("title", "icon", "tooltip"), ""),
+    **dict.fromkeys(("asDropdown", "includeVars", "targetBlank"), False),
+}
 
 
 class Panel(NamedTuple):
@@ -283,7 +290,7 @@ def panel_json(panel: Panel) -> dict[str, Any]:
         "title": panel.title,
         "description": panel.description,
         "datasource": DATASOURCE,
-        "fieldConfig": {"defaults": defaults},
+        "fieldConfig": {"defaults": defaults, "overrides": []},
         "targets": [
             {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend}
             for index, (legend, query) in enumerate(panel.queries.items())
@@ -296,7 +303,8 @@ def dashboard(name: str, rows: dict[str, list[Panel]], own_variable: dict[str, A
     ids, top = itertools.count(1), 0
     for question, row in rows.items():
         place = {"x": 0, "y": top, "w": GRID_WIDTH, "h": 1}
-        panels.append({"id": next(ids), "type": "row", "title": question, "collapsed": False, "gridPos": place})
+        heading = {"type": "row", "title": question, "collapsed": False, "panels": []}
+        panels.append({"id": next(ids), **heading, "gridPos": place})
         width, height = GRID_WIDTH // len(row), 4 if row[0].kind == "stat" else 8
         for index, panel in enumerate(row):
             place = {"x": index * width, "y": top + 1, "w": width, "h": height}
@@ -315,7 +323,7 @@ def dashboard(name: str, rows: dict[str, list[Panel]], own_variable: dict[str, A
         "graphTooltip": 1,
         "refresh": "30s",
         "time": {"from": "now-1h", "to": "now"},
-        "links": [{"type": "dashboards", "tags": ["bonsaiq"], "keepTime": True}],
+        "links": [SIBLINGS],
         "templating": {"list": variables},
     }
     # One panel to a line, so that a diff names the panels that changed.

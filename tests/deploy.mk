@@ -1,12 +1,15 @@
-# Both targets need Debian, micromamba and root. They unpack their programs into build/tools, so no service is installed.
+# These need Debian, micromamba and root. They unpack their programs into build/tools, so no service is installed.
 .PHONY: test-deploy test-packages
 
 TOOLS := build/tools
 CONDA_CREATE = rm -rf $(@D) && micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$(CURDIR)/$(@D)"
+UNPACK_DEBS = rm -rf $(@D) && mkdir -p $(@D) && cd $(@D) \
+    && { apt-get download -qq $(1) || { apt-get update -qq && apt-get download -qq $(1); }; } \
+    && for deb in *.deb; do dpkg-deb --extract $$deb . && rm $$deb || exit; done
 
-# The manifests before a real API server and as processes, and the dashboards and alerts before a real Prometheus.
-test-deploy: .venv/.dev build $(TOOLS)/kubernetes/.made $(TOOLS)/prometheus/.made
-	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_packages.py $(ARGS)
+# The manifests before a real API server, the dashboards before Grafana's schema, and queries before a real Prometheus.
+test-deploy: .venv/.dev build $(TOOLS)/kubernetes/.made $(TOOLS)/prometheus/.made $(TOOLS)/grafana/.made
+	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_packages.py --ignore tests/deploy/containers $(ARGS)
 
 # A wheel, an sdist, a git URL and a clone, each installed afresh.
 test-packages: .venv/.dev build $(TOOLS)/python/.made
@@ -14,7 +17,7 @@ test-packages: .venv/.dev build $(TOOLS)/python/.made
 	$(BIN)/pytest tests/deploy/test_packages.py $(ARGS)
 
 $(TOOLS)/kubernetes/.made:
-	$(CONDA_CREATE) kubernetes-server kubernetes-client etcd kustomize docker-compose
+	$(CONDA_CREATE) kubernetes-server kubernetes-client etcd kustomize docker-compose=2
 	@touch $@
 
 $(TOOLS)/python/.made:
@@ -22,7 +25,9 @@ $(TOOLS)/python/.made:
 	@touch $@
 
 $(TOOLS)/prometheus/.made:
-	rm -rf $(@D) && mkdir -p $(@D)
-	cd $(@D) && { apt-get download -qq prometheus || { apt-get update -qq && apt-get download -qq prometheus; }; }
-	cd $(@D) && dpkg-deb --extract prometheus_*.deb . && rm prometheus_*.deb
+	$(call UNPACK_DEBS,prometheus)
+	@touch $@
+
+$(TOOLS)/grafana/.made:
+	npm install --silent --no-audit --prefix $(@D) @grafana/schema@12.1.0 typescript@5.9.3
 	@touch $@
