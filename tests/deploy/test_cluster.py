@@ -1,11 +1,9 @@
 """The manifests, before a real Kubernetes API server. No pod runs."""
 
+import contextlib
 import json
 import math
 import re
-import secrets
-import ssl
-import subprocess
 
 import pytest
 
@@ -14,12 +12,10 @@ from bonsaiq.worker.cache.store.location import Bucket, parse_location
 from bonsaiq.worker.config import Sizing
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 from bonsaiq.worker.model.memory_plan import plan_memory
-from tests.deploy.tools import KUBERNETES, run, status_of
+from tests.deploy.control_plane import ControlPlane
 from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts
 from tests.support.gguf_writer import write_gguf
 from tests.support.paths import ROOT
-from tests.support.redis_server import free_port
-from tests.support.service import Process
 
 FOLDERS = ["base", *sorted(f"overlays/{path.name}" for path in (ROOT / "k8s/overlays").iterdir())]
 CUSTOM_KINDS = {"ScaledObject", "PodMonitor", "PrometheusRule"}
@@ -29,57 +25,9 @@ DRY_RUN = ["apply", "--dry-run=server", "--warnings-as-errors"]
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    clients, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    port, token, key = free_port(), secrets.token_hex(16), folder / "accounts.key"
-    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
-    run("openssl", "genrsa", "-out", key, 2048)
-    etcd_flags = {
-        "data-dir": folder / "etcd",
-        "listen-client-urls": clients,
-        "advertise-client-urls": clients,
-        "listen-peer-urls": peers,
-        "initial-advertise-peer-urls": peers,
-        "initial-cluster": f"default={peers}",
-    }
-    server_flags = {
-        "etcd-servers": clients,
-        "bind-address": "127.0.0.1",
-        "advertise-address": "127.0.0.1",
-        "secure-port": port,
-        "endpoint-reconciler-type": "none",
-        "cert-dir": folder,
-        "token-auth-file": folder / "tokens.csv",
-        "service-cluster-ip-range": "10.96.0.0/24",
-        "service-account-key-file": key,
-        "service-account-signing-key-file": key,
-        "service-account-issuer": "https://127.0.0.1",
-        "disable-admission-plugins": "ServiceAccount",  # no controller runs to make the default account
-    }
-    url, certificate = f"https://127.0.0.1:{port}", folder / "apiserver.crt"
-    config = {
-        "current-context": "test",
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "clusters": [{"name": "test", "cluster": {"server": url, "certificate-authority": str(certificate)}}],
-        "users": [{"name": "test", "user": {"token": token}}],
-    }
-    (folder / "kubeconfig").write_text(json.dumps(config))
-
-    def start(program, flags):
-        return Process(*(f"--{name}={value}" for name, value in flags.items()), command=[KUBERNETES / program])
-
-    def is_ready():
-        trust = ssl.create_default_context(cafile=certificate)
-        return status_of(f"{url}/readyz", verify=trust, headers={"Authorization": f"Bearer {token}"}) == 200
-
-    def kubectl(*words, objects=()):
-        command = [KUBERNETES / "kubectl", f"--kubeconfig={folder}/kubeconfig", f"--cache-dir={folder}/cache", *words]
-        given = json.dumps({"apiVersion": "v1", "kind": "List", "items": list(objects)})
-        return subprocess.run(command, input=given, capture_output=True, text=True)
-
-    with start("etcd", etcd_flags), start("kube-apiserver", server_flags) as server:
-        server.wait_for_log("Serving securely")
-        server.wait_until(is_ready, "the API server")
+    with contextlib.ExitStack() as stack:
+        flags = {"disable-admission-plugins": "ServiceAccount"}  # no controller runs to make the default account
+        kubectl = ControlPlane(stack, tmp_path_factory.mktemp("cluster"), flags).kubectl
         # A dry run would not create the namespace, whose labels ask for the restricted profile.
         assert_accepted(kubectl("apply", "-f", ROOT / "k8s/base/namespace.yaml"))
         yield kubectl

@@ -9,9 +9,9 @@ from urllib.parse import unquote, urlsplit
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, address="127.0.0.1"):
+        super().__init__((address, 0), _Handler)
+        self.url = f"http://{address}:{self.server_port}"
         # "owner/repo", or "owner/repo@REVISION" for a branch, a tag or a given commit: file name: content.
         self.repos = {}
         # Repository: the token that opens its files.
