@@ -40,8 +40,6 @@ services:
     networks: [queue, default]
     depends_on: [bonsaiq-redis]
     stop_grace_period: 630s
-    healthcheck:
-      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8080/readyz')"]
 
   pull:
     <<: *bonsaiq
@@ -49,6 +47,7 @@ services:
     command: [pull]
     environment:
       BONSAIQ_MODEL: *model
+      HF_ENDPOINT:
       HF_TOKEN:
     volumes: ["models:/models"]
 
@@ -70,9 +69,6 @@ services:
         # A worker takes its threads and its memory plan from these.
         limits: {cpus: "${WORKER_CPUS:-2}", memory: "${WORKER_MEMORY:-3g}"}
     stop_grace_period: 30m
-    healthcheck:
-      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:9100/readyz')"]
-      start_period: 30m
 
   prometheus:
     <<: *confined

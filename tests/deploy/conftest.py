@@ -1,8 +1,5 @@
 import functools
 import os
-import shutil
-import tempfile
-from pathlib import Path
 
 import pytest
 import yaml
@@ -30,12 +27,3 @@ class Checkout:
 @pytest.fixture(scope="session")
 def checkout(tmp_path_factory):
     return Checkout(tmp_path_factory.mktemp("checkout"))
-
-
-@pytest.fixture(scope="session")
-def public_folder():
-    """Unlike pytest's own folders, other users may enter it."""
-    folder = Path(tempfile.mkdtemp(prefix="bonsaiq-deploy-"))
-    folder.chmod(0o755)
-    yield folder
-    shutil.rmtree(folder)

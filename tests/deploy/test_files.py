@@ -1,4 +1,4 @@
-"""The files of deploy/ that nothing here can start: Compose's, systemd's and the generated ones."""
+"""The files of deploy/ that no test starts: Grafana's service, systemd's units and the generated ones."""
 
 import fnmatch
 import importlib
@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 import yaml
 
-from tests.deploy.tools import PROMETHEUS, run
+from tests.deploy.tools import run
 from tests.support.paths import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -45,26 +45,15 @@ def test_secrets_are_private_and_never_overwritten(checkout):
     run("git", "check-ignore", "deploy/secrets/private/redis.env", cwd=ROOT)
 
 
-def test_compose_names_files_flags_and_ports_that_exist(checkout, monkeypatch):
+def test_compose_names_files_that_exist_and_publishes_on_loopback_alone(checkout):
     folder = checkout.folder / "deploy"
     compose = yaml.safe_load((folder / "compose.yaml").read_text())
     assert all((folder / secret["file"]).is_file() for secret in compose["secrets"].values())
-    listening = {}
-    for name, service in compose["services"].items():
+    for service in compose["services"].values():
         for source in (volume.split(":")[0] for volume in service.get("volumes", ())):
             assert source in compose["volumes"] or (folder / source).exists()
         assert set(service.get("secrets", ())) <= set(compose["secrets"])
-        assert set(service.get("depends_on", ())) <= set(compose["services"])
         assert all(port.startswith("127.0.0.1:") for port in service.get("ports", ()))
-        if "build" in service:
-            from_file = variables_in(folder / service["env_file"]) if "env_file" in service else {}
-            options = options_of(service["command"], from_file | service.get("environment", {}), monkeypatch)
-            listening[name] = options.get("port") or options.get("metrics_port")
-
-    config = folder / "prometheus/prometheus.yml"
-    run(PROMETHEUS / "promtool", "check", "config", "--syntax-only", config)
-    targets = [job["dns_sd_configs"][0] for job in yaml.safe_load(config.read_text())["scrape_configs"]]
-    assert {target["names"][0]: target["port"] for target in targets} | {"pull": None} == listening
 
 
 def test_systemd_accepts_the_units(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from tests.support.paths import ROOT
 
 TOOLS = ROOT / "build/tools"
 KUBERNETES = TOOLS / "kubernetes/bin"
+NODE = TOOLS / "node/bin"
 PROMETHEUS = TOOLS / "prometheus/usr/bin"
 NEWEST_PYTHON = TOOLS / "python/bin/python3"
 
