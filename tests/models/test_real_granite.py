@@ -32,8 +32,7 @@ def ask(request):
         def ask(*messages, **fields):
             body = {"messages": messages, "temperature": 0, "max_tokens": 60, **fields}
             response = serve.http.post("/v1/chat/completions", json=body)
-            assert response.is_success, response.text
-            print(response.json()["choices"][0])
+            assert response.is_success, response.text + serve.log
             return response.json()["choices"][0]
 
         yield ask
