@@ -189,7 +189,9 @@ def test_llama_response_fields_and_logprobs(api):
     assert api.whole("/completion", **body) == {"content": ANSWER, "generation_settings/n_probs": 2}
     assert api.stream("/completion", **body)[-1] == {"content": "", "generation_settings/n_probs": 2}
     refusal = api.post("/completion", prompt=[{"prompt_string": "Hi", "multimodal_data": ["AAAA"]}])
-    assert refusal.json()["error"]["message"] == "prompt[0].multimodal_data: only text is read"
+    assert refusal.json()["error"]["message"] == (
+        "prompt[0].multimodal_data: only text is read here; images go in a chat's messages"
+    )
 
 
 def test_llama_has_new_line():
