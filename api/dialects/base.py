@@ -49,6 +49,11 @@ class Dialect(ABC, Generic[RequestT]):
         self.created = int(time.time())
         self._timings = [TimingsSoFar() for _ in self.generations]
 
+    @classmethod
+    def without_job(cls, request: RequestT) -> JsonObject | None:
+        """The answer, but for the model's name, to a request that asks no work of any kind of model."""
+        return None
+
     def note_queued(self, job_ids: Sequence[str]) -> None:
         """From here on the pixels are in Redis, and need no memory while the client waits."""
         self.job_ids = job_ids

@@ -1,11 +1,12 @@
 """POST /api/chat, /api/generate, /api/embed and /api/embeddings, Ollama's dialect."""
 
+import re
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from itertools import groupby
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic_core
 from pydantic import AliasChoices, BeforeValidator, Field, SkipValidation, TypeAdapter, model_validator
@@ -34,6 +35,8 @@ from bonsaiq.protocol.events import Done
 
 # With this template, editors say that they have written the whole prompt.
 _RAW_TEMPLATE = "{{.Prompt}}"
+# A number of seconds, or a duration as Go writes it.
+_NO_TIME = re.compile(r"[+-]?[0.]+[a-z]*")
 _Images = Annotated[list[str], Field(fail_fast=True)]
 # A line of a `context`: who spoke, and what was said.
 _TURN = TypeAdapter(tuple[Literal["system", "user", "assistant"], str])
@@ -62,7 +65,7 @@ class OllamaRequest(ConversationRequest):
     options: Options = Options()
     format: Annotated[Schema, BeforeValidator(_as_schema, Literal["", "json"] | JsonObject)] = None
     think: Annotated[Literal["on", "off", Effort], BeforeValidator(_as_effort, bool | Effort)] | None = None
-    keep_alive: Any = None
+    keep_alive: float | str | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
 
@@ -89,8 +92,6 @@ class OllamaRequest(ConversationRequest):
     def plan(self, model: ServedModel) -> Plan:
         if not self.only_loads():
             return super().plan(model)
-        if self.keep_alive in (0, "0", "0s", "0m", "0h"):
-            raise InvalidRequest("keep_alive: clients share a model and cannot unload it; see `serve --idle-unload`")
         # The least of jobs, since only a job makes an idle model load.
         request = self.model_copy(update={"max_tokens": 0, "cache_prompt": False})
         return Plan(request.generations(model, [Prompt([0])], None))
@@ -216,6 +217,7 @@ class OllamaDialect(ConversationDialect[RequestT]):
 
     media_type = "application/x-ndjson"
     loading_frame = b""
+    nothing_said: ClassVar[JsonObject]
 
     def __init__(self, request: RequestT, model: ServedModel) -> None:
         self._began_ns = time.monotonic_ns()
@@ -223,6 +225,13 @@ class OllamaDialect(ConversationDialect[RequestT]):
 
     @abstractmethod
     def said(self, delta: Delta) -> JsonObject: ...
+
+    @classmethod
+    def without_job(cls, request: RequestT) -> JsonObject | None:
+        """A client that says nothing, with no time to keep the model, is done with it. Others may not be."""
+        if not (request.only_loads() and _NO_TIME.fullmatch(str(request.keep_alive))):
+            return None
+        return {"created_at": _now(), **cls.nothing_said, "done": True, "done_reason": "unload"}
 
     @staticmethod
     def error_body(error: ApiError) -> JsonObject:
@@ -245,8 +254,7 @@ class OllamaDialect(ConversationDialect[RequestT]):
         return self.chunk(replies[0]) | self.ending(endings[0])
 
     def chunk(self, delta: Delta) -> JsonObject:
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
-        chunk = {"model": self.model.name, "created_at": now, **self.said(delta), "done": False}
+        chunk = {"model": self.model.name, "created_at": _now(), **self.said(delta), "done": False}
         logprobs = (
             self._entry(token, entry.chosen) | {"top_logprobs": [self._entry(*other) for other in entry.top]}
             for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
@@ -274,6 +282,10 @@ class OllamaDialect(ConversationDialect[RequestT]):
         return self.describe_token(token) | {"logprob": logprob}
 
 
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+
+
 def _line(value: JsonObject) -> bytes:
     # ASCII, since Python's client also splits lines at U+0085, U+2028 and U+2029.
     return pydantic_core.to_json(value, ensure_ascii=True, inf_nan_mode="null") + b"\n"
@@ -285,6 +297,7 @@ def _thinking(delta: Delta) -> JsonObject:
 
 class OllamaChat(OllamaDialect[OllamaChatRequest]):
     request_type = OllamaChatRequest
+    nothing_said: ClassVar[JsonObject] = {"message": {"role": "assistant", "content": ""}}
 
     def __init__(self, request: OllamaChatRequest, model: ServedModel) -> None:
         super().__init__(request, model)
@@ -317,6 +330,7 @@ class OllamaChat(OllamaDialect[OllamaChatRequest]):
 
 class OllamaGenerate(OllamaDialect[OllamaGenerateRequest]):
     request_type = OllamaGenerateRequest
+    nothing_said: ClassVar[JsonObject] = {"response": ""}
 
     def __init__(self, request: OllamaGenerateRequest, model: ServedModel) -> None:
         super().__init__(request, model)

@@ -19,6 +19,7 @@ from bonsaiq.api.dialects.ollama import OllamaChat, OllamaGenerate
 from bonsaiq.api.dialects.responses import Responses
 from bonsaiq.api.http.body import parse_json
 from bonsaiq.api.http.errors import job_error
+from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import request_body
 from bonsaiq.api.http.sse import EventStream
 from bonsaiq.api.routes.stored_responses import keep, recall
@@ -44,7 +45,9 @@ _ALIASES: dict[str, type[Dialect[Any]]] = {"/chat/completions": Chat, "/response
 
 def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable[Response]]:
     async def reply(request: Request) -> Response:
-        service, caller, dialect, updates = await _accept(request, dialect_type)
+        if isinstance(accepted := await _accept(request, dialect_type), Response):
+            return accepted
+        service, caller, dialect, updates = accepted
         if dialect.request.stream:
             frames, keep_alive_s = _frames(service, caller, dialect, updates), service.settings.keep_alive_s
             return EventStream(
@@ -64,12 +67,16 @@ def _endpoint(dialect_type: type[Dialect[Any]]) -> Callable[[Request], Awaitable
     return reply
 
 
-async def _accept(request: Request, dialect_type: type[Dialect[Any]]) -> tuple[Service, Caller, Dialect[Any], Updates]:
+async def _accept(
+    request: Request, dialect_type: type[Dialect[Any]]
+) -> tuple[Service, Caller, Dialect[Any], Updates] | Response:
     service, caller = await admit(request)
     async with service.uploads.read(request, caller.account, images=True) as body:
         arrival = time.monotonic()
         fields = await service.compute(caller, lambda: dialect_type.request_type.parse(parse_json(body)))
         caller = caller.for_user(fields.user)
+        if answer := dialect_type.without_job(fields):
+            return json_response({"model": (await service.find_model(caller, fields.model)).name, **answer})
         fields, model = await service.resolve(caller, await recall(request, caller, fields))
         dialect = await service.compute(caller, dialect_type, fields, model)
         prompt_tokens = sum(len(generation.prompt) for generation in dialect.generations[:: fields.n])

@@ -115,6 +115,17 @@ def test_a_request_that_says_nothing_loads_the_model(api, queued):
         assert [(line["done"], line["done_reason"]) for line in lines(api.post(path))] == [(True, "load")]
 
 
+@pytest.mark.parametrize("keep_alive", [0, 0.0, "0", "0s", "0m", "0ms"])
+def test_a_request_to_unload_is_done_without_a_job(api, keep_alive):
+    headers = {"X-Tenant": "leaving"}
+    for path, said in [(CHAT, {"message": {"role": "assistant", "content": ""}}), (GENERATE, {"response": ""})]:
+        reply = api.post(path, headers, keep_alive=keep_alive).json()
+        assert reply.pop("created_at") and reply == {"model": "sapling", "done": True, "done_reason": "unload"} | said
+    assert api.jobs(headers) == []
+    assert api.whole(GENERATE, prompt="Hi", stream=False, keep_alive=keep_alive)["response"] == ANSWER
+    assert api.whole(GENERATE, stream=False, keep_alive="0.5s")["done_reason"] == "load"
+
+
 def test_a_suffix_is_filled_in():
     body = {"prompt": "def f():\n  ret", "suffix": "\n\nf()"}
     assert prompt(coder(), OllamaGenerate, **body) == prompt(coder(), OllamaGenerate, **body, raw=True) == QWEN_HOLE
@@ -163,7 +174,7 @@ def test_results_bind_by_the_tools_name():
         (CHAT, {"messages": HI, "think": "much"}, "think: "),
         (CHAT, {"messages": [HI[0] | {"images": ["AAAA"]}]}, "messages[0].images[0]: has the type 'image', and only"),
         (CHAT, {"messages": user("x" * 9000)}, "prompt is too long"),
-        (CHAT, {"keep_alive": 0}, "keep_alive: "),
+        (CHAT, {"keep_alive": [0]}, "keep_alive"),
         (GENERATE, {"prompt": "a", "suffix": "b"}, "suffix: sapling has no fill-in-the-middle tokens"),
         (GENERATE, {"prompt": "a", "template": "{{ .System }}"}, "template: "),
         (GENERATE, {"prompt": "a", "raw": True, "system": "b"}, "`system` need the template"),

@@ -162,6 +162,7 @@ def test_embeddings(several, several_client):
     with pytest.raises(ollama.ResponseError, match=r"input\[1\]: is too long"):
         several_client.embed("bert", texts, truncate=False)
     assert several_client.show("bert").capabilities == ["embedding"]
+    assert [part.done_reason for part in several_client.generate("bert", keep_alive=0, stream=True)] == ["unload"]
 
 
 def test_images(several, several_client):
