@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from bonsaiq.api.chat.formats.infill import InfillMarkers
 from bonsaiq.api.chat.model import ServedModel
 from bonsaiq.api.chat.prompt import Prompt
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.errors import InvalidRequest
+from bonsaiq.text.infill import InfillMarkers
 
 # Tokenising takes some hundred bytes for each character, so no more of a vast file is read than is needed.
 _FIRST_CHARS = 1 << 17

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from bonsaiq.api.chat.formats.chat_format import ChatFormat, special_texts
-from bonsaiq.api.chat.formats.infill import infill_markers
 from bonsaiq.api.chat.images.sent import SentImages
 from bonsaiq.api.chat.template import NO_TEMPLATE
 from bonsaiq.api.http.errors import prompt_too_long
 from bonsaiq.protocol.card import ModelCard
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.routing import Route
+from bonsaiq.text.infill import infill_markers
 from bonsaiq.text.tokenizer import Tokenizer
 
 # Tokenising takes some hundred bytes of memory for each character, so long texts are first counted in slices.

@@ -13,7 +13,8 @@ from bonsaiq.protocol.generation import Generation
 from bonsaiq.protocol.jobs import AnyJob
 from bonsaiq.protocol.part import Part
 from bonsaiq.queue.wire import Wire
-from bonsaiq.worker.cache.checkpoints import message_boundaries
+from bonsaiq.text.infill import infill_markers
+from bonsaiq.worker.cache.checkpoints import hole_boundaries, message_boundaries
 from bonsaiq.worker.cache.memory_tier import MemoryTier
 from bonsaiq.worker.cache.pages import PoolExhausted
 from bonsaiq.worker.cache.prefix_cache import PrefixCache
@@ -78,6 +79,7 @@ class Runner:
         # Jobs that could not start, until the next step reports them.
         self._refused: dict[str, Update] = {}
         self._control_tokens = loaded.tokenizer.control_tokens
+        self._infill = infill_markers(loaded.tokenizer)
         plan = loaded.plan
         sizes = {"pages": plan.pages, "job_states": plan.states, "extra_states": plan.checkpoints}
         memory = MemoryTier(loaded.engine, recurrent=plan.recurrent, **sizes)
@@ -111,6 +113,7 @@ class Runner:
         self._check(generation, tokens)
         images = PromptImages(self._tower, generation.tiles)
         boundaries = message_boundaries(generation.prompt, self._tools.end_tokens, self._control_tokens)
+        boundaries = sorted({*boundaries, *hole_boundaries(generation.prompt, self._infill)})
         cache = self.cache.open(tenant, generation, tokens, boundaries)
         # There are as many lanes as states. A free one may still be at work for a job that has gone.
         taken = {job.lane for job in self._jobs.values()}

@@ -1,6 +1,7 @@
 """The cache under a real engine: a hit changes no bit of a reply."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -8,6 +9,7 @@ from bonsaiq.models.load import load_model
 from bonsaiq.worker.cache.suffix import FRESH_TAIL
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import load
+from tests.api.served import coder
 from tests.support.paths import SAPLING
 from tests.support.random_models import llama, write_random_gguf
 from tests.support.runner import Driver, generation
@@ -44,6 +46,21 @@ def computed(driver, prompt, **fields):
     log = driver.run(request(prompt, **fields))
     assert log.reply == cold(driver, prompt, **fields)
     return len(prompt) - log[-1].cached_tokens
+
+
+def test_an_editors_keys_compute_only_what_follows_the_cursor(loaded):
+    tokenizer, markers = coder().tokenizer, coder().text.infill
+    files, before, after = (prose(tokenizer, length, length) for length in (150, 120, 20))
+
+    def hole(prefix, suffix):
+        return [*files, markers.prefix, *prefix, markers.suffix, *suffix, markers.middle]
+
+    with closing(Runner(replace(loaded, tokenizer=tokenizer))) as runner:
+        driver = Driver(runner)
+        driver.run(request(hole([], []), max_tokens=0))
+        assert computed(driver, hole(before, after), max_tokens=2) <= len(before + after) + 3
+        for typed in ([*before[:-1], 7], [*before[:-1], 7, 8], before[:-4]):
+            assert computed(driver, hole(typed, after), max_tokens=2) <= len(after) + 2 + 24
 
 
 def test_each_kind_of_follow_up_computes_only_what_follows_the_last_shared_message(driver, loaded):
