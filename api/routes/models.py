@@ -17,8 +17,8 @@ from bonsaiq.protocol.sampling import Sampling
 from bonsaiq.queue.errors import Unavailable
 
 STARTED = int(time.time())
-# A capability by Ollama's name, and a modality by OpenRouter's.
-_TASKS = {"generate": ("completion", "text"), "embed": ("embedding", "embeddings"), "rerank": ("rerank", "rerank")}
+# By OpenRouter's names.
+_OUTPUTS = {"generate": "text", "embed": "embeddings", "rerank": "rerank"}
 
 router = APIRouter()
 
@@ -38,11 +38,6 @@ async def get_model(request: Request, name: str) -> Response:
     return json_response(_describe(service, await service.find_model(caller, name)))
 
 
-def capabilities(model: ServedModel) -> list[str]:
-    capability, _ = _TASKS[model.card.task]
-    return [capability, "vision"] if model.card.images else [capability]
-
-
 def sampling_defaults(model: ServedModel, preset: Preset | None) -> Sampling:
     of_model = default_sampling(model.card.sampling_defaults, model.route.sampling_advice, thinks=True)
     return Sampling.model_validate(of_model | (preset.plain_settings() if preset else {}))
@@ -51,7 +46,6 @@ def sampling_defaults(model: ServedModel, preset: Preset | None) -> Sampling:
 def _describe(service: Service, model: ServedModel) -> JsonObject:
     preset = service.config.presets.get(model.name)
     card, context_limit = model.card, model.route.context_limit
-    _, output = _TASKS[card.task]
     inputs = ["text", "image"] if card.images else ["text"]
     meta = {"n_ctx": context_limit, "n_ctx_train": card.trained_context, "n_vocab": card.vocab_size}
     return {
@@ -60,10 +54,9 @@ def _describe(service: Service, model: ServedModel) -> JsonObject:
         "created": STARTED,
         "owned_by": "bonsaiq",
         "state": model.route.state,
-        "capabilities": capabilities(model),
         "max_model_len": context_limit,
         "meta": meta | ({"n_embd": card.encoder.dimensions} if card.encoder and card.task == "embed" else {}),
-        "architecture": {"input_modalities": inputs, "output_modalities": [output]},
+        "architecture": {"input_modalities": inputs, "output_modalities": [_OUTPUTS[card.task]]},
         "constraint": next(iter(preset.given_constraints()), None) if preset else None,
         # Anthropic's names.
         "type": "model",

@@ -13,7 +13,7 @@ from bonsaiq.api.http.body import Fields, JsonObject, parse_json
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response
 from bonsaiq.api.http.openapi import request_body
-from bonsaiq.api.routes.models import STARTED, capabilities, sampling_defaults
+from bonsaiq.api.routes.models import STARTED, sampling_defaults
 from bonsaiq.api.service import admit
 
 # The release of Ollama whose API this follows. Clients turn features on by it.
@@ -23,6 +23,7 @@ _MODIFIED_AT = datetime.fromtimestamp(STARTED, UTC)
 _NEVER = datetime(2200, 1, 1, tzinfo=UTC)
 # Continue offers code completion only if a model's template holds the word `.Suffix`.
 _SUFFIX_NOTE = "{#- A request's .Suffix goes between the model's fill-in-the-middle tokens. -#}"
+_CAPABILITIES = {"generate": "completion", "embed": "embedding", "rerank": "rerank"}
 _SHOWN_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "presence_penalty")
 
 router = APIRouter(prefix="/api")
@@ -132,8 +133,9 @@ def _details(model: ServedModel) -> JsonObject:
 
 def _capabilities(model: ServedModel) -> list[str]:
     chat_format = model.text.chat_format
-    more = {"tools": chat_format, "thinking": chat_format and chat_format.thoughts, "insert": model.text.infill}
-    return [*capabilities(model), *(name for name, has in more.items() if has and model.card.task == "generate")]
+    thoughts, task = chat_format and chat_format.thoughts, model.card.task
+    more = {"vision": model.card.images, "tools": chat_format, "thinking": thoughts, "insert": model.text.infill}
+    return [_CAPABILITIES[task], *(name for name, has in more.items() if has and task == "generate")]
 
 
 def _parameters(model: ServedModel, preset: Preset | None) -> str:

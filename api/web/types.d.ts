@@ -102,7 +102,7 @@ interface Model {
   id: string;
   max_model_len: number;
   constraint: string | null;
-  capabilities: string[];
+  architecture: { input_modalities: string[]; output_modalities: string[] };
   state: string;
 }
 

@@ -30,8 +30,9 @@ def test_one_serve_indexes_retrieves_reranks_and_answers(tmp_path):
     for name, paragraphs in {"places": PLACES, "rota": ROTA, "trees": TREES}.items():
         (tmp_path / f"{name}.md").write_text("\n\n".join(paragraphs), "utf-8")
     with Serve("--config", tmp_path / "models.toml", model=None, timeout_s=280) as serve:
-        listed = {model["id"]: model["capabilities"] for model in serve.http.get("/v1/models").json()["data"]}
-        assert listed == {"chat": ["completion"], "minilm": ["embedding"], "reranker": ["rerank"]}
+        models = serve.http.get("/v1/models").json()["data"]
+        listed = {model["id"]: model["architecture"]["output_modalities"] for model in models}
+        assert listed == {"chat": ["text"], "minilm": ["embeddings"], "reranker": ["rerank"]}
 
         script = block("python").replace("http://127.0.0.1:8080", serve.url)
         assert serve.url in script

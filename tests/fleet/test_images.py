@@ -53,7 +53,7 @@ def test_each_client_gets_the_same_answer_and_pays_for_the_image(fleet, tmp_path
     text = said.choices[0].message.content
     assert text == response.output_text == message.content[0].text == printed[:-1] != blind.choices[0].message.content
     assert said.usage.prompt_tokens == counted.input_tokens == blind.usage.prompt_tokens + 20 + 2
-    assert after.usage.input_tokens > said.usage.prompt_tokens and "vision" in model.capabilities
+    assert after.usage.input_tokens > said.usage.prompt_tokens and "image" in model.architecture["input_modalities"]
 
 
 def test_a_damaged_image_is_a_400_that_names_the_part(fleet):

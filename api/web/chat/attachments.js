@@ -15,7 +15,8 @@ export async function attachmentOf(file, model) {
   const { name, type, size } = file;
   const isImage = type.startsWith("image/") && type !== "image/svg+xml";
   const limit = isImage ? MAX_IMAGE_BYTES : MAX_TEXT_BYTES;
-  if (isImage && !model?.capabilities.includes("vision")) throw new Error(`${name}: this model does not take images.`);
+  const takesImages = model?.architecture.input_modalities.includes("image");
+  if (isImage && !takesImages) throw new Error(`${name}: this model does not take images.`);
   if (isImage && !IMAGE_TYPES.includes(type)) throw new Error(`${name}: an image should be PNG, JPEG, WebP or GIF.`);
   if (size > limit) throw new Error(`${name} has ${bytes(size)}, and the limit is ${bytes(limit)}.`);
   if (!size) throw new Error(`${name} is empty.`);

@@ -120,7 +120,7 @@ function draw() {
   patch(byId("notice"), noticeViews());
   byId("send").hidden = isBusy();
   byId("stop").hidden = !isBusy();
-  const kinds = currentModel()?.capabilities.includes("vision") ? "images or text files" : "text files";
+  const kinds = currentModel()?.architecture.input_modalities.includes("image") ? "images or text files" : "text files";
   byId("attach").title = byId("attach").ariaLabel = `Attach ${kinds}`;
 }
 

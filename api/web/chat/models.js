@@ -18,7 +18,7 @@ export const propsOf = (model, signal) => call("GET", `props?${new URLSearchPara
 const option = ({ id, state }) => h("option", { key: id, value: id }, state === "ready" ? id : `${id} (${state})`);
 
 async function draw() {
-  const models = service.models.filter(({ capabilities }) => capabilities.includes("completion"));
+  const models = service.models.filter(({ architecture }) => architecture.output_modalities.includes("text"));
   const wanted = select.value || localStorage.getItem("model");
   patch(select, models.length ? models.map(option) : [h("option", { value: "" }, "No model")]);
   const chosen = models.find(({ id }) => id === wanted) ?? models[0];
