@@ -105,7 +105,8 @@ def main() -> None:
     }
 
     tenth = texts[: len(texts) // 10]
-    tokens, tenth_tokens = (sum(len(model.tokenizer.framed(text)[0]) for text in some) for some in (texts, tenth))
+    encode = model.tokenizer.compiled().encode
+    tokens, tenth_tokens = (sum(len(encode(text).ids) for text in some) for some in (texts, tenth))
     with bonsaiq_server(MODEL, "--threads", options.threads) as server:
         embed(server, tenth)
         tenth_s, before_mb = embed(server, tenth)[0], peak_mb(server.pid)

@@ -5,7 +5,7 @@ import re
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 import tokenizers
@@ -69,11 +69,36 @@ def load_tables(tokenizer_json: str, vocab_size: int, keep: Callable[[tokenizers
         keep(compiled)
         return _tables(source, compiled, vocab_size)
 
+    return Tables(*_built_once("tables-v1", tokenizer_json, vocab_size, build))
+
+
+class Framing(NamedTuple):
+    """What a tokenizer.json makes of a sample text, or of a pair."""
+
+    tokens: Sequence[int]
+    types: Sequence[int]
+    # Each text's own tokens.
+    texts: Sequence[Sequence[int]]
+
+
+def load_framing(
+    tokenizer_json: str, vocab_size: int, compiled: Callable[[], tokenizers.CompiledTokenizer], *, pair: bool
+) -> Framing:
+    """An encoder's worker gets only tokens. So it need not compile a tokenizer, which may outweigh the model."""
+
+    def build() -> Framing:
+        whole = compiled().encode(("a", "b") if pair else "a")
+        texts = [compiled().encode(text, add_special_tokens=False).ids for text in ("ab" if pair else "a")]
+        return Framing(whole.ids, whole.type_ids, texts)
+
+    return Framing(*_built_once("pair-frames-v1" if pair else "frames-v1", tokenizer_json, vocab_size, build))
+
+
+def _built_once(kind: str, tokenizer_json: str, vocab_size: int, build: Callable[[], tuple[Any, ...]]) -> Any:
     if vocab_size < LEAST_REMEMBERED_TOKENS:
         return build()
     given = f"{tokenizers.__version__} {vocab_size} {tokenizer_json}".encode()
-    packed = remembered("tables-v1", given, [Path(__file__)], lambda: msgpack.packb(build()))
-    return Tables(*msgpack.unpackb(packed, use_list=False))
+    return msgpack.unpackb(remembered(kind, given, [Path(__file__)], lambda: msgpack.packb(build())), use_list=False)
 
 
 def _tables(source: tokenizers.Tokenizer, compiled: tokenizers.CompiledTokenizer, vocab_size: int) -> Tables:

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import tokenizers
 
-from bonsaiq.text.tables import compile_tokenizer, load_tables
+from bonsaiq.text.tables import Framing, compile_tokenizer, load_framing, load_tables
 
 
 class Tokenizer:
@@ -70,10 +70,8 @@ class Tokenizer:
         """Whether the tokenizer.json asks for `token` in front of every text, as it does for a BOS."""
         return list(self._frame[:1]) == [token]
 
-    def framed(self, first: str, second: str | None = None) -> tuple[list[int], list[int]]:
-        """A text or a pair with the tokens that the tokenizer.json puts around it, and the type of each token."""
-        encoding = self.compiled().encode(first if second is None else (first, second))
-        return encoding.ids, encoding.type_ids
+    def framing(self, *, pair: bool) -> Framing:
+        return load_framing(self._json, self.vocab_size, self.compiled, pair=pair)
 
     def token_id(self, text: str) -> int | None:
         """The one token whose piece is `text`, if there is one."""

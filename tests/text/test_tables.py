@@ -45,6 +45,14 @@ def test_a_second_start_builds_nothing_until_text_is_encoded(monkeypatch):
     assert second.encode("abc<|im_end|>", parse_special=True) == [TOKENS.index("ab"), ord("c"), len(TOKENS) - 1]
 
 
+@pytest.mark.parametrize("pair", [False, True])
+def test_a_second_start_knows_an_encoders_frame_without_compiling(monkeypatch, pair):
+    read().framing(pair=pair)
+    monkeypatch.delattr(tokenizers, "Tokenizer")
+    tokens, _, texts = read().framing(pair=pair)
+    assert tokens == tuple(b"ab"[: 1 + pair]) and texts == tuple((token,) for token in tokens)
+
+
 def test_another_vocabulary_never_gets_these_tables():
     assert len(read().encode("12", parse_special=False)) == 1
     assert len(read(pre="smollm").encode("12", parse_special=False)) == 2

@@ -31,6 +31,8 @@ CHEAP_CHECKPOINT_BYTES = 128 * 2**20
 MOST_DEFAULT_CHECKPOINTS = 256
 # Python, the tokenizer and compiled grammars. On a GPU: graphs, and what the driver adds to each allocation.
 PROCESS_BYTES = 512 * 2**20
+# A BERT's process has no grammars, and beside Python only the tokenizer, which a large vocabulary makes large.
+BERT_PROCESS_BYTES, BERT_BYTES_PER_TOKEN = 128 * 2**20, 2048
 # Of the vocabulary, for each job: one with a constraint may draw on a thread of its own.
 SAMPLER_BYTES_PER_TOKEN = 28
 # The prompt store holds one state and four windows: reads, writes, and the encrypted copies that its threads work on.
@@ -200,7 +202,7 @@ def plan_memory(
         max_draft_rows=capacity.max_draft_rows,
         draft_head=model.architecture.draft_head is not None,
         sizes=measure(engine_geometry(model), capacity),
-        process_bytes=PROCESS_BYTES + (job_bytes if device == "cpu" else 0),
+        process_bytes=_process_bytes(model) + (job_bytes if device == "cpu" else 0),
         weight_bytes=sum(tensor_bytes.values()),
         reads=WeightReads.of(model, tensor_bytes),
         tower_bytes=tower_bytes(model, threads, states, capacity.max_rows) if device == "cpu" else 0,
@@ -215,6 +217,12 @@ def plan_memory(
     if checkpoints is None and plan.recurrent:
         plan = replace(plan, checkpoints=_default_checkpoints(plan, slots))
     return _with_splitting(plan, model) if splits and device == "cpu" and not model.card.encoder else plan
+
+
+def _process_bytes(model: Model) -> int:
+    if model.architecture.both_ways:
+        return BERT_PROCESS_BYTES + BERT_BYTES_PER_TOKEN * model.architecture.vocab_size
+    return PROCESS_BYTES
 
 
 def _with_splitting(plan: MemoryPlan, model: Model) -> MemoryPlan:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -117,22 +118,23 @@ def _embedder(modules: Modules, tokenizer: Tokenizer, a: Architecture) -> Encode
         if dense.inputs != width:
             raise ModelError(f"{path}/config.json: in_features is {dense.inputs}, but {width} values come before it")
         width = dense.outputs
-    before, after = _around(tokenizer.framed("a")[0], tokenizer.encode("a", parse_special=True))
+    tokens, _, [text] = tokenizer.framing(pair=False)
+    before, after = _around(tokens, text)
     frame = Frame(before=before, after=after)
     return Encoder(task="embed", dimensions=width, frame=frame, pooling=pooling, pools_prompt=modules.pools_prompt)
 
 
 def _pair_frame(tokenizer: Tokenizer) -> tuple[Frame, bool]:
     """And whether a document's tokens are of type 1."""
-    tokens, types = tokenizer.framed("a", "b")
-    before, rest = _around(tokens, tokenizer.encode("a", parse_special=True))
-    between, after = _around(list(rest), tokenizer.encode("b", parse_special=True))
+    tokens, types, [query, document] = tokenizer.framing(pair=True)
+    before, rest = _around(tokens, query)
+    between, after = _around(rest, document)
     return Frame(before=before, between=between, after=after), types[-1] == 1
 
 
-def _around(tokens: list[int], text: list[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _around(tokens: Sequence[int], text: Sequence[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
     for start in range(len(tokens)):
-        if text and tokens[start : start + len(text)] == text:
+        if text and list(tokens[start : start + len(text)]) == list(text):
             return tuple(tokens[:start]), tuple(tokens[start + len(text) :])
     raise ModelError("tokenizer.json: its post-processor does not keep the text")
 

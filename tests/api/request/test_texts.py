@@ -35,7 +35,7 @@ def read(models, jobs):
 
 
 def test_a_text_and_its_tokens_are_one_input_with_or_without_their_frame(models, jobs):
-    tokens = models["bert"].tokenizer.framed("water a bonsai")[0]
+    tokens = models["bert"].tokenizer.compiled().encode("water a bonsai").ids
     for given in (tokens, [tokens], tokens[1:-1], ["water a bonsai"]):
         assert jobs("bert", input=given) == jobs("bert", input="water a bonsai")
 

@@ -134,6 +134,11 @@ def test_a_gpu_is_refused_before_any_job(located):
         plan_memory(model, slots=1, parking_places=0, ctx_size=None, threads=1, kv_type="q8", device="cuda")
 
 
+def test_a_small_bert_fits_in_little_memory(located):
+    options = {"slots": 2, "parking_places": 2, "ctx_size": None, "threads": 1, "kv_type": "q8"}
+    assert plan_memory(load_model(str(located("bert"))), memory_limit=150 << 20, **options).fits
+
+
 def test_a_vector_is_cut_before_it_is_normalised(located):
     with LocalEncoder(located("bert")) as model:
         whole, cut = model.run(input=TEXTS, normalize=False)[:, :5], model.run(input=TEXTS, dimensions=5)
