@@ -145,6 +145,18 @@ def test_sighup_adds_and_removes_models(tmp_path):
         assert_nothing_is_left(serve, signal.SIGTERM, 0)
 
 
+def test_the_only_model_gives_up_its_name_and_its_memory_to_the_next(tmp_path):
+    config = tables(tmp_path / "config.toml", ash=SAPLING)
+    with Serve("--config", config, "--memory-limit", 700_000_000, *SMALL, model=None) as serve:
+        [first] = children(serve, " worker ")
+        tables(config, elm=OTHER)
+        serve.signal(signal.SIGHUP)
+        serve.wait_for_log("Loading elm")
+        assert not first.is_running() or first.status() == psutil.STATUS_ZOMBIE
+        assert complete(serve, "elm")
+        assert states(serve) == {"elm": "ready"}
+
+
 @pytest.mark.slow
 def test_a_sighup_during_the_start_is_not_lost(tmp_path):
     config = tables(tmp_path / "config.toml", ash=SAPLING)

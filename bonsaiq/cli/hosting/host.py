@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import sys
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,6 +76,8 @@ class Host:
         is_alone = len(models) == 1 and (entries[0].workers or len(usable_nodes())) <= 1
         if is_alone and not self._models and self._idle_unload_s == math.inf:
             self._models = models
+            # Its plan is unknown, and may fill the machine. So a model that replaces it waits until it has left.
+            models[0].standing.memory_bytes = sys.maxsize
             models[0].load()
         else:
             self._roster = Roster(self._supervisor, models, memory_bytes)

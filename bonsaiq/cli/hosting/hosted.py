@@ -45,6 +45,8 @@ class Hosted:
         self.standing = Standing()
         self.workers: list[Child] = []
         self._once_listed: set[int] = set()
+        # That of its last worker, for a model without a survey.
+        self._fingerprint: str | None = None
         self._ended = 0
         self._failures = 0
         self._cut_at = math.inf
@@ -110,6 +112,7 @@ class Hosted:
 
     def _follow(self, fingerprint: str) -> None:
         """The model's files may have been replaced since its survey. Then the worker knows better."""
+        self._fingerprint = fingerprint
         has_changed = self.survey and fingerprint != self.survey.version.fingerprint
         if self.survey and has_changed and (published := offers.published(self._client, fingerprint)):
             log.info("The files of %s have changed; it is now %s", self.name, fingerprint)
@@ -126,8 +129,8 @@ class Hosted:
             offers.offer(self._client, version, self.survey.packed_card, "idle" if is_away else "loading")
 
     def withdraw(self) -> None:
-        if self.survey:
-            offers.turn_away(self._client, self.survey.version.fingerprint, _REMOVED, withdraw=True)
+        if fingerprint := self.survey.version.fingerprint if self.survey else self._fingerprint:
+            offers.turn_away(self._client, fingerprint, _REMOVED, withdraw=True)
 
     def _after_death(self, worker: Child) -> None:
         pid = worker.process.pid
