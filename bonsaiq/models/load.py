@@ -102,7 +102,7 @@ def _read_template(path: Path) -> str:
     if str(path).lower() == "chatml" and not path.is_file():
         return CHATML
     with reading(str(path)):
-        template = read_text(path)
+        template = read_text(_absolute(str(path)))
         if "{{" not in template or re.match(r'\s*\{\s*"', template):  # A name, or JSON.
             raise ModelError("it is not a chat template; give chatml, or a file of Jinja such as chat_template.jinja")
     return template

@@ -38,9 +38,10 @@ def test_a_bad_part_is_named(parts, refusal):
     assert "must end like -00001-of-00003.gguf" in refusal(first.rename(first.with_name("renamed.gguf")))
 
 
-def test_a_template_file_replaces_the_models_own(tmp_path):
+def test_a_template_file_replaces_the_models_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n\xc3\xa9")
-    card = load_model(str(SAPLING), chat_template=tmp_path / "t.jinja").card
+    card = load_model(str(SAPLING), chat_template=Path("~/t.jinja")).card
     assert card == load_model(str(SAPLING)).card.model_copy(update={"chat_template": "{{ messages }}\né"})
 
 
