@@ -18,9 +18,9 @@ from prometheus_client import (
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from bonsaiq.api.access.tenant_names import account_of
 from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import ModelTotals, Priority, Snapshot
+from bonsaiq.queue.tenant_names import account_of
 
 # A token takes milliseconds on a small model, and a prompt many minutes on a large one.
 _TOKEN_BUCKETS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -36,6 +36,7 @@ from bonsaiq.queue.client import QueueClient
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.records import Accepted, Idempotency
 from bonsaiq.queue.routing import LOAD_FAILED
+from bonsaiq.queue.tenant_names import shown_name
 
 log = logging.getLogger(__name__)
 
@@ -147,9 +148,10 @@ class Service:
         if self.gate.is_revoked(caller):  # while its request was on the way
             self.release(caller.tenant, new_jobs, erase=True)
             raise unauthorized(REVOKED)
+        tenant = shown_name(caller.tenant)
         for job_id in new_jobs:
-            about = {"job": job_id, "tenant": caller.tenant}
-            log.info("Job %s of %s is queued for %s", job_id, caller.tenant, model.route.fingerprint, extra=about)
+            about = {"job": job_id, "tenant": tenant}
+            log.info("Job %s of %s is queued for %s", job_id, tenant, model.route.fingerprint, extra=about)
         return accepted
 
     def release(self, tenant: str, job_ids: Collection[str], *, erase: bool) -> asyncio.Task[None]:

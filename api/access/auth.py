@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from bonsaiq.api.access.config_file import ConfigFile, Key, Limits, hash_key
-from bonsaiq.api.access.tenant_names import check_tenant_name, stored_name
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.records import Tenant
+from bonsaiq.queue.tenant_names import check_tenant_name, stored_name
 
 REVOKED = "the API key was revoked"
 _DEFAULT_TENANT = "default"

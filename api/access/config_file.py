@@ -11,12 +11,12 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from bonsaiq.api.access.tenant_names import check_tenant_name
 from bonsaiq.api.catalog.names import Names
 from bonsaiq.api.catalog.presets import Preset
 from bonsaiq.api.http.body import describe
 from bonsaiq.api.request.generations import MAX_DEADLINE_S
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.queue.tenant_names import check_tenant_name
 
 
 class ConfigError(BonsaiqError):

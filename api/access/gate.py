@@ -54,7 +54,9 @@ class Gate:
             self._used -= used
 
     def is_revoked(self, caller: Caller) -> bool:
-        return caller.key is not None and caller.key.sha256 not in self._watcher.current.key_by_digest
+        """A batch may come with a key that the file has not named since the start. That one is only unknown."""
+        digest = caller.key and caller.key.sha256
+        return digest in self._watcher.seen_digests and digest not in self._watcher.current.key_by_digest
 
     async def _is_open(self) -> bool:
         if self._no_auth:

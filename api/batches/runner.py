@@ -7,13 +7,13 @@ from collections import Counter
 
 from bonsaiq.api.access.auth import Caller
 from bonsaiq.api.access.config_file import Key, key_id
-from bonsaiq.api.access.tenant_names import account_of
 from bonsaiq.api.batches.run import BatchRun
 from bonsaiq.api.http.errors import api_error
 from bonsaiq.api.service import Service
 from bonsaiq.queue.batches import Holder, LeaseLost, OpenBatch
 from bonsaiq.queue.errors import JobNotFound, Unavailable
 from bonsaiq.queue.scripts import stop_tasks
+from bonsaiq.queue.tenant_names import account_of
 
 log = logging.getLogger(__name__)
 
@@ -53,14 +53,16 @@ class BatchRunner:
             return
         valid = service.config.digest_by_id.keys()
         revoked = set(map(key_id, service.watcher.seen_digests)) - valid
+        accounts = {key.tenant for key in service.config.key_by_digest.values()}
         running = Counter(account_of(batch.tenant) for batch in batches if batch.is_held)
         for batch in batches:
             if batch.key_id in revoked and not batch.stop:
                 await service.queue.batches.cancel(batch.tenant, batch.id)
             if batch.is_held or batch.id in self._turns:
                 continue
-            # A key that this process has never heard of may be another service's, on the same Redis.
-            may_run = (not batch.key_id or batch.key_id in valid) and len(self._turns) < _RUNNING_IN_PROCESS
+            # Its key may have been replaced while we were down. But a stranger's may be another service's batch.
+            is_ours = not batch.key_id or batch.key_id in valid or account_of(batch.tenant) in accounts
+            may_run = is_ours and len(self._turns) < _RUNNING_IN_PROCESS
             if batch.stop or (may_run and running[account_of(batch.tenant)] < RUNNING_OF_ACCOUNT):
                 running[account_of(batch.tenant)] += 1
                 self._turns[batch.id] = asyncio.create_task(self._take_turn(batch))
@@ -72,7 +74,8 @@ class BatchRunner:
         if not batch.key_id:
             return Caller(account, limits)
         # The file may have dropped the key, or changed its fields, and the batch still belongs to whom it did.
-        digest = config.digest_by_id.get(batch.key_id, batch.key_id.ljust(64, "0"))
+        seen = (digest for digest in self._service.watcher.seen_digests if key_id(digest) == batch.key_id)
+        digest = config.digest_by_id.get(batch.key_id) or next(seen, batch.key_id.ljust(64, "0"))
         return Caller(account, limits, Key(sha256=digest, tenant=account, front_end=bool(user)), user)
 
     async def _take_turn(self, batch: OpenBatch) -> None:

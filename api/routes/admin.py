@@ -6,7 +6,6 @@ from typing import get_args
 from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.access.auth import Caller
-from bonsaiq.api.access.tenant_names import is_within, shown_name, stored_name
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import json_response
@@ -17,6 +16,7 @@ from bonsaiq.api.service import Service, admit_user
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.oversight import ACTIVE
 from bonsaiq.queue.records import JobStatus, Status
+from bonsaiq.queue.tenant_names import is_within, shown_name, stored_name
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from bonsaiq.api.access.tenant_names import account_of, shown_name
 from bonsaiq.api.catalog.names import NO_WORKER
 from bonsaiq.api.http.body import JsonObject
 from bonsaiq.api.http.errors import ApiError
@@ -17,6 +16,7 @@ from bonsaiq.api.service import admit, service_of
 from bonsaiq.queue.errors import Unavailable
 from bonsaiq.queue.health import Fault
 from bonsaiq.queue.records import Snapshot
+from bonsaiq.queue.tenant_names import account_of, shown_name
 
 _OK = {"status": "ok"}
 # A model that a supervisor loads on demand answers too.

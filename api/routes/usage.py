@@ -8,7 +8,6 @@ from datetime import date, timedelta
 from fastapi import APIRouter, Request, Response
 
 from bonsaiq.api.access.auth import Caller
-from bonsaiq.api.access.tenant_names import is_within, shown_name
 from bonsaiq.api.http.errors import ApiError
 from bonsaiq.api.http.json_stream import Pieces, stream_json, to_json
 from bonsaiq.api.http.openapi import parameters
@@ -16,6 +15,7 @@ from bonsaiq.api.routes.admin import named_tenant
 from bonsaiq.api.service import Service, admit_user
 from bonsaiq.protocol.errors import InvalidRequest
 from bonsaiq.queue.ledger import KEPT_DAYS, Counts
+from bonsaiq.queue.tenant_names import is_within, shown_name
 
 _COLUMNS = ("day", "tenant", "key", "model")
 _DEFAULT_SINCE = "30d"

@@ -10,10 +10,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import openai
 import pytest
 from rq.suspension import resume, suspend
 
+from bonsaiq.api.access.config_file import hash_key
 from bonsaiq.queue.connection import connect
+from tests.api.batches.calls import await_batch, jsonl, line, rows, start
 from tests.fleet.faulty_worker import POISON_SEED, under_serve
 from tests.fleet.harness import Client, reply_of, request, take_tokens
 from tests.fleet.test_serve import children, is_gone, refusal
@@ -216,3 +219,40 @@ def test_twenty_kills_under_load_lose_and_change_no_accepted_job(machine):
     assert len(accepted) > 40 and "".join(logs).count("resumes at token") > 10
     for job_id, tenant, index in accepted:
         assert reply_of(machine.events(job_id, tenant)) == expected[index]
+
+
+@pytest.mark.slow
+def test_a_batch_with_a_bad_line_goes_on_after_a_kill_a_new_key_and_a_stop(machine, tmp_path):
+    def start_with(key):
+        config = tmp_path / "config.toml"
+        config.write_text(f'defaults.max_queued = 16\n[[keys]]\nsha256 = "{hash_key(key)}"\ntenant = "ann"\n')
+        machine.start("--config", config)
+        http_client = machine.enter_context(openai.DefaultHttpxClient(trust_env=False))
+        return openai.OpenAI(base_url=machine.url("/v1"), api_key=key, http_client=http_client)
+
+    def get(path):
+        return machine.http.get(machine.url(path), headers={"X-Api-Key": client.api_key}).json()["data"]
+
+    client = start_with("old")
+    with connect(machine.serve.redis_url) as redis:
+        suspend(redis)
+    good = [line(seed, prompt="Once", seed=seed, max_tokens=8, ignore_eos=True) for seed in range(12)]
+    batch = start(client, jsonl(b"{oops\n", *good))
+    await_batch(client, batch, lambda batch: batch.request_counts.failed and len(get("/v1/jobs")) == 4)
+    machine.stop(signal.SIGKILL)
+
+    client = start_with("new")
+    with connect(machine.serve.redis_url) as redis:
+        resume(redis)
+    await_batch(client, batch, lambda batch: batch.request_counts.completed)
+    machine.stop(signal.SIGTERM)
+
+    client = start_with("new")
+    batch = await_batch(client, batch)
+    [error] = rows(client, batch.error_file_id)
+    assert (batch.status, error["error"]["message"][:28]) == ("completed", "line 1: it is not valid JSON")
+    [used] = get("/v1/usage?by=tenant")
+    assert (used["requests"], used["completion_tokens"], batch.usage.output_tokens) == (12, 96, 96)
+    for row, each in zip(rows(client, batch.output_file_id), good, strict=True):
+        direct = client.post("/completions", body=each["body"], cast_to=object)
+        assert (row["custom_id"], row["response"]["body"]["choices"]) == (each["custom_id"], direct["choices"])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from bonsaiq.protocol.events import Done, Event, Failed, Tokens
 from bonsaiq.queue.job import ForeignJob
 from bonsaiq.queue.member import HandOver, Holding, Member
+from bonsaiq.queue.tenant_names import shown_name
 from bonsaiq.worker.fleet.outbox import Outbox
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
 from bonsaiq.worker.stepper import Stepper, Teamwork
@@ -23,7 +24,7 @@ REPORT_EVERY_S, MOST_STEPS_PER_REPORT = 0.05, 4
 
 
 def _about(job: Holding) -> dict[str, str]:
-    return {"job": job.job_id, "tenant": job.tenant}
+    return {"job": job.job_id, "tenant": shown_name(job.tenant)}
 
 
 class Slots:
@@ -162,12 +163,13 @@ class Slots:
                     self._metrics.generation_tokens.inc(len(event.tokens))
                 case Done():
                     self._metrics.jobs.labels("finished").inc()
-                    facts = (job.job_id, job.tenant, event.prompt_tokens, event.completion_tokens)
+                    facts = (job.job_id, shown_name(job.tenant), event.prompt_tokens, event.completion_tokens)
                     log.info("Job %s of %s finished: %d prompt tokens, %d in reply", *facts, extra=_about(job))
                     return
                 case Failed():
                     self._metrics.jobs.labels("failed").inc()
-                    log.warning("Job %.40r of %.130r failed: %s", job.job_id, job.tenant, event.code, extra=_about(job))
+                    about = _about(job)
+                    log.warning("Job %.40r of %.130r failed: %s", job.job_id, about["tenant"], event.code, extra=about)
                     return
         self.held[job.job_id] = job._replace(step=step)
 

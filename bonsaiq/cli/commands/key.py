@@ -19,10 +19,10 @@ from bonsaiq.api.access.config_file import (
     parse_config,
     read_config_text,
 )
-from bonsaiq.api.access.tenant_names import check_tenant_name
 from bonsaiq.cli.client import DEFAULT_URL, ApiKey, Url, call_api
 from bonsaiq.cli.tables import print_table
 from bonsaiq.protocol.errors import BonsaiqError
+from bonsaiq.queue.tenant_names import check_tenant_name
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _SHORTEST_ID = 4

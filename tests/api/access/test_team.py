@@ -75,6 +75,7 @@ def test_the_ledger_is_the_sum_of_the_replies_by_key_and_model(api):
     assert used(api, sent("ann"), by="key,model") == expected
     assert used(api, sent("root"), by="key,model", tenant=ANN) == expected
     assert {row["tenant"] for row in used(api, sent("ann2"))} == {ANN}
+    assert f"of {ANN} is queued" in api.log
 
     header, *rows = csv.reader(command(api, usage, "ann", "--csv", "--by", "model").splitlines())
     assert [header[:2], *(row[:2] for row in rows)] == [["model", "requests"], [f"'{DEAR}", "2"], ["sapling", "4"]]

@@ -8,6 +8,8 @@ import openai
 import pytest
 
 from bonsaiq.api.access.config_file import hash_key
+from bonsaiq.api.batches.input import MAX_REQUESTS
+from bonsaiq.api.batches.run import WINDOW_BYTES, WINDOW_JOBS
 from bonsaiq.queue.keys import OWN_PREFIX
 from tests.api.batches.calls import await_batch, jsonl, line, rows, start
 from tests.api.harness import BREAK, ENDLESS
@@ -100,6 +102,29 @@ def test_a_batch_is_fed_as_the_queue_drains_and_outlives_its_deleted_input(team)
     batch = await_batch(tight, batch)
     assert [row["custom_id"] for row in rows(tight, batch.output_file_id)] == list(map(str, range(12)))
     assert not team.redis.client.exists(f"{OWN_PREFIX}file:{batch.input_file_id}")
+
+
+@pytest.mark.slow
+def test_the_longest_batch_holds_only_its_files_and_a_window_of_jobs(team):
+    def held():
+        return team.redis.client.info("memory")["used_memory"] - space(team)
+
+    ann, before = team.client("ann"), held()
+    batch = start(ann, jsonl(*({"prompt": "Hi", "max_tokens": 1} for _ in range(MAX_REQUESTS))))
+
+    def has_turned_its_window_over(batch):
+        assert team.redis.client.zcard(f"{OWN_PREFIX}jobs:ann") <= WINDOW_JOBS
+        assert held() - before <= WINDOW_BYTES
+        return batch.request_counts.completed > 2 * WINDOW_JOBS
+
+    team.worker.stepper.gate.clear()
+    wait_until(lambda: team.redis.client.zcard(f"{OWN_PREFIX}jobs:ann") >= 250, "a full window", timeout_s=120)
+    team.worker.stepper.gate.set()
+    await_batch(ann, batch, has_turned_its_window_over)
+    batch = await_batch(ann, ann.batches.cancel(batch.id))
+    results = rows(ann, batch.output_file_id) + rows(ann, batch.error_file_id)
+    assert sorted(row["line"] for row in results) == list(range(1, MAX_REQUESTS + 1))
+    assert jobs(team, "ann") == []
 
 
 @pytest.mark.parametrize("cause", ["owner", "admin", "revoked", "window"])

@@ -13,6 +13,7 @@ import pytest
 
 from bonsaiq.api.access.config_file import hash_key
 from bonsaiq.cli.commands.batch import batch
+from tests.api.batches.calls import await_batch, jsonl, rows, start
 from tests.api.calls import CHAT, client_of, whole
 from tests.api.harness import Api
 from tests.api.served import user
@@ -143,6 +144,17 @@ def test_batch(serve, vectors, ranking, tmp_path):
     assert [item["embedding"] for item in several["data"] + one["data"]] == [*vectors, vectors[1]]
     assert ranked["results"] == ranking
     assert usage_of(serve, "batch")[MINILM][0] == 2, "the second run sends nothing"
+
+
+def test_openais_batches(serve, vectors, ranking):
+    with client_of(serve) as client:
+        batch = await_batch(client, start(client, jsonl({"input": SHORT}, {"input": []}, {"input": SHORT[1]}), EMBED))
+        several, one = (row["response"]["body"] for row in rows(client, batch.output_file_id))
+        assert [item["embedding"] for item in several["data"] + one["data"]] == [*vectors, vectors[1]]
+        assert batch.usage.input_tokens == several["usage"]["prompt_tokens"] + one["usage"]["prompt_tokens"]
+        assert [row["line"] for row in rows(client, batch.error_file_id)] == [2]
+        batch = await_batch(client, start(client, jsonl({"query": QUERY, "documents": DOCUMENTS}), RERANK))
+        assert rows(client, batch.output_file_id)[0]["response"]["body"]["results"] == ranking
 
 
 def test_openai(serve, vectors, ranking):
