@@ -175,6 +175,5 @@ def test_a_full_cache_and_store_stay_within_the_limits(containers, image, hungry
     # The files of cgroup v1, and then of v2.
     script = "cd /sys/fs/cgroup; cat memory/*.oom_control memory/memory.max_usage* || cat memory.events memory.peak"
     *counts, peak = docker("exec", subject, "sh", "-c", script).splitlines()
-    print(worker, peak, docker("exec", subject, "cat", "/sys/fs/cgroup/memory/memory.stat"))
     assert "oom_kill 0" in counts
     assert int(peak) > 0.99 * limit, "the limit was never met"
