@@ -4,7 +4,7 @@ import json
 import os
 
 from tests.deploy.containers.engine import IMAGE
-from tests.deploy.containers.fleet import PATIENCE_S, Fleet, eventually, host_of
+from tests.deploy.containers.fleet import ENCODER, PATIENCE_S, Fleet, eventually, host_of
 from tests.deploy.containers.node import start_node
 from tests.deploy.tools import status_of
 
@@ -16,6 +16,7 @@ class Cluster(Fleet):
         self._plane = start_node(stack, folder)
         self._hub, self._folder, self._base = hub, folder / "overlay", checkout.folder / "k8s/base"
         self._folder.mkdir()
+        self._has_embedder = False
         stack.callback(self._remove)
         super().__init__("", checkout.key)
         self._apply()
@@ -53,6 +54,11 @@ class Cluster(Fleet):
                 smaller_request(("Deployment", "bonsaiq-api"), "containers"),
             ],
         }
+        if self._has_embedder:
+            overlay["resources"] = [os.path.relpath(self._base.with_name("overlays") / "embeddings", self._folder)]
+            settings = [f"BONSAIQ_MODEL={ENCODER}", f"HF_ENDPOINT={self._hub.url}"]
+            overlay["configMapGenerator"] += [{"name": "bonsaiq-embedder", "behavior": "merge", "literals": settings}]
+            overlay["patches"] += [smaller_request(("Deployment", "bonsaiq-embedder"), "initContainers", "containers")]
         (self._folder / "kustomization.yaml").write_text(json.dumps(overlay))
         self.kubectl("apply", "--warnings-as-errors", "--kustomize", self._folder)
 
@@ -62,8 +68,8 @@ class Cluster(Fleet):
 
     def _remove(self):
         (self._folder.parent / "log").write_text(self.kubectl("describe", "pods") + self.kubectl("events"))
-        self.kubectl("delete", "--cascade=orphan", WORKERS, APIS, REDIS)
-        self.kubectl("delete", "replicasets", "--all", "--cascade=orphan")
+        for kinds in ("statefulsets,deployments", "replicasets"):
+            self.kubectl("delete", kinds, "--all", "--cascade=orphan")
         self.kubectl("delete", "pods", "--all", "--grace-period=1")
 
     def logs(self):
@@ -89,6 +95,10 @@ class Cluster(Fleet):
         self.version = version
         self._apply()
         self._wait_for(WORKERS)
+
+    def add_embedder(self):
+        self._has_embedder = True
+        self._apply()
 
     def replace_apis(self, pool):
         """Returns once all the old ones drain. The future ends with the replacement."""

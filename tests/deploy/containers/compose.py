@@ -4,7 +4,7 @@ import os
 import secrets
 
 from tests.deploy.containers.engine import docker, inspect
-from tests.deploy.containers.fleet import Fleet, eventually, host_of
+from tests.deploy.containers.fleet import ENCODER, Fleet, eventually, host_of
 from tests.deploy.tools import status_of
 
 API = "http://127.0.0.1:8080"
@@ -13,7 +13,7 @@ API = "http://127.0.0.1:8080"
 class Compose(Fleet):
     def __init__(self, stack, checkout, hub, folder):
         super().__init__(API, checkout.key)
-        self._hub, self._file = hub, checkout.folder / "deploy/compose.yaml"
+        self._hub, self._files = hub, [checkout.folder / "deploy/compose.yaml"]
         self._project = f"bonsaiq-test-{secrets.token_hex(4)}"
         stack.callback(self.compose, "down", "--volumes", "--rmi=local", "--timeout=0")
         stack.callback(lambda: (folder / "log").write_text(self.logs()))
@@ -22,7 +22,8 @@ class Compose(Fleet):
 
     def compose(self, *words):
         variables = os.environ | {"MODEL": self.version, "HF_ENDPOINT": self._hub.url, "HF_TOKEN": ""}
-        return docker("compose", "--file", self._file, "--project-name", self._project, *words, env=variables)
+        variables |= {"EMBEDDING_MODEL": ENCODER, "COMPOSE_FILE": os.pathsep.join(map(str, self._files))}
+        return docker("compose", "--project-name", self._project, *words, env=variables)
 
     def logs(self):
         return self.compose("logs")
@@ -49,9 +50,12 @@ class Compose(Fleet):
         old = self.compose("ps", "--quiet", "worker").split()
         self.version = version
         self.compose("run", "--rm", "pull")
-        self.scale(2 * len(old))
-        self.wait_for_workers(2 * len(old))
+        self.compose("up", "--detach", "--wait", "--no-recreate", "--no-deps", "--scale=worker=4", "worker")
         self._stop(*old)
+
+    def add_embedder(self):
+        self._files.append(self._files[0].with_name("compose.embeddings.yaml"))
+        self.compose("up", "--build", "--detach", "--no-recreate", "embedder")
 
     def replace_apis(self, pool):
         """Returns once the old one drains. The future ends with the replacement."""

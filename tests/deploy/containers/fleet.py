@@ -10,6 +10,7 @@ import httpx
 from tests.support.redis_server import wait_until
 
 VERSIONS = [f"garden/model@{digit * 40}" for digit in "12"]
+ENCODER = f"garden/encoder@{'3' * 40}"
 SHORT = [
     {
         "prompt": f"Tree {seed} wants sun, and a maple wants shade. " * 6,
@@ -37,6 +38,12 @@ class Client:
 
     def get(self, path):
         return self.http.get(path).raise_for_status().json()
+
+    def workers(self):
+        """The names of those that take jobs."""
+        with contextlib.suppress(httpx.HTTPError):
+            return {worker["name"] for worker in self.get("/v1/status")["workers"] if not worker["draining"]}
+        return set()
 
     def complete(self, body):
         return self.http.post("/v1/completions", json=body).raise_for_status().json()
@@ -75,12 +82,6 @@ class Fleet(Client):
         super().__init__(url, key)
         self.version = VERSIONS[0]
         self._replies = {}
-
-    def workers(self):
-        """The names of those that take jobs."""
-        with contextlib.suppress(httpx.HTTPError):
-            return {worker["name"] for worker in self.get("/v1/status")["workers"] if not worker["draining"]}
-        return set()
 
     def wait_for_workers(self, count, but=()):
         return eventually(lambda: len(names := self.workers()) == count and not names & set(but) and names, "workers")

@@ -118,6 +118,17 @@ def test_everything_is_healthy_and_no_log_holds_a_secret(fleet, checkout):
         assert {entry["tenant"] for entry in entries} == {"default"}
 
 
+def test_an_embedding_model_joins_the_chat_model(fleet):
+    chat, expected = fleet.get("/v1/models")["data"][0]["id"], fleet.undisturbed(SHORT[0])
+    fleet.add_embedder()
+    fleet.wait_for_workers(3)
+    (name,) = {worker["model"] for worker in fleet.get("/v1/status")["workers"]} - {chat}
+    answer = fleet.http.post("/v1/embeddings", json={"model": name, "input": ["a tree", "a pot"]}).raise_for_status()
+    tree, pot = (each["embedding"] for each in answer.json()["data"])
+    assert (sum(value**2 for value in tree), tree == pot) == (pytest.approx(1, abs=1e-4), False)
+    assert fleet.text(SHORT[0] | {"model": chat}) == expected
+
+
 def _scraped():
     answer = httpx.get("http://127.0.0.1:9090/api/v1/query", params={"query": "sum by (job) (up)"}, trust_env=False)
     return {sample["metric"]["job"]: sample["value"][1] for sample in answer.json()["data"]["result"]}

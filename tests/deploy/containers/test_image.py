@@ -19,6 +19,7 @@ from tests.support.redis_server import free_port
 pytestmark = pytest.mark.timeout(1800)
 
 MACHINE = "from bonsaiq.worker.model.machine import usable_cores"
+OPEN = ["--host=0.0.0.0", "--no-auth"]
 README = ROOT / "README.md"
 HEALTH_CHECK = ["python3", "-IS", "/opt/bonsaiq/healthcheck.py"]
 
@@ -32,6 +33,14 @@ class Containers:
     def run(self, name, *words):
         docker("run", "--detach", "--name", f"{self.prefix}-{name}", *words)
         return f"{self.prefix}-{name}"
+
+    def start_queue(self, image, port):
+        """Redis and an API. Returns the options with which a container joins them."""
+        docker("network", "create", self.prefix)
+        options = [f"--network={self.prefix}", f"--env=BONSAIQ_REDIS_URL=redis://{self.prefix}-redis"]
+        self.run("redis", *options, pinned("redis"), "redis-server", "--protected-mode", "no")
+        self.run("api", *options, f"--publish=127.0.0.1:{port}:8080", image, "api", *OPEN)
+        return options
 
     def close(self):
         for name in docker("ps", "--all", "--quiet", f"--filter=name={self.prefix}").split():
@@ -124,6 +133,21 @@ def test_what_was_erased_leaves_the_volume_of_redis(containers, checkout):
     wait_for(redis, lambda: not holds(), "a rewrite")
 
 
+def test_two_containers_read_a_prompt_together(containers, image, tmp_path):
+    model = write_random_gguf(tmp_path / "deep.gguf", llama(16, width=512, ffn_width=4096, head_size=64), "Q4_K")
+    port = free_port()
+    client = Client(f"http://127.0.0.1:{port}")
+    options = [*containers.start_queue(image, port), "--cpus=0.5", f"--volume={model}:/deep.gguf:ro"]
+    body = {"prompt": list(range(100, 600)) * 4, "max_tokens": 8, "logprobs": 1, "seed": 1, "cache_prompt": False}
+    replies = []
+    for count in (1, 2):
+        worker = containers.run(f"worker-{count}", *options, image, "worker", "--model=/deep.gguf")
+        wait_for(worker, lambda count=count: len(client.workers()) == count, "the worker")
+        replies.append(client.complete(body))
+    assert [reply["timings"]["prefill_workers"] for reply in replies] == [1, 2]
+    assert replies[0]["choices"] == replies[1]["choices"]
+
+
 @pytest.fixture(scope="module")
 def hungry_model(tmp_path_factory):
     """Its KV fills a gigabyte with little arithmetic."""
@@ -138,21 +162,15 @@ def test_a_full_cache_and_store_stay_within_the_limits(containers, image, hungry
     with hungry_model.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    docker("network", "create", containers.prefix)
     port, limit = free_port(), 1200 * 2**20
     client = Client(f"http://127.0.0.1:{port}")
-    network, published = f"--network={containers.prefix}", f"--publish=127.0.0.1:{port}:8080"
-    limited = [network, "--cpus=1.5", f"--memory={limit}", f"--memory-swap={limit}", "--read-only", "--tmpfs=/tmp"]
+    limited = ["--cpus=1.5", f"--memory={limit}", f"--memory-swap={limit}", "--read-only", "--tmpfs=/tmp"]
     limited += [f"--volume={hungry_model}:/hungry.gguf:ro"]
     flags = ["--model=/hungry.gguf", "--metrics-port=9100", "--cache-store=/data/store"]
-    listening = ["--host=0.0.0.0", "--no-auth"]
     if command == "worker":
-        redis = containers.run("redis", network, pinned("redis"), "redis-server", "--protected-mode", "no")
-        url = f"--redis-url=redis://{redis}"
-        containers.run("api", network, published, image, "api", url, *listening)
-        subject = containers.run(command, *limited, image, command, url, *flags)
+        subject = containers.run(command, *limited, *containers.start_queue(image, port), image, command, *flags)
     else:
-        subject = containers.run(command, *limited, published, image, command, *listening, *flags)
+        subject = containers.run(command, *limited, f"--publish=127.0.0.1:{port}:8080", image, command, *OPEN, *flags)
     wait_for(subject, lambda: status_of(f"http://127.0.0.1:{port}/health") == 200, "the model")
     (worker,) = client.get("/v1/status")["workers"]
 
