@@ -257,11 +257,7 @@ def prefill_rows(model: Model) -> int:
 
 def _tensor_bytes(model: Model, name: str, device: Device) -> int:
     layout = tensor_layout(model, name)
-    if device == "cpu":
-        return layout.loaded_bytes
-    if not layout.gpu_bytes:
-        raise ModelError(f"tensor {name} is {layout.type}, which no GPU kernel reads; use a Q8_0 file, or --device cpu")
-    return layout.gpu_bytes
+    return layout.loaded_bytes if device == "cpu" else layout.gpu_bytes
 
 
 def _available_bytes(device: Device, share: float, limit: float) -> int:
