@@ -36,6 +36,8 @@ class EmbeddingsRequest(EncodeRequest):
     normalize: bool | None = None
     # llama-server's name for it: -1 is none, and 2 Euclid's.
     embd_normalize: Literal[-1, 2] | None = None
+    # Vouches that lists of ids without the model's markers are of its vocabulary.
+    own_token_ids: bool = False
 
     def plan(self, model: ServedModel) -> EncodePlan:
         encoder = encoder_of(model)
@@ -43,7 +45,7 @@ class EmbeddingsRequest(EncodeRequest):
             raise InvalidRequest(f"dimensions: should be at most {encoder.dimensions}, which is all that the model has")
         likely_prompts = _PROMPTS_OF_TYPE.get(self.input_type, (self.input_type,)) if self.input_type else ()
         framer = self.framer(model, likely_prompts)
-        inputs = [_input(framer, text, f"input[{index}]") for index, text in enumerate(self._texts())]
+        inputs = [self._input(framer, text, f"input[{index}]") for index, text in enumerate(self._texts())]
         normalize = encoder.normalizes if self.embd_normalize is None else self.embd_normalize == 2
         normalize = normalize if self.normalize is None else self.normalize
         return EncodePlan(inputs, self.dimensions or encoder.dimensions, normalize)
@@ -57,6 +59,14 @@ class EmbeddingsRequest(EncodeRequest):
             case list():
                 raise InvalidRequest(f"input: should have 1 to {MAX_TEXTS:,} texts, not {len(self.input):,}")
         raise InvalidRequest("input: should be a string, a list of token ids, or a list of either")
+
+    def _input(self, framer: Framer, text: Any, place: str) -> Input:
+        if isinstance(text, str):
+            return framer.text(text, place)
+        if isinstance(text, list):
+            # LangChain turns texts into OpenAI's ids behind its caller's back, and always sends a list of lists.
+            return framer.token_ids(text, place, surely_own=self.own_token_ids or text is self.input)
+        raise InvalidRequest(f"{place}: should be a string or a list of token ids")
 
     async def render(self, model: ServedModel, plan: EncodePlan, rows: Rows) -> Pieces:
         yield b'{"object":"list","data":['
@@ -77,11 +87,3 @@ class LlamaEmbeddingsRequest(EmbeddingsRequest):
             yield (b"," if index else b"[") + to_json({"index": index, "embedding": [floats(row)]})
             index += 1
         yield b"]"
-
-
-def _input(framer: Framer, text: Any, place: str) -> Input:
-    if isinstance(text, str):
-        return framer.text(text, place)
-    if isinstance(text, list):
-        return framer.token_ids(text, place)
-    raise InvalidRequest(f"{place}: should be a string or a list of token ids")

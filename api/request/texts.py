@@ -97,21 +97,26 @@ class Framer:
             ids = self._fitted(tokens, place)
         return self._single(ids, place, len(frame.before) + self._prompt_tokens if self._prompt else 0)
 
-    def token_ids(self, ids: Sequence[int], place: str) -> Input:
-        """They get what they lack of the frame, so that a text and its tokens have one vector."""
-        frame = self._encoder.frame
-        try:
-            self._model.check_tokens(ids, place)
-        except InvalidRequest as error:
-            hint = "LangChain sends OpenAI's ids unless it is given check_embedding_ctx_length=False"
-            raise InvalidRequest(f"{error} ({hint})" if "unknown" in str(error) else str(error)) from None
+    def token_ids(self, ids: Sequence[int], place: str, *, surely_own: bool) -> Input:
+        """They get what they lack of the frame, so that a text and its tokens have one vector.
+
+        Ids of another vocabulary are mostly valid ones of this. Unless `surely_own`, only the frame tells them apart.
+        """
         if not ids:
             raise InvalidRequest(f"{place}: should have at least one token")
-        if tuple(ids[: len(frame.before)]) == frame.before:
-            ids = ids[len(frame.before) :]
-        if frame.after and tuple(ids[-len(frame.after) :]) == frame.after:
-            ids = ids[: -len(frame.after)]
-        return self._single(self._fitted(_Tokens(ids), place), place, 0)
+        frame, body = self._encoder.frame, ids
+        if tuple(body[: len(frame.before)]) == frame.before:
+            body = body[len(frame.before) :]
+        if frame.after and tuple(body[-len(frame.after) :]) == frame.after:
+            body = body[: -len(frame.after)]
+        if not (surely_own or 0 < len(frame) == len(ids) - len(body)):
+            raise InvalidRequest(
+                f"{place}: these ids lack the model's markers, so they may be OpenAI's, which mean other words here. "
+                "Send text: in LangChain, OpenAIEmbeddings(check_embedding_ctx_length=False). If they are this "
+                'model\'s ids, send "own_token_ids": true'
+            )
+        self._model.check_tokens(ids, place)
+        return self._single(self._fitted(_Tokens(body), place), place, 0)
 
     def _single(self, ids: Sequence[int], place: str, body_start: int) -> Input:
         parts = (self._encoder.frame.before, array("i", ids), self._encoder.frame.after)

@@ -38,6 +38,14 @@ def test_a_text_and_its_tokens_are_one_input_with_or_without_their_frame(models,
     tokens = models["bert"].tokenizer.compiled().encode("water a bonsai").ids
     for given in (tokens, [tokens], tokens[1:-1], ["water a bonsai"]):
         assert jobs("bert", input=given) == jobs("bert", input="water a bonsai")
+    assert jobs("bert", input=[tokens[1:-1]], own_token_ids=True) == jobs("bert", input="water a bonsai")
+
+
+def test_lists_of_ids_that_may_be_of_another_vocabulary_are_refused(models, jobs):
+    [framed] = (list(text.tokens) for text in jobs("bert", input="water a bonsai")[0].texts)
+    for doubtful in (framed[1:-1], framed[1:], framed[:-1], [50_000]):
+        with pytest.raises(InvalidRequest, match=r"input\[1\]: .* may be OpenAI's.*check_embedding_ctx_length=False"):
+            jobs("bert", input=[framed, doubtful])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +114,7 @@ def test_jobs_are_small_and_keep_the_order(jobs):
             {"input": ["a " * 62, "a " * 63]},
             "input[1]: is too long: it has 65 tokens, and this model's maximum",
         ),
-        ("bert", {"input": [[5] * 63]}, "input[0]: is too long: it has 65 tokens"),
+        ("bert", {"input": [5] * 63}, "input[0]: is too long: it has 65 tokens"),
         ("bert", {"input": "a " * 200_000}, "it has at least 65474 tokens"),
         ("bert", {}, "input: is required"),
         ("bert", {"input": []}, "input: should have 1 to 100,000 texts, not 0"),
@@ -116,7 +124,7 @@ def test_jobs_are_small_and_keep_the_order(jobs):
         ("bert", {"input": [[]]}, "input[0]: should have at least one token"),
         ("bert", {"input": [1, "a"]}, "input[0]: a token id should be an integer"),
         ("bert", {"input": [True]}, "input[0]: a token id should be an integer"),
-        ("bert", {"input": [[50_000]]}, "check_embedding_ctx_length=False"),
+        ("bert", {"input": [50_000]}, "input[0]: unknown token id 50000"),
         ("bert", {"input": "a", "dimensions": 65}, "dimensions: should be at most 64"),
         ("bert", {"input": "a", "dimensions": 0}, "dimensions: should be greater"),
         ("bert", {"input": "a", "encoding_format": "int8"}, "encoding_format: should be 'float' or 'base64'"),

@@ -71,7 +71,7 @@ def test_vectors_are_right_in_every_form(serve, vectors):
     ids = whole(serve, "/tokenize", model=MINILM, content=SHORT[0])["tokens"]
     framed = whole(serve, "/tokenize", model=MINILM, content=SHORT[0], add_special=True)["tokens"]
     assert framed == [101, *ids, 102]
-    for form in (SHORT[0], ids, [ids], framed):
+    for form in (SHORT[0], ids, [framed], framed):
         assert embedded(serve, input=form) == vectors[:1]
     assert whole(serve, "/embeddings", content=SHORT[1]) == [{"index": 0, "embedding": vectors[1:2]}]
 
@@ -182,6 +182,19 @@ def test_langchain(serve, vectors):
     assert embeddings.embed_documents(SHORT) == vectors
     [found] = InMemoryVectorStore.from_texts(DOCUMENTS, embeddings).similarity_search(QUERY, k=1)
     assert found.page_content == SHORT[0]
+
+
+def test_langchain_gets_no_vector_for_openais_token_ids(serve, monkeypatch):
+    import tiktoken
+    from langchain_openai import OpenAIEmbeddings
+
+    # In place of the vocabulary that it would download. Every id of this one is a valid id of the model too.
+    ranks = {bytes([byte]): byte for byte in range(256)}
+    foreign = tiktoken.Encoding("bytes", pat_str=r"(?s).", mergeable_ranks=ranks, special_tokens={})
+    monkeypatch.setattr(tiktoken, "get_encoding", lambda name: foreign)
+    embeddings = OpenAIEmbeddings(model=MINILM, base_url=f"{serve.url}/v1", api_key="unused")
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        embeddings.embed_query("bonsai")
 
 
 @pytest.mark.slow
