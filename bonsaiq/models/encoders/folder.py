@@ -118,6 +118,7 @@ def _embedder(modules: Modules, tokenizer: Tokenizer, a: Architecture) -> Encode
         if dense.inputs != width:
             raise ModelError(f"{path}/config.json: in_features is {dense.inputs}, but {width} values come before it")
         width = dense.outputs
+    width = min(width, modules.dimensions or width)
     tokens, _, [text] = tokenizer.framing(pair=False)
     before, after = _around(tokens, text)
     frame = Frame(before=before, after=after)

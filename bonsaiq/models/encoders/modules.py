@@ -14,7 +14,9 @@ from bonsaiq.models.files import json_object, read_text, reading
 from bonsaiq.protocol.encoder import Pooling
 from bonsaiq.protocol.errors import ModelError
 
-MODULES, _TRANSFORMER, _PROMPTS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
+MODULES, _PROMPTS = "modules.json", "config_sentence_transformers.json"
+# The Transformer module's settings. Early releases named the file after the family.
+_TRANSFORMER = tuple(f"sentence_{family}_config.json" for family in ("bert", "roberta", "camembert", "xlm-roberta"))
 _MOST_MODULES = 8
 _FOLDER = re.compile(r"\w[\w.-]*", re.ASCII)
 # The older settings, one for each mode, in the order in which their results are joined.
@@ -40,6 +42,8 @@ class Modules:
     # By the folder of its weights.
     dense: dict[str, Projection] = field(default_factory=dict)
     normalizes: bool = False
+    # Only the first so many values are the model's vector.
+    dimensions: int | None = None
     # The tokens whose logits make a score: the first less the second.
     verdict: tuple[int, ...] = ()
     prompts: dict[str, str] = field(default_factory=dict)
@@ -50,7 +54,7 @@ class Modules:
 
 def module_files(files: Collection[str], folder: Path) -> Iterator[str]:
     """The repository's files that are read here. Each must be in `folder` before the next is asked for."""
-    yield from (file for file in (MODULES, _TRANSFORMER, _PROMPTS) if file in files)
+    yield from (file for file in (MODULES, *_TRANSFORMER, _PROMPTS) if file in files)
     for _, path in _listed(folder):
         yield from (file for file in (f"{path}/config.json", f"{path}/model.safetensors") if file in files)
 
@@ -61,13 +65,14 @@ def has_pooling(folder: Path) -> bool:
 
 def read_modules(folder: Path) -> Modules:
     modules = Modules()
-    with reading(_TRANSFORMER):
-        settings = _settings(folder / _TRANSFORMER, optional=True)
+    transformer = next((name for name in _TRANSFORMER if (folder / name).exists()), _TRANSFORMER[0])
+    with reading(transformer):
+        settings = _settings(folder / transformer, optional=True)
         modules.lower_case = settings.flag("do_lower_case", False)
         if "max_seq_length" in settings:
             modules.max_length = settings.integer("max_seq_length", high=MAX_CONTEXT)
     with reading(_PROMPTS):
-        _read_prompts(_settings(folder / _PROMPTS, optional=True), modules)
+        _read_model_settings(_settings(folder / _PROMPTS, optional=True), modules)
 
     listed = _listed(folder)
     kinds = " ".join(kind for kind, _ in listed)
@@ -118,7 +123,7 @@ def _module(entry: object, *, is_first: bool) -> tuple[str, str]:
     raise ModelError("each module needs a `type` and a `path`")
 
 
-def _read_prompts(settings: Fields, modules: Modules) -> None:
+def _read_model_settings(settings: Fields, modules: Modules) -> None:
     prompts = settings.section("prompts")
     modules.prompts = {name: prompts.text(name, "") for name in settings.get("prompts", {})}
     if name := settings.text("default_prompt_name", ""):
@@ -126,6 +131,8 @@ def _read_prompts(settings: Fields, modules: Modules) -> None:
             raise ModelError(f"default_prompt_name {shown(name)} is not among its prompts")
         modules.default_prompt = modules.prompts[name]
     modules.activation = settings.text("activation_fn", "") or None
+    if "truncate_dim" in settings:
+        modules.dimensions = settings.integer("truncate_dim")
 
 
 def _pooling(settings: Fields) -> tuple[Pooling, ...]:

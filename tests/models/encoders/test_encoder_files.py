@@ -11,6 +11,7 @@ from bonsaiq.models.identity import model_digest
 from bonsaiq.models.load import load_model
 from bonsaiq.protocol.errors import ModelError
 from tests.support.encoders import NOMIC_SETTINGS, PROMPTS, TEXTS, save_json, write_encoder
+from tests.support.encoding import LocalEncoder
 from tests.support.fake_worker import version_of
 from tests.support.paths import DATA
 
@@ -58,6 +59,23 @@ def test_the_modules_settings_reach_the_card_and_the_fingerprint(tmp_path):
     digest = model_digest(model)
     rewrite_weights(folder / "3_Dense/model.safetensors", lambda old: {name: -value for name, value in old.items()})
     assert model_digest(load_model(str(folder))) != digest
+
+
+@pytest.mark.parametrize(("saved", "dimensions"), [(16, 16), (1000, 40), (None, 40)])
+def test_a_model_that_was_saved_with_shorter_vectors_gives_those(tmp_path, saved, dimensions):
+    folder = write_encoder(tmp_path, "bert-modules")
+    with LocalEncoder(folder) as model:
+        whole = model.run(input=TEXTS[0])
+    edit(folder / "config_sentence_transformers.json", truncate_dim=saved)
+    with LocalEncoder(folder) as model:
+        assert model.run(input=TEXTS[0]).tolist() == whole[:, :dimensions].tolist()
+
+
+def test_the_length_limit_is_found_under_its_early_name(tmp_path):
+    folder = write_encoder(tmp_path, "xlm-roberta")
+    (folder / "sentence_bert_config.json").unlink()
+    save_json(folder / "sentence_xlm-roberta_config.json", {"max_seq_length": 20})
+    assert load_model(str(folder)).card.context_limit == 20
 
 
 def test_a_job_never_moves_to_an_encoder_with_other_weights(tmp_path):
