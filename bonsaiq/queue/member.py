@@ -149,18 +149,19 @@ class Member:
         with self._connection.pipeline(transaction=False) as pipeline:
             pipeline.get(request_key(holding.job_id))  # first: it is whole if the job is still ours afterwards
             pipeline.hgetall(RqJob.key_for(holding.job_id))
+            pipeline.xrange(log_key(holding.job_id), count=_HISTORY_PAGE_EVENTS)
             pipeline.time()
             replies = pipeline.execute(raise_on_error=False)
         for reply in replies:
             if isinstance(reply, redis.RedisError) and fault_of(reply):
                 raise reply
-        shared, fields, (seconds, microseconds) = replies
+        shared, fields, entries, (seconds, microseconds) = replies
         if not isinstance(fields, dict) or fields.get(b"owner") != holding.execution.encode():
             return None
         job = RqJob.job_in(holding.job_id, fields, shared, self._connection)
         try:
             context = int(fields[b"context"])
-            history = list(self._history(holding.job_id))
+            history = list(self._history(holding.job_id, entries))
             waited_s = seconds + microseconds / 1e6 - float(fields[b"queued_at"])
         except (KeyError, TypeError, ValueError, redis.ResponseError) as error:
             if fault_of(error):
@@ -172,9 +173,11 @@ class Member:
             noted = run_script(self._connection, "warm", **attempt, after=noted)
         return Assignment(job.within(context), history, waited_s)
 
-    def _history(self, job_id: str) -> Iterator[Tokens]:
-        """Without log-probabilities, which a resume does not need, and which can be a hundred times the rest."""
-        entries: Any = self._connection.xrange(log_key(job_id), count=_HISTORY_PAGE_EVENTS)
+    def _history(self, job_id: str, entries: Any) -> Iterator[Tokens]:
+        """From the log's first page on. Without log-probabilities, which a resume does not need, and which can be a
+        hundred times the rest."""
+        if isinstance(entries, redis.RedisError):
+            raise entries
         while entries:
             for _, entry in entries:
                 if (fields := unpack_fields(entry[b"e"]))["kind"] == "tokens":
