@@ -1,6 +1,7 @@
 """The tables of a vocabulary. A large one's are built once, and every later process reads them from a file."""
 
 import codecs
+import json
 import re
 from array import array
 from collections.abc import Callable, Sequence
@@ -55,17 +56,24 @@ class Tables(NamedTuple):
     frame: Sequence[int]
 
 
-def compile_tokenizer(tokenizer_json: str) -> tuple[tokenizers.Tokenizer, tokenizers.CompiledTokenizer]:
-    source = tokenizers.Tokenizer.from_str(tokenizer_json)
+def compile_tokenizer(text: str, vocab_size: int) -> tuple[tokenizers.Tokenizer, tokenizers.CompiledTokenizer]:
+    """Added tokens that the model has no row for are left out, such as the image token of Gemma 3's smallest sizes."""
+    source = tokenizers.Tokenizer.from_str(text)
     source.padding = source.truncation = None
-    return source, source.compile()
+    compiled = source.compile()
+    if max(compiled.added_tokens, default=-1) >= vocab_size:
+        document = json.loads(text)
+        kept = [token for token in document["added_tokens"] if token["id"] < vocab_size]
+        if kept != document["added_tokens"]:
+            return compile_tokenizer(json.dumps(document | {"added_tokens": kept}), vocab_size)
+    return source, compiled
 
 
 def load_tables(tokenizer_json: str, vocab_size: int, keep: Callable[[tokenizers.CompiledTokenizer], None]) -> Tables:
     """`keep` gets the compiled tokenizer, if one had to be made. Raises ValueError for one that is unusable."""
 
     def build() -> Tables:
-        source, compiled = compile_tokenizer(tokenizer_json)
+        source, compiled = compile_tokenizer(tokenizer_json, vocab_size)
         keep(compiled)
         return _tables(source, compiled, vocab_size)
 
@@ -109,7 +117,9 @@ def _tables(source: tokenizers.Tokenizer, compiled: tokenizers.CompiledTokenizer
     for text, token in ids.items():
         pieces[token] = piece_of(text)
     for token, entry in added.items():
-        pieces[token] = entry.content.encode()
+        # Gemma adds its runs of spaces, and spells them as the rest of its vocabulary does.
+        is_spelled = piece_of is _sentencepiece_piece and not entry.special
+        pieces[token] = piece_of(entry.content) if is_spelled else entry.content.encode()
     # The sort is stable: a character's own token follows its byte token, and an added token follows both.
     order = sorted([*(token for token in range(vocab_size) if token not in added), *added], key=pieces.__getitem__)
     return Tables(

@@ -32,7 +32,7 @@ class Tokenizer:
         """The library cannot store this, and takes up to a second, so it is made when text first needs it."""
         with self._compiling:
             if self._encoder is None:
-                self._encoder = compile_tokenizer(self._json)[1]
+                self._encoder = compile_tokenizer(self._json, self.vocab_size)[1]
             return self._encoder
 
     def encode(self, text: str, *, parse_special: bool) -> list[int]:

@@ -48,6 +48,30 @@ def test_a_control_token_that_merges_reach_is_spelled_out():
     assert tokenizer.encode("im", parse_special=False) == [tokenizer.token_id("i"), tokenizer.token_id("m")]
 
 
+def test_an_added_token_that_the_model_lacks_is_plain_text():
+    """Gemma 3 1B has the image token of its larger sizes, and no row for it."""
+    last = max(SAPLING.added_tokens, key=SAPLING.added_tokens.get)
+    tokenizer = Tokenizer(SOURCE, SAPLING.added_tokens[last])
+    assert tokenizer.added_tokens.keys() == SAPLING.added_tokens.keys() - {last}
+    tokenizer._encoder = None  # As when its tables were remembered.
+    tokens = tokenizer.encode(last, parse_special=True)
+    assert max(tokens) < tokenizer.vocab_size and tokenizer.decode(tokens) == last
+
+
+def test_gemmas_added_runs_of_spaces_are_spaces():
+    added = json.loads(SOURCE)["added_tokens"][0]
+    source = {
+        "version": "1.0",
+        "added_tokens": [added | {"id": 3, "content": "▁▁", "special": False}, added | {"id": 4, "content": "<a▁b>"}],
+        "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+        "decoder": {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        "model": {"type": "BPE", "vocab": {"x": 0, "y": 1, "▁": 2, "▁▁": 3}, "merges": [["▁", "▁"]]},
+    }
+    tokenizer = Tokenizer(json.dumps(source), 5)
+    assert tokenizer.encode("x  y", parse_special=False) == [0, 3, 1]
+    assert tokenizer.decode([0, 3, 1, 4]) == "x  y<a▁b>"
+
+
 def test_a_files_truncation_is_not_applied():
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     tokenizer = Tokenizer(json.dumps(json.loads(SOURCE) | {"truncation": truncation}), 768)
