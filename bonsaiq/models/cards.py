@@ -29,6 +29,12 @@ def checked_tokenizer(tokenizer_json: str, vocab_size: int) -> Tokenizer:
         raise ModelError(f"the tokenizer is unusable: {shown(str(error))}") from None
 
 
+def token_ids(fields: Fields, key: str, vocab_size: int) -> list[int]:
+    value = fields.get(key, [])
+    listed = value if isinstance(value, list) else [value]
+    return [Fields({key: token}).integer(key, low=0, high=vocab_size - 1) for token in listed]
+
+
 def end_tokens(tokenizer: Tokenizer, declared: Iterable[int | None]) -> tuple[int, ...]:
     customary = {tokenizer.added_tokens[text] for text in end_of_turn(tokenizer.added_tokens)}
     return tuple(sorted({token for token in declared if token is not None} | customary))

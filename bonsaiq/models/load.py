@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from bonsaiq.models.architecture import MAX_CONTEXT
 from bonsaiq.models.description import Model
 from bonsaiq.models.files import changed, read_text, reading
 from bonsaiq.models.gguf.model import load_gguf
@@ -33,12 +34,14 @@ def load_model(
     *,
     mmproj: str | None = None,
     image_max_tokens: int = DEFAULT_IMAGE_TOKENS,
+    ctx_size: int | None = None,
     update: bool = False,
 ) -> Model:
     """`spec` is a .gguf file, a Hugging Face folder, or a model on the Hub. Only headers are read.
 
     `mtp` names a GGUF file with an MTP head in the same way. `mmproj` is a projector's file, or "none"; by default the
-    model's own is found. A cached model is used without the network, unless `update`. Raises ModelError.
+    model's own is found. A cached model is used without the network, unless `update`. `ctx_size` promises that no
+    sequence will be longer, which chooses Phi's RoPE. Raises ModelError.
     """
     if not spec.strip():
         raise ModelError(f"no model is named; give a .gguf file, a folder, or {_HUB_FORM}")
@@ -46,7 +49,7 @@ def load_model(
     with ExitStack() as downloads:
         with reading(spec):
             path, name = _locate(spec, update, downloads, mtp=False)
-            model = _read_model(path, name)
+            model = _read_model(path, name, ctx_size or MAX_CONTEXT)
         if mmproj is None:
             model = _with_found_tower(model, spec, path, image_max_tokens)
         elif mmproj.strip().lower() != "none":
@@ -58,11 +61,11 @@ def load_model(
     return replace(model, card=model.card.model_copy(update={"chat_template": template})) if template else model
 
 
-def _read_model(path: Path, name: str) -> Model:
+def _read_model(path: Path, name: str, ctx_size: int) -> Model:
     """Files are opened one after another, so a swap in between would give parts of two versions."""
     folder, read = (path, load_folder) if path.is_dir() else (path.parent, load_gguf)
     before = folder.stat()
-    model = read(path, name)
+    model = read(path, name, ctx_size=ctx_size)
     opened = [(folder, before), *((file.path, file.status) for file in model.files)]
     if not all(os.path.samestat(place.stat(), status) for place, status in opened):
         raise changed()

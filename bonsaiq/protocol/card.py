@@ -19,6 +19,8 @@ class ModelCard(Record):
     add_bos: bool
     # Every token that ends a reply.
     end_tokens: tuple[int, ...]
+    # What the model's files forbid it to write. Stored only if there are any.
+    suppressed_tokens: tuple[int, ...] = Field((), exclude_if=lambda tokens: not tokens)
     # Fields of `Sampling` that the model's files recommend.
     sampling_defaults: dict[str, int | float]
     # A name of `recommended.py`. It travels with the model's version, since the first release reads such cards.

@@ -65,14 +65,16 @@ class ModelVersion(Record):
         label = re.sub(r"[^A-Za-z0-9._-]+", "-", card.name)[-48:] or "model"
 
         # A tower changes no reply to text, so jobs move to a version that has one, as do those of the first release.
-        images = {"images": card.images.model_dump(exclude_defaults=True)} if card.images else {}
+        later: dict[str, Any] = {"images": card.images.model_dump(exclude_defaults=True)} if card.images else {}
+        if card.suppressed_tokens:
+            later["suppressed_tokens"] = card.suppressed_tokens
 
         def fingerprint(fields: dict[str, Any], weights: str) -> str:
             return f"{label}@{_digest(sorted(fields.items()), weights, kv_type, device, numerics)}"
 
         return cls(
             name=card.name,
-            fingerprint=fingerprint(fields | images, weights),
+            fingerprint=fingerprint(fields | later, weights),
             family=_digest(family),
             weights=_digest(weights),
             replaces=format1_weights and fingerprint(fields, format1_weights),

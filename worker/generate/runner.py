@@ -72,7 +72,7 @@ class Runner:
         self._vocab_size = loaded.card.vocab_size
         self._ctx_size = loaded.plan.ctx_size
         self._scheduler = Scheduler(loaded.plan.max_rows, loaded.engine.row_unit)
-        self._tools = ReplyTools(loaded.tokenizer, loaded.card.end_tokens)
+        self._tools = ReplyTools(loaded.tokenizer, loaded.card.end_tokens, loaded.card.suppressed_tokens)
         self._lanes = [Lane() for _ in range(loaded.plan.states)]
         self._drafts = loaded.plan.max_draft_rows > 0
         self._jobs: dict[str, RunningJob] = {}

@@ -37,10 +37,10 @@ class StageTimes:
 class ReplyTools:
     """What the replies of one model share."""
 
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], suppressed: Sequence[int] = ()) -> None:
         self.tokenizer = tokenizer
         self.end_tokens = frozenset(end_tokens)
-        self.samplers = SamplerFactory(tokenizer, end_tokens)
+        self.samplers = SamplerFactory(tokenizer, end_tokens, suppressed)
         self.constraints = ConstraintFactory(tokenizer, end_tokens)
         self.times = StageTimes()
 

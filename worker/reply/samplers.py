@@ -15,8 +15,9 @@ _TRANSLATED = {"samplers", "logit_bias", "ignore_eos", "dry_sequence_breakers"}
 class SamplerFactory:
     """The samplers of one model. Any thread may create one, and draw from it."""
 
-    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Sequence[int], suppressed: Sequence[int] = ()) -> None:
         self._end_tokens = end_tokens
+        self._suppressed = suppressed
         self._breakers = BreakerTables(tokenizer)
         self._scratch = Scratch(len(tokenizer.pieces))
 
@@ -29,7 +30,7 @@ class SamplerFactory:
             sampling.model_dump(exclude=_TRANSLATED) | {"choice": choice},
             biases=[(token, -math.inf if bias is None else bias) for token, bias in sampling.logit_bias],
             # Not banned outright: a constraint that is complete may allow nothing else.
-            last_resorts=self._end_tokens if sampling.ignore_eos else (),
+            last_resorts=[*self._suppressed, *(self._end_tokens if sampling.ignore_eos else ())],
             breakers=self._breakers.get(sampling.dry_sequence_breakers) if sampling.dry_multiplier else None,
         )
 

@@ -25,7 +25,12 @@ app = typer.Typer(add_completion=False)
 def describe(config: WorkerConfig) -> Model:
     """Fetches the model and reads its headers. A template file that does not compile is refused here."""
     described = load_model(
-        config.model, config.mtp, config.chat_template, mmproj=config.mmproj, image_max_tokens=config.image_max_tokens
+        config.model,
+        config.mtp,
+        config.chat_template,
+        mmproj=config.mmproj,
+        image_max_tokens=config.image_max_tokens,
+        ctx_size=config.ctx_size,
     )
     if config.chat_template:
         from bonsaiq.api.chat import template

@@ -95,6 +95,10 @@ class Family:
             FAMILIES.setdefault(cls.name, cls())
             MODEL_TYPES.update(dict.fromkeys(cls.model_types, cls()))
 
+    def within(self, ctx_size: int, settings: Fields) -> "Family":
+        """What reads the model if no sequence will be longer than `ctx_size`. `settings` are of either kind of file."""
+        return self
+
     def from_gguf(self, keys: Fields, vocab_size: int) -> Architecture:
         """`keys` are those under the family's name."""
         for key, accepted in self.gguf_fixed.items():

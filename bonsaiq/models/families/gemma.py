@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from bonsaiq.models.architecture import MAX_LAYERS, Architecture, DenseFfn, LayerSpec
 from bonsaiq.models.families.base import SLIDING, Family, Ffn, config_sliding, gguf_sliding, with_attention
 from bonsaiq.models.fields import Fields
+from bonsaiq.protocol.errors import ModelError
 
 _SLIDING_KEYS = ("attention.key_length", "attention.value_length", "rope.dimension_count")
 
@@ -42,6 +43,9 @@ class Gemma(Family):
     }
 
     def from_gguf(self, keys: Fields, vocab_size: int) -> Architecture:
+        # Ollama's files have other keys for RoPE, and leave out its scaling.
+        if "rope.freq_base" not in keys:
+            raise ModelError(f"{keys.prefix}rope.freq_base is missing, as in Ollama's files; fetch one for llama.cpp")
         own = {key: keys.get(key + "_swa", keys.get(key)) for key in _SLIDING_KEYS}
         own |= {"rope.freq_base": keys.number("rope.freq_base_swa", 10000, low=2), "rope.scaling.type": "none"}
         full, sliding = super().from_gguf(keys, vocab_size), super().from_gguf(keys.changed(own), vocab_size)

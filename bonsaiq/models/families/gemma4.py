@@ -32,7 +32,8 @@ _UNTURNED = 1e30
 
 
 class Gemma4(Gemma):
-    name, model_types = "gemma4", ("gemma4", "gemma4_text")
+    name = "gemma4"
+    model_types: ClassVar[tuple[str, ...]] = ("gemma4", "gemma4_text")
     config_defaults: ClassVar = {
         **Gemma.config_defaults,
         "vocab_size": 262144,
@@ -97,6 +98,18 @@ class Gemma4(Gemma):
     def checkpoint_tensors(self, a: Architecture, stored: Stored) -> Stored:
         unused = r"model\.layers\.(\d+)\.self_attn\.(k_proj|v_proj|k_norm)\.weight"
         return _without_unused(a, super().checkpoint_tensors(a, stored), unused)
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B, which has no towers. Its text model has neither experts nor embeddings by layer."""
+
+    model_types = ("gemma4_unified", "gemma4_unified_text")
+    config_defaults: ClassVar = {
+        **Gemma4.config_defaults,
+        "max_position_embeddings": 262144,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+    }
 
 
 def _global_heads(config: Fields) -> dict[str, Any]:

@@ -28,7 +28,10 @@ def gguf_rope(fields: Fields, head_size: int, adjacent: bool) -> Rope:
         return replace(plain, scaling=RopeScaling(factor))
     for key, supported in (("beta_fast", _FAST_TURNS), ("beta_slow", _SLOW_TURNS), ("ext_factor", 1)):
         scaling.only(f"yarn_{key}", supported)
-    scaling.only("yarn_attn_factor", 1)
+    # The key is either the magnitude or a factor for it. DeepSeek-R1-0528-Qwen3's is a factor that would cancel it,
+    # which transformers and llama.cpp both ignore.
+    if not math.isclose(scaling.number("yarn_attn_factor", 1) * yarn_magnitude(factor), 1, rel_tol=1e-6):
+        scaling.only("yarn_attn_factor", 1)
     scaling.only("yarn_log_multiplier", 0)
     context = scaling.integer("original_context_length", fields.get("context_length"), high=MAX_CONTEXT)
     return replace(plain, scaling=_yarn(plain, factor, context, scaling.flag("yarn_truncate", True)))

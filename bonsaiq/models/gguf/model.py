@@ -23,6 +23,7 @@ from bonsaiq.text.tokenizer import Tokenizer
 
 # Bonsai 2 and 2.5 are known by their rotation and their sizes, since a file's general.name may be anything.
 _BONSAI_2_VOCAB, _WIDTH_OF_27B = 248_320, 5120
+_SUPPRESSED = "tokenizer.ggml.suppress_tokens"
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -38,9 +39,10 @@ _SAMPLING = {
 }
 
 
-def load_gguf(path: Path, name: str, open_file: Opener = ModelFile) -> Model:
+def load_gguf(path: Path, name: str, open_file: Opener = ModelFile, *, ctx_size: int = MAX_CONTEXT) -> Model:
     file = read_parts(path, open_file)
     family, keys = read_family(file.metadata)
+    family = family.within(ctx_size, keys)
     mtp, stored_layers = family.mtp_layers(keys), {split_name(name)[0] for name in file.tensors}
     if mtp and 0 not in stored_layers:
         raise ModelError("it holds only an MTP head; give it as --mtp, beside the model's main file")
@@ -93,6 +95,7 @@ def _card(metadata: Fields, name: str, vocabulary: Vocabulary, tokenizer: Tokeni
         key = f"tokenizer.ggml.{role}_token_id"
         return metadata.integer(key, low=0, high=tokenizer.vocab_size - 1) if key in metadata else None
 
+    suppressed = metadata.array(_SUPPRESSED).tolist() if _SUPPRESSED in metadata else []
     return ModelCard(
         name=name,
         tokenizer_json=vocabulary.tokenizer_json,
@@ -102,6 +105,7 @@ def _card(metadata: Fields, name: str, vocabulary: Vocabulary, tokenizer: Tokeni
         eos_token=token("eos"),
         add_bos=vocabulary.add_bos and token("bos") is not None,
         end_tokens=cards.end_tokens(tokenizer, map(token, ("eos", "eot", "eom"))),
+        suppressed_tokens=tuple(cards.token_ids(Fields({_SUPPRESSED: suppressed}), _SUPPRESSED, tokenizer.vocab_size)),
         sampling_defaults=cards.sampling_defaults(metadata.under("general.sampling."), _SAMPLING),
         trained_context=context,
         context_limit=context,

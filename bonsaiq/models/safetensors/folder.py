@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bonsaiq.models import cards
-from bonsaiq.models.architecture import Architecture
+from bonsaiq.models.architecture import MAX_CONTEXT, Architecture
 from bonsaiq.models.description import Model, StoredTensor
 from bonsaiq.models.encoders.folder import is_encoder, load_encoder
 from bonsaiq.models.families.base import MODEL_TYPES, Family, find_family
@@ -32,6 +32,7 @@ DESCRIPTION_FILES = (
 _TOWERS = (
     *("visual.", "vision_model.", "connector."),
     *("vision_tower.", "audio_tower.", "multi_modal_projector.", "embed_vision.", "embed_audio."),
+    "vision_embedder.",
 )
 _SAMPLING = {
     "temperature": "temperature",
@@ -43,8 +44,8 @@ _SAMPLING = {
 }
 
 
-def load_folder(folder: Path, name: str) -> Model:
-    config, family, architecture = read_config(folder)
+def load_folder(folder: Path, name: str, *, ctx_size: int = MAX_CONTEXT) -> Model:
+    config, family, architecture = read_config(folder, ctx_size)
     with reading(CONFIG):
         tied = config.flag("tie_word_embeddings", family.settings(config).flag("tie_word_embeddings", False))
     files = []
@@ -57,8 +58,10 @@ def load_folder(folder: Path, name: str) -> Model:
         return load_encoder(folder, name, config, family, architecture, stored, files)
 
     stored = family.checkpoint_tensors(architecture, stored)
-    if tied and (head := stored.pop("lm_head.weight", None)):
-        stored.setdefault("model.embed_tokens.weight", head)
+    # As in transformers, a stored head that is not the embedding overrules the config.
+    head = stored.get("lm_head.weight")
+    if tied and head and _is_copy(head, stored.setdefault("model.embed_tokens.weight", head)):
+        del stored["lm_head.weight"]
     if not tied and "lm_head.weight" not in stored:
         raise ModelError("tensor lm_head.weight is missing, and tie_word_embeddings is not set")
     stored_name = partial(family.checkpoint_name, architecture)
@@ -75,6 +78,17 @@ def load_folder(folder: Path, name: str) -> Model:
     return Model(architecture, tensors, None, card, tokenizer, tuple(files))
 
 
+def _is_copy(one: StoredTensor, other: StoredTensor) -> bool:
+    """By a sample, since a head that was trained on its own differs everywhere."""
+    if (one.type_name, one.shape) != (other.type_name, other.shape):
+        return False
+    size = min(one.size_bytes, 4096)
+    starts = ((one.size_bytes - size) * step // 16 for step in range(17))
+    return all(
+        one.file.read(one.offset + at, size).data == other.file.read(other.offset + at, size).data for at in starts
+    )
+
+
 def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """Without a vision tower, and without RoPE's frequencies, which old checkpoints store and the settings give."""
     return {
@@ -84,7 +98,7 @@ def _language_tensors(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor
     }
 
 
-def read_config(folder: Path) -> tuple[Fields, Family, Architecture]:
+def read_config(folder: Path, ctx_size: int = MAX_CONTEXT) -> tuple[Fields, Family, Architecture]:
     if not (folder / CONFIG).exists():
         if (folder / "adapter_config.json").exists():
             raise ModelError("it is an adapter, not a language model; merge it into its base model first")
@@ -98,6 +112,7 @@ def read_config(folder: Path) -> tuple[Fields, Family, Architecture]:
                 raise ModelError(f"it is a {shown(name)}, not a model that writes text, embeds or reranks")
         if config.section("quantization_config").get("quant_method") not in family.quantisations:
             config.only("quantization_config")
+        family = family.within(ctx_size, family.settings(config))
         architecture = family.from_config(family.settings(config))
         architecture.check()
     return config, family, architecture
@@ -126,11 +141,12 @@ def _card(
     vocab_size = tokenizer.vocab_size
     with reading(CONFIG):
         context = family.trained_context(config)
-        starts, ends = _token_ids(config, "bos_token_id", vocab_size), _token_ids(config, "eos_token_id", vocab_size)
+        starts, ends = (cards.token_ids(config, f"{role}_token_id", vocab_size) for role in ("bos", "eos"))
 
     generation = _read_json(folder / "generation_config.json", optional=True)
     with reading("generation_config.json"):
-        ends = _token_ids(generation, "eos_token_id", vocab_size) + ends
+        ends = cards.token_ids(generation, "eos_token_id", vocab_size) + ends
+        suppressed = cards.token_ids(generation, "suppress_tokens", vocab_size)
         sampling = cards.sampling_defaults(generation, _SAMPLING)
         if not generation.flag("do_sample", True):
             sampling["temperature"] = 0.0
@@ -155,16 +171,11 @@ def _card(
         eos_token=ends[0] if ends else None,
         add_bos=add_bos and bool(starts),
         end_tokens=cards.end_tokens(tokenizer, ends),
+        suppressed_tokens=tuple(suppressed),
         sampling_defaults=sampling,
         trained_context=context,
         context_limit=context,
     )
-
-
-def _token_ids(fields: Fields, key: str, vocab_size: int) -> list[int]:
-    value = fields.get(key, [])
-    listed = value if isinstance(value, list) else [value]
-    return [Fields({key: token}).integer(key, low=0, high=vocab_size - 1) for token in listed]
 
 
 def _named_token(settings: Fields, key: str, tokenizer: Tokenizer) -> list[int]:

@@ -57,8 +57,14 @@ def test_tensors_equal_what_the_safetensors_library_wrote(folder):
 @pytest.mark.parametrize("dropped", [{}, {"lm_head.weight": None}, {"model.embed_tokens.weight": None}])
 def test_a_tied_head_may_be_stored_under_either_name_or_both(folder, dropped):
     edit(folder / "config.json", {"tie_word_embeddings": True})
-    edit_tensors(folder, dropped)
+    edit_tensors(folder, {"lm_head.weight": edit_tensors(folder, {})["model.embed_tokens.weight"]} | dropped)
     assert "output.weight" not in load_model(str(folder)).tensors
+
+
+def test_a_stored_head_of_its_own_overrules_the_config(folder):
+    edit(folder / "config.json", {"tie_word_embeddings": True})
+    head = edit_tensors(folder, {})["lm_head.weight"]
+    assert np.array_equal(dequantise(load_model(str(folder)).tensors["output.weight"]), head)
 
 
 def test_the_card_comes_from_the_folders_files(folder):

@@ -6,6 +6,7 @@ import random
 import re
 import threading
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -157,6 +158,16 @@ def test_a_reply_may_fill_the_context_and_ignore_eos_gets_there(driver):
     log = driver.run(generation(PERU, CTX_SIZE - len(PERU), ignore_eos=True))
     assert (log[-1].reason, len(PERU) + len(log.tokens)) == ("limit", CTX_SIZE)
     assert END not in log.tokens
+
+
+def test_a_suppressed_token_is_never_written(loaded):
+    def reply(*suppressed):
+        card = loaded.card.model_copy(update={"suppressed_tokens": suppressed})
+        with closing(Runner(replace(loaded, card=card))) as runner:
+            return Driver(runner).run(generation(PERU, 8, temperature=0)).tokens
+
+    likeliest = reply()[0]
+    assert likeliest not in reply(likeliest)
 
 
 def test_the_limit_releases_held_text_and_half_a_character(driver, loaded):
