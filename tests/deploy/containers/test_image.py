@@ -180,18 +180,27 @@ def test_a_full_cache_and_store_stay_within_the_limits(containers, image, hungry
             re.search(rf"^bonsaiq_worker_{name} (\S+)", docker("exec", subject, "python", "-c", script), re.M)[1]
         )
 
-    # Twice what the slots and parking places hold.
-    prompts = [[first] + [100] * (worker["context_limit"] - 3) for first in range(10)]
-    jobs = [client.submit({"prompt": prompt, "max_tokens": 2}) for prompt in prompts]
-    wait_for(subject, lambda: client.job(jobs[-1])["status"] == "finished", "the jobs")
-    assert {(job["status"], job["worker"]) for job in map(client.ended, jobs)} == {("finished", worker["name"])}
+    def usage():
+        """From the files of cgroup v1, or else of v2."""
+        script = "cd /sys/fs/cgroup; cat memory/*.oom_control memory/memory.max_usage* || cat memory.events memory.peak"
+        *counts, peak = docker("exec", subject, "sh", "-c", script).splitlines()
+        return counts, int(peak)
+
+    def overfill(firsts):
+        prompts = [[first] + [100] * (worker["context_limit"] - 3) for first in firsts]
+        jobs = [client.submit({"prompt": prompt, "max_tokens": 2}) for prompt in prompts]
+        wait_for(subject, lambda: client.job(jobs[-1])["status"] == "finished", "the jobs")
+        assert {(job["status"], job["worker"]) for job in map(client.ended, jobs)} == {("finished", worker["name"])}
+
+    # Five prompts fill the cache. The store's pages take up the rest, and then the kernel must reclaim them.
+    for first in range(0, 50, 5):
+        was_at_limit = usage()[1] > 0.99 * limit
+        overfill(range(first, first + 5))
+        if was_at_limit:
+            break
+    assert was_at_limit
     assert metric("kv_cache_filled_perc") > 0.9
-    wait_for(subject, lambda: metric("store_written_bytes_total") > limit / 3, "the store")
+    assert metric("store_written_bytes_total") > limit / 3
+    assert "oom_kill 0" in usage()[0]
     assert succeeds("docker", "exec", subject, *HEALTH_CHECK)
     assert docker("exec", subject, "python", "-c", f"{MACHINE}; print(usable_cores())") == "1"
-
-    # The files of cgroup v1, and then of v2.
-    script = "cd /sys/fs/cgroup; cat memory/*.oom_control memory/memory.max_usage* || cat memory.events memory.peak"
-    *counts, peak = docker("exec", subject, "sh", "-c", script).splitlines()
-    assert "oom_kill 0" in counts
-    assert int(peak) > 0.99 * limit, "the limit was never met"
