@@ -13,9 +13,8 @@ from bonsaiq.worker.config import Sizing
 from bonsaiq.worker.drafts import MAX_DRAFT_ROWS
 from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.deploy.control_plane import ControlPlane
-from tests.support.bonsai_shape import LAYERS, VOCAB, bonsai_shape_parts
-from tests.support.gguf_writer import write_gguf
 from tests.support.paths import ROOT
+from tests.support.projector_shape import write_seeing_bonsai
 
 FOLDERS = ["base", *sorted(f"overlays/{path.name}" for path in (ROOT / "k8s/overlays").iterdir())]
 CUSTOM_KINDS = {"ScaledObject", "PodMonitor", "PrometheusRule"}
@@ -182,7 +181,7 @@ def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp
     objects = checkout.render("overlays/bonsai-27b")
     settings = one(objects, "ConfigMap", "bonsaiq-worker")["data"]
     limits = pod_of(one(objects, "StatefulSet", "bonsaiq-worker"))["containers"][0]["resources"]["limits"]
-    path = write_gguf(tmp_path / "27b.gguf", *bonsai_shape_parts("PQ2_0", LAYERS, VOCAB, None, False), hollow=True)
+    path, _ = write_seeing_bonsai(tmp_path, hollow_projector=True)
     plan = plan_memory(
         load_model(str(path)),
         **{name: int(settings[f"BONSAIQ_{name.upper()}"]) for name in ("slots", "ctx_size", "checkpoints")},
@@ -192,5 +191,6 @@ def test_the_27b_overlay_asks_for_the_memory_that_the_worker_plans(checkout, tmp
         max_draft_rows=MAX_DRAFT_ROWS,
         stores=True,
     )
+    assert plan.tower_bytes
     # A little over, so that a small change in the plan does not keep the workers from starting.
     assert math.ceil(plan.total_bytes / 2**30 + 0.25) == int(limits["memory"].removesuffix("Gi"))

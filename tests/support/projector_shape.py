@@ -63,7 +63,7 @@ def _size_bytes(shape, kind):
     return math.prod(shape) // weights * size
 
 
-def write_projector_shape(path):
+def write_projector_shape(path, *, hollow=False):
     from tests.support.gguf_writer import TensorRecord, write_gguf  # The recorder's Python has no bonsaiq.
 
     tensors = {
@@ -72,7 +72,21 @@ def write_projector_shape(path):
         )
         for name, shape, kind in projector_tensors()
     }
-    return write_gguf(path, METADATA, tensors)
+    return write_gguf(path, METADATA, tensors, hollow=hollow)
+
+
+def write_seeing_bonsai(folder, *, hollow_projector=False, **sizes):
+    """The paths of a hollow model of Bonsai's shape and of its projector, under their published names."""
+    from tests.support.bonsai_shape import bonsai_shape_parts
+    from tests.support.gguf_writer import write_gguf
+
+    metadata, tensors = bonsai_shape_parts(**sizes)
+    metadata["tokenizer.ggml.tokens"][-3:] = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
+    metadata["tokenizer.ggml.token_type"][-3:] = [3] * 3
+    return (
+        write_gguf(folder / "Ternary-Bonsai-2-27B-PQ2_0.gguf", metadata, tensors, hollow=True),
+        write_projector_shape(folder / "Ternary-Bonsai-2-27B-mmproj-Q8_0.gguf", hollow=hollow_projector),
+    )
 
 
 if __name__ == "__main__":

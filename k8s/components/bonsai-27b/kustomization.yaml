@@ -1,4 +1,4 @@
-# Ternary Bonsai 2 27B. The memory limit is the total that this prints plus 0.25 GiB, rounded up:
+# Ternary Bonsai 2 27B, with its vision tower. The memory limit is the total that this prints plus 0.25 GiB, rounded up:
 #   bonsaiq inspect prism-ml/Ternary-Bonsai-2-27B-gguf:PQ2_0 --slots 2 --ctx-size 32768 --checkpoints 16 --threads 8
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
@@ -24,5 +24,5 @@ patches:
             containers:
               - name: worker
                 resources:
-                  requests: {cpu: "8", memory: 17Gi}
-                  limits: {cpu: "8", memory: 17Gi}
+                  requests: {cpu: "8", memory: 18Gi}
+                  limits: {cpu: "8", memory: 18Gi}

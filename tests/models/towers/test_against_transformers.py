@@ -12,10 +12,8 @@ from bonsaiq.worker.model import loading, memory_plan, tower
 from bonsaiq.worker.model.geometry import tensor_layout
 from bonsaiq.worker.model.loading import load_tower
 from tests.support import pictures
-from tests.support.bonsai_shape import bonsai_shape_parts
-from tests.support.gguf_writer import write_gguf
 from tests.support.paths import DATA, SMOLVLM
-from tests.support.projector_shape import projector_tensors, write_projector_shape
+from tests.support.projector_shape import projector_tensors, write_seeing_bonsai
 from tests.support.seeing import job_of, opened, reply_logprobs
 
 TOWERS = DATA / "towers"
@@ -78,11 +76,7 @@ def test_smolvlm_in_floats_meets_saplings_bounds(monkeypatch):
 
 @pytest.mark.slow
 def test_a_projector_of_bonsais_exact_shape(tmp_path):
-    metadata, tensors = bonsai_shape_parts(layers=4, vocab=1024)
-    metadata["tokenizer.ggml.tokens"][-3:] = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
-    metadata["tokenizer.ggml.token_type"][-3:] = [3] * 3
-    path = write_gguf(tmp_path / "Ternary-Bonsai-2-27B-PQ2_0.gguf", metadata, tensors, hollow=True)
-    projector = write_projector_shape(tmp_path / "Ternary-Bonsai-2-27B-mmproj-Q8_0.gguf")
+    path, projector = write_seeing_bonsai(tmp_path, layers=4, vocab=1024)
     try:
         model = load_model(str(path))
         # The published file has 629,246,976 bytes, of which 19,648 are its header.
