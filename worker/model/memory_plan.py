@@ -175,6 +175,11 @@ def plan_memory(
     """
     if model.card.encoder and device != "cpu":
         raise ModelError(f"{model.card.name} needs vectors, which no GPU kernel gives; use --device cpu")
+    if model.tower and model.tower.spec.deepstack and device != "cpu":
+        raise ModelError(
+            f"{model.card.name} adds images to later layers, which no GPU kernel does; use --mmproj none, "
+            "or --device cpu"
+        )
     model = model if max_draft_rows else without_draft_head(model)
     threads = threads or max(1, int(usable_cores() * share + 1e-9))
     decode_rows = slots + min(slots * max_draft_rows, MOST_DRAFT_ROWS_IN_A_STEP)

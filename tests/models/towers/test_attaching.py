@@ -13,6 +13,7 @@ from bonsaiq.models.identity import model_digest, tower_digest
 from bonsaiq.models.load import load_model
 from bonsaiq.models.towers.finding import find_projector
 from bonsaiq.protocol.errors import ModelError
+from bonsaiq.worker.model.memory_plan import plan_memory
 from tests.models.hub.conftest import hub  # noqa: F401
 from tests.support.gguf_writer import TensorRecord, write_gguf
 from tests.support.paths import DATA, SAPLING, TINY_VISION
@@ -126,6 +127,12 @@ def test_files_that_are_no_projector_of_this_model(tmp_path):
     (tmp_path / PROJECTOR.name).write_bytes(PROJECTOR.read_bytes()[:-999])
     with pytest.raises(ModelError, match=r"mmproj-qwen35.gguf: it is truncated.*--mmproj none"):
         load_model(shutil.copy(MODEL, tmp_path))
+
+
+def test_a_gpu_refuses_deepstack_at_start_and_not_at_the_first_image():
+    sizes = {"slots": 1, "parking_places": 0, "ctx_size": 512, "threads": 1, "kv_type": "q8"}
+    with pytest.raises(ModelError, match=r"adds images to later layers.*--mmproj none"):
+        plan_memory(load_model(str(DATA / "towers/qwen3vl.gguf")), device="cuda", **sizes)
 
 
 def test_inspect_shows_the_tower_and_plans_for_it():
