@@ -3,9 +3,11 @@ import os
 import pty
 import select
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from bonsaiq.cli.commands.chat import typed_path
 from tests.api.harness import ANSWER, ENDLESS, Api, scripted_worker
 from tests.api.served import served
 from tests.support.redis_server import RedisServer, free_port, wait_until
@@ -52,6 +54,20 @@ def test_each_fault_is_named(sapling, tmp_path):
         assert status and not out and cause in error and "Traceback" not in error
 
 
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        (r"/tmp/Screenshot\ 2026\ \(1\).png", "/tmp/Screenshot 2026 (1).png"),
+        (r"'/tmp/Ann'\''s cat.png'", "/tmp/Ann's cat.png"),
+        ('"my cat.png"', "my cat.png"),
+        ("my cat.png", "my cat.png"),
+        ("Ann's.png", "Ann's.png"),
+    ],
+)
+def test_a_picture_is_dropped_on_the_terminal_or_typed(typed, name):
+    assert typed_path(typed) == Path(name)
+
+
 def test_on_a_terminal_ctrl_c_cancels_the_reply_and_the_chat_goes_on():
     ours, theirs = pty.openpty()
     seen = bytearray()
@@ -71,6 +87,8 @@ def test_on_a_terminal_ctrl_c_cancels_the_reply_and_the_chat_goes_on():
         process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs)
         try:
             type_and_wait(b"", "> ")
+            type_and_wait(b"/image\n", "name a file")
+            type_and_wait(b"/image no\\ such.png\n", "no such.png: No such file")
             type_and_wait(b"Hello\n", "were cached")
             type_and_wait(f"{ENDLESS}\n".encode(), "world!")
             type_and_wait(b"\x03", "\n> ")

@@ -5,6 +5,7 @@ import contextlib
 import importlib
 import json
 import re
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -93,6 +94,15 @@ def _image_part(path: Path) -> Json:
     return {"type": "image_url", "image_url": {"url": f"data:image/*;base64,{base64.b64encode(data).decode()}"}}
 
 
+def typed_path(text: str) -> Path:
+    """A terminal quotes or escapes the name of a file that is dropped on it. A person types it as it is."""
+    if not text:
+        raise BonsaiqError("name a file, as in /image scan.png")
+    with contextlib.suppress(ValueError):
+        [text] = shlex.split(text)
+    return Path(text)
+
+
 def _asking(pictures: Sequence[Json], text: str) -> Json:
     return {"role": "user", "content": [*pictures, {"type": "text", "text": text}] if pictures else text}
 
@@ -141,9 +151,9 @@ def _converse(client: httpx.Client, settings: Json, opening: list[Json], picture
             history, pictures = opening, []
             continue
         try:
-            if line.startswith("/image "):
-                # A terminal puts quotes around a file that is dropped on it.
-                pictures.append(_image_part(Path(line.removeprefix("/image ").strip(" '\""))))
+            command, _, rest = line.strip().partition(" ")
+            if command == "/image":
+                pictures.append(_image_part(typed_path(rest.strip())))
             elif line.strip():
                 asked, pictures = [*history, _asking(pictures, line)], []
                 history = [*asked, _show_reply(console, _stream(client, settings, asked))]
