@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from urllib.parse import unquote
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
 
 from bonsaiq.protocol.images import MAX_FILE_BYTES
 
@@ -33,6 +33,8 @@ _TURNS = {
 
 # Pillow refuses twice this many pixels, also in a GIF's frame. What it would only warn of is refused here.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+# An editor's history or a printer's colour profile may unpack to more than the 1 MiB that Pillow allows.
+PngImagePlugin.MAX_TEXT_CHUNK = MAX_FILE_BYTES
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
 from bonsaiq.api.chat.images import decoding
 from bonsaiq.api.chat.images.decoding import decode, file_bytes, read_size
@@ -42,6 +42,12 @@ def test_exif_turns_a_picture_upright(kind, orientation):
     stored = decode(saved(PICTURE, kind))
     stored.getexif()[ExifTags.Base.Orientation] = orientation
     assert np.array_equal(pixels(saved(PICTURE, kind, exif=exif)), ImageOps.exif_transpose(stored))
+
+
+def test_a_png_may_have_megabytes_of_packed_metadata():
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("Raw profile type xmp", "<rdf:li/>" * 400_000, zip=True)
+    assert np.array_equal(pixels(saved(PICTURE, pnginfo=notes, icc_profile=bytes(3 << 20))), PICTURE)
 
 
 def test_broken_exif_turns_nothing():
