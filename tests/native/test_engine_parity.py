@@ -11,7 +11,7 @@ from bonsaiq.models.load import load_model
 from bonsaiq.native.engine import NUMERICS_VERSION
 from tests.support import gguf_writer
 from tests.support.bonsai_shape import write_bonsai_shape
-from tests.support.engines import all_logits, motley_model, open_engine, random_tokens, same_bits
+from tests.support.engines import all_logits, motley_model, open_engine, random_tokens, same_bits, span_of
 from tests.support.paths import DATA, SAPLING, SAPLING_FILES
 from tests.support.random_models import gguf_parts, llama, qwen35, write_random_folder, write_random_gguf
 from tests.support.reference_model import ReferenceModel, log_softmax
@@ -108,6 +108,16 @@ def test_each_layer_follows_its_own_spec(tmp_path):
 def test_a_rotated_tied_head_matches_the_float_model(tmp_path):
     path = write_random_gguf(tmp_path / "model.gguf", qwen35(), "F32", tied=True, hadamard_block=32)
     assert distance_from_float_model(path, random_tokens(40)) < 2e-3
+
+
+def test_image_rows_skip_a_rotated_embeddings_inverse_transform(tmp_path):
+    model = load_model(str(write_random_gguf(tmp_path / "model.gguf", qwen35(), "F32", hadamard_block=32)))
+    tokens, vectors = random_tokens(12), np.random.default_rng(0).normal(size=(1, 6, model.architecture.width))
+    image = {"image_rows": np.arange(3, 9), "image_vectors": vectors}
+    with open_engine(model, kv_type="f16") as engine:
+        ours = engine.step([span_of(tokens, 0, 12)._replace(**image)]).copy()
+    exact = ReferenceModel(model).logits(tokens, **image)
+    assert np.sqrt(np.mean((ours - exact) ** 2)) < 2e-3 * exact.std()
 
 
 def test_q2_0_keeps_two_scales_where_they_differ(tmp_path):

@@ -48,9 +48,10 @@ def test_two_images_and_the_text_after_them(name):
             return errors(*compared(loaded, pictures.two_pictures(), name))
 
     assert (in_f16 := gaps(converted, converted)).mean() < 0.003 and in_f16.max() < 0.01
-    # A folder becomes Q8_0, which costs the language model more than the tower. Text models are held to the mean.
-    assert (of_the_tower := gaps(converted, folder)).mean() < 0.03 and of_the_tower.max() < 0.15
+    # A folder becomes Q8_0. This is the bound of test_a_folder_as_q8_0, since these logits have a spread of 1 or more.
     assert gaps(folder, folder).mean() < 0.03
+    # Nearly all of that arises in the language model: a Q8_0 tower alone stays within the bounds for float weights.
+    assert (of_the_tower := gaps(converted, folder)).mean() < 0.01 and of_the_tower.max() < 0.1
 
 
 @pytest.mark.slow
