@@ -24,7 +24,7 @@ from tests.support.pictures import noise
 from tests.support.random_models import llama, qwen35, write_random_gguf
 from tests.support.redis_server import redis_server  # noqa: F401
 from tests.support.runner import Driver, generation
-from tests.worker.split.crowd import Crowd, open_model
+from tests.worker.split.crowd import LAYER_S, Crowd, always_lend_the_ffn, open_model
 
 # A hybrid with an MTP head under Qwen3.5's tower, and plain attention under Qwen3-VL's, which has deepstack.
 SHAPES = {
@@ -191,12 +191,16 @@ def test_drafts_and_a_resumed_reply_keep_their_places(model, alone):
         assert driver.run(request(*CHAT, **fields), expected.drawn[:9]).reply == expected.reply
 
 
-def test_split_prefill_even_when_a_partner_leaves_inside_an_image(model, alone, redis_server, monkeypatch):  # noqa: F811
+@pytest.mark.parametrize("lends_ffn", [False, True])
+def test_split_prefill_even_when_a_partner_leaves_an_image(model, alone, redis_server, monkeypatch, lends_ffn):  # noqa: F811
+    """The partner that gets an FFN is so quick that this is the last layer's to which the tower adds."""
+    if lends_ffn:
+        always_lend_the_ffn(monkeypatch)
     for wait in ("_WAIT_S", "_GATHERING_S"):
         monkeypatch.setattr(splitter, wait, 0.0002)
     pieces = (40, tile(20, 22, 6), 5, TALL, 60)
     with Crowd(redis_server, model) as crowd:
-        owner, partner = crowd.add(), crowd.add()
+        owner, partner = crowd.add(), crowd.add(layer_s=LAYER_S / (20 if lends_ffn else 1))
         log = crowd.run(request(*pieces, cache_prompt=False))
         assert (log[-1].prefill_workers, log.reply) == (2, alone(*pieces).reply)
         assert owner.runner.tower_turns.busy_s > 0 == partner.runner.tower_turns.busy_s

@@ -22,6 +22,7 @@ from bonsaiq.worker.fleet.slots import Slots
 from bonsaiq.worker.generate.runner import Runner
 from bonsaiq.worker.model.loading import load
 from bonsaiq.worker.monitoring.metrics import WorkerMetrics
+from bonsaiq.worker.split import plan
 from tests.support.engines import random_tokens
 from tests.support.fake_worker import version_of
 from tests.support.runner import Driver, Log, generation
@@ -44,6 +45,10 @@ def mixed(number):
         "threads": 1 + number % 3,
         "max_draft_rows": 3 * (number % 2 == 0),
     }
+
+
+def always_lend_the_ffn(monkeypatch):
+    monkeypatch.setattr(plan, "_finer_cuts", lambda _, layers: [(layers, True)])
 
 
 def open_model(model, instruction_set=None, **options):

@@ -7,12 +7,11 @@ import pytest
 
 from bonsaiq.native.engine import Span
 from bonsaiq.native.handle import NativeError
-from bonsaiq.worker.split import plan
 from tests.support.engines import random_tokens
-from tests.worker.split.crowd import alone, kill, mixed, open_model, request
+from tests.worker.split.crowd import alone, always_lend_the_ffn, kill, mixed, open_model, outcome, request
 
 
-@pytest.mark.parametrize("name", ["sapling", "experts", "windows", "convolutions"])
+@pytest.mark.parametrize("name", ["sapling", "hybrid", "experts", "windows", "convolutions"])
 def test_an_ffn_gives_the_same_bits_on_another_engine(models, name):
     with (
         contextlib.closing(open_model(models(name), **mixed(0))) as one,
@@ -40,16 +39,29 @@ def test_what_cannot_run_apart_is_refused(models):
             loaded.engine.step_to_ffn([Span([0], 0, [0], 0, 1)], range(1))
 
 
-def test_an_owner_that_loses_its_partner_runs_the_ffn_itself(crowd, monkeypatch, caplog):
+@pytest.mark.parametrize("crowd", ["hybrid", "experts", "windows"], indirect=True)
+def test_a_partner_runs_the_ffn_and_an_owner_that_loses_it_does(crowd, monkeypatch, caplog):
     caplog.set_level("INFO")
-    monkeypatch.setattr(plan, "_finer_cuts", lambda _, layers: [(layers, True)])
-    body = request(500)
-    expected = alone(crowd.model, body).reply
-    _, partner = crowd.add(), crowd.add()
-    assert crowd.run(body.model_copy(update={"cache_prompt": False})).reply == expected
+    always_lend_the_ffn(monkeypatch)
+    body = request(500, cache_prompt=False, prompt_logprobs=True)
+    expected = outcome(alone(crowd.model, body))
+    _, partner = crowd.add(**mixed(0)), crowd.add(**mixed(1))
+    assert outcome(crowd.run(body)) == expected
     assert "and an FFN" in caplog.text
     job_id = crowd.submit(body)
     crowd.read_to(job_id, 100)
     assert partner.is_helping
     kill(crowd, partner)
-    assert crowd.finish(job_id).reply == expected
+    assert outcome(crowd.finish(job_id)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("crowd", ["smollm"], indirect=True)
+def test_smollm_gives_the_same_bits_with_a_lent_ffn(crowd, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    always_lend_the_ffn(monkeypatch)
+    body = request(100, max_tokens=3, cache_prompt=False, prompt_logprobs=True)
+    crowd.add(**mixed(0), ctx_size=256)
+    expected = outcome(crowd.run(body))
+    crowd.add(**mixed(1), ctx_size=256)
+    assert outcome(crowd.run(body)) == expected and "and an FFN" in caplog.text
