@@ -114,15 +114,19 @@ def main() -> None:
         print(*first_tokens_s(model, args.tokens, args.runs, [2], linked=True))
         return
     alone_s, together_s = first_tokens_s(model, args.tokens, args.runs, [1, 2], linked=False)
-    seconds = {"one machine": together_s}
+    print(f"An eighth of the 27B, {args.tokens:,} tokens. One worker: {alone_s:.2f} s")
+    ratios = {}
+
+    def report(name: str, seconds: float) -> None:
+        """At once, since a machine may refuse the namespaces that come next."""
+        ratio = ratios[name] = alone_s / seconds
+        verdict = "met" if ratio >= TARGETS[name] else "MISSED"
+        print(f"  two, {name}: {seconds:.2f} s, {ratio:.2f} times as fast (target {TARGETS[name]}: {verdict})")
+
+    report("one machine", together_s)
     if not args.no_link:
         again = [sys.executable, "-m", "bench.split_prefill", *sys.argv[1:], "--linked"]
-        seconds["1 Gbit/s"] = float(subprocess.check_output(["unshare", "--map-root-user", "--net", *again]))
-    print(f"An eighth of the 27B, {args.tokens:,} tokens. One worker: {alone_s:.2f} s")
-    ratios = {name: alone_s / each_s for name, each_s in seconds.items()}
-    for name, ratio in ratios.items():
-        verdict = "met" if ratio >= TARGETS[name] else "MISSED"
-        print(f"  two, {name}: {seconds[name]:.2f} s, {ratio:.2f} times as fast (target {TARGETS[name]}: {verdict})")
+        report("1 Gbit/s", float(subprocess.check_output(["unshare", "--map-root-user", "--net", *again])))
     print_simulation(split_simulation.measure(model, wire_byte_s()), args.tokens, ratios)
 
 
