@@ -81,7 +81,7 @@ def our_logits(model: Model, tokens: list[int], kv_type: KvType, threads: int) -
         engine.close()
 
 
-def peer_logits(python: Path, gguf: Path, tokens: list[int], kv_type: KvType, threads: int) -> np.ndarray:
+def peer_logits(python: Path, gguf: Path, tokens: list[int], kv_type: str, threads: int) -> np.ndarray:
     with tempfile.TemporaryDirectory() as folder:
         paths = Path(folder, "tokens.npy"), Path(folder, "logits.npy")
         np.save(paths[0], tokens)
@@ -118,14 +118,10 @@ def main() -> None:
         if kind == "Q8_0" and args.model in REPOSITORIES:  # A checkpoint becomes Q8_0 at load.
             forms["safetensors"] = REPOSITORIES[args.model]
         target = GRANITE_TARGET if args.model == GRANITE else Q8_0_TARGET if kind == "Q8_0" else OTHER_TARGET
-        # With q8 KV, Granite's graph has more nodes than llama.cpp allots, and it aborts. f16 only favours it.
-        peer_kv = {kv_type: "f16" if args.model == GRANITE else kv_type for kv_type in args.kv}
-        peer_kl = {
-            kv_type: mean_kl(reference, peer_logits(peers.python(), gguf, tokens, kv_type, args.threads))
-            for kv_type in set(peer_kv.values())
-        }
         for kv_type in args.kv:
-            theirs = peer_kl[peer_kv[kv_type]]
+            # With q8 values too, Granite's graph has more nodes than llama.cpp allots, and it aborts.
+            peer_kv = "q8-keys" if (args.model, kv_type) == (GRANITE, "q8") else kv_type
+            theirs = mean_kl(reference, peer_logits(peers.python(), gguf, tokens, peer_kv, args.threads))
             for form, spec in forms.items():
                 ours = mean_kl(reference, our_logits(load_model(spec), tokens, kv_type, args.threads))
                 print(f"| {form} | {kv_type} | {ours:.5f} | {theirs:.5f} | {ours / theirs:.2f} |", flush=True)

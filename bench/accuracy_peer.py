@@ -1,6 +1,6 @@
 """llama.cpp's logits for accuracy.py, which runs this with the Python that has llama-cpp-python.
 
-usage: accuracy_peer.py MODEL.gguf f16|q8 THREADS TOKENS.npy OUT.npy
+usage: accuracy_peer.py MODEL.gguf f16|q8|q8-keys THREADS TOKENS.npy OUT.npy
 """
 
 import sys
@@ -8,7 +8,8 @@ import sys
 import llama_cpp
 import numpy as np
 
-KV_TYPE_IDS = {"f16": 1, "q8": 8}
+# Of keys, and of values.
+KV_TYPE_IDS = {"f16": (1, 1), "q8": (8, 8), "q8-keys": (8, 1)}
 
 
 def main() -> None:
@@ -24,7 +25,7 @@ def main() -> None:
     options = llama_cpp.llama_context_default_params()
     options.n_ctx = options.n_batch = len(tokens)
     options.n_threads = options.n_threads_batch = int(threads)
-    options.type_k = options.type_v = KV_TYPE_IDS[kv_type]
+    options.type_k, options.type_v = KV_TYPE_IDS[kv_type]
     context = llama_cpp.llama_init_from_model(model, options)
     batch = llama_cpp.llama_batch_init(len(tokens), 0, 1)
     batch.n_tokens = len(tokens)
