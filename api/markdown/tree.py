@@ -57,6 +57,10 @@ def _answer(blocks: list[Node], settled_blocks: int = 0, settled_lines: int = 0)
     return {"blocks": blocks, "settled_blocks": settled_blocks, "settled_lines": settled_lines}
 
 
+def _may_be_markup(char: str) -> bool:
+    return char.isspace() or (char.isascii() and not char.isalnum())
+
+
 def _plain(text: str) -> Node:
     return ["p", {"class": "plain"}, text.strip("\n")]
 
@@ -69,7 +73,7 @@ class _Builder:
         """As plain text if the parser dropped words, as it does a table's extra cells."""
         (node,) = self._nodes(block)
         shown = Counter("".join(_texts(node)))
-        is_whole = all(shown[char] >= count for char, count in Counter(source).items() if char.isalnum())
+        is_whole = all(shown[char] >= count for char, count in Counter(source).items() if not _may_be_markup(char))
         return node if is_whole else _plain(source)
 
     def code(self, code: str, info: str) -> Node:
@@ -91,6 +95,8 @@ class _Builder:
                 return [["code", {}, node.content]]
             case "fence" | "code_block":
                 return [self.code(node.content.removesuffix("\n"), node.info.strip())]
+            case "formula":
+                return [_plain(node.content)]
             case "link":
                 address = str(node.attrs["href"])
                 if not address:
