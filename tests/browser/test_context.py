@@ -2,8 +2,10 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
+from bonsaiq.api.http.uploads import MAX_BYTES_WITH_IMAGES
 from bonsaiq.protocol.events import Done
 from tests.browser.stage import CONTEXT
 from tests.support.paths import TINY_VISION
@@ -30,29 +32,54 @@ def test_a_text_file_is_sent_as_text_and_any_other_is_refused(visit, stage):
     assert "user\nFile: NOTES.MD\n````\none\n```\ntwo\n````\n\nOak" in stage.last_prompt
 
 
-def test_images_reach_a_model_that_sees_and_are_kept(visit, picture):
+@pytest.fixture(scope="module")
+def seeing():
     with Serve("--threads", 1, "--ctx-size", 1024, "--image-max-tokens", 64, model=TINY_VISION) as service:
-        user = visit(service.url)
-        user.set(max_tokens="2")
-        user.chat("What is this?")
-        without = _prompt_tokens(user)
-        user.new_chat()
-        user.attach("cut.png", saved(shapes())[:20], "image/png")
-        expect(user.notice).to_contain_text("cut.png is damaged")
-        user.attach("photo.jpg", as_a_camera_saves(landscape()), "image/jpeg")
-        expect(user.page.locator("#attached img")).to_be_visible()
-        picture(user.page, "attached")
-        user.chat("What is this?")
-        assert _prompt_tokens(user) > without + 32
-        user.page.reload()
-        expect(user.page.get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 640)
-        picture(user.page, "sent")
+        yield service
 
-        user.button("Rename, export or delete").click()
-        other = visit(service.url)
-        other.import_chats(user.download("Export JSON").read_bytes())
-        other.go_to("What is this?")
-        expect(other.page.get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 640)
+
+def test_images_reach_a_model_that_sees_and_are_kept(visit, seeing, picture):
+    user = visit(seeing.url)
+    user.set(max_tokens="2")
+    user.chat("What is this?")
+    without = _prompt_tokens(user)
+    user.new_chat()
+    user.attach("cut.png", saved(shapes())[:20], "image/png")
+    expect(user.notice).to_contain_text("cut.png is damaged")
+    user.attach("photo.jpg", as_a_camera_saves(landscape()), "image/jpeg")
+    expect(user.page.locator("#attached img")).to_be_visible()
+    picture(user.page, "attached")
+    user.chat("What is this?")
+    assert _prompt_tokens(user) > without + 32
+    user.page.reload()
+    expect(user.page.get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 640)
+    picture(user.page, "sent")
+
+    user.button("Rename, export or delete").click()
+    other = visit(seeing.url)
+    other.import_chats(user.download("Export JSON").read_bytes())
+    other.go_to("What is this?")
+    expect(other.page.get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 640)
+
+
+def test_a_chat_whose_images_outgrow_a_request_goes_on_without_the_oldest(visit, seeing):
+    # In Base64, one of these fits a request and two do not.
+    large = saved(shapes()).ljust(MAX_BYTES_WITH_IMAGES * 3 // 8, b"\0")
+    user = visit(seeing.url)
+    user.set(max_tokens="2")
+    user.attach("first.png", large, "image/png")
+    expect(user.page.locator("#attached img")).to_be_visible()
+    user.chat("Oak")
+    alone = _prompt_tokens(user)
+    user.attach("second.png", large, "image/png")
+    expect(user.page.locator("#attached img")).to_be_visible()
+    user.say("Oak")
+    expect(user.notice).to_contain_text("48 MiB with a chat's images")
+    user.button("Leave out the oldest messages").click()
+    expect(user.answers).to_have_count(2)
+    user.await_end()
+    assert _prompt_tokens(user) == alone
+    expect(user.page.locator("#messages img")).to_have_count(2)
 
 
 def _prompt_tokens(user):

@@ -1,7 +1,7 @@
 // Where a question is written. Each chat keeps its own draft.
 import { advanced } from "../chats/replies.js";
 import { explain } from "../core/api.js";
-import { button, byId, fitHeight, h, hasTouchKeyboard, isSendKey, oncePerFrame, patch } from "../core/dom.js";
+import { button, byId, fitHeight, h, hasTouchKeyboard, isSendKey, oncePerBeat, patch } from "../core/dom.js";
 import { whole } from "../core/format.js";
 import { polled, service } from "../core/service.js";
 import { attachmentOf, attachmentsView } from "./attachments.js";
@@ -158,7 +158,7 @@ function setUpAttaching() {
 export function setUpComposer() {
   changed.listen(draw);
   modelChanged.listen(draw);
-  advanced.listen(oncePerFrame(draw));
+  advanced.listen(oncePerBeat(draw));
   polled.listen(() => session.notice?.passes && !service.trouble && currentModel() && notify(null));
   byId("send").onclick = onSingleClick(send);
   byId("stop").onclick = onSingleClick(stopReply);

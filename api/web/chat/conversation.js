@@ -4,7 +4,7 @@ import { advanced, setInView, waitOf } from "../chats/replies.js";
 import { saveReply } from "../chats/store.js";
 import { partsOf } from "../chats/tree.js";
 import { copyButton } from "../core/clipboard.js";
-import { button, byId, h, iconButton, oncePerFrame, patch } from "../core/dom.js";
+import { button, byId, h, iconButton, oncePerBeat, oncePerFrame, patch } from "../core/dom.js";
 import { count, dotted } from "../core/format.js";
 import { polled, service } from "../core/service.js";
 import { figuresOf, filledContext } from "./figures.js";
@@ -20,6 +20,7 @@ const markdowns = new Map();
 let wasRunning = "";
 
 export const redraw = oncePerFrame(draw);
+const drawGrowth = oncePerBeat(draw);
 
 function draw() {
   const messages = branch();
@@ -59,7 +60,7 @@ function drawFrame(last) {
 
 /** @type {(reply: Reply, answer: string) => View[]} */
 function answerViews(reply, answer) {
-  const markdown = markdowns.get(reply.id) ?? new Markdown(reply, answer, redraw);
+  const markdown = markdowns.get(reply.id) ?? new Markdown(reply, answer, drawGrowth);
   markdowns.set(reply.id, markdown);
   const views = markdown.views(answer);
   if (reply.state !== "running" && markdown.isWhole && reply.rendered?.length !== answer.length) {
@@ -118,6 +119,6 @@ function replyView(reply, path) {
 
 export function setUpConversation() {
   changed.listen(draw);
-  for (const signal of [advanced, polled, modelChanged]) signal.listen(redraw);
+  for (const signal of [advanced, polled, modelChanged]) signal.listen(drawGrowth);
   byId("manage-chat").onclick = () => session.chat && manage(session.chat);
 }

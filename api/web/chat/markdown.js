@@ -5,9 +5,10 @@ import { h } from "../core/dom.js";
 import { pause } from "../core/signal.js";
 
 const LEAST_PAUSE_MS = 60;
+const PAUSE_MS_PER_CHAR = 0.02;
 const MOST_PAUSE_MS = 1000;
 const RETRY_MS = 3000;
-const TAGS = new Set("p br hr em strong s code span blockquote ul ol li thead tbody tr th td".split(" "));
+const TAGS = new Set("div p br hr em strong s code span blockquote ul ol li thead tbody tr th td".split(" "));
 
 /** @type {WeakMap<ViewElement, View>} */
 const dressed = new WeakMap();
@@ -95,8 +96,9 @@ export class Markdown {
         this.#isClosed ||= !mayPass(error);
       }
       this.#changed();
-      // A long block costs the service more, so it is sent less often.
-      const rest = Math.min(MOST_PAUSE_MS, LEAST_PAUSE_MS + 3 * (performance.now() - began));
+      // A long block is parsed and laid out whole each time, so it is sent less often, as it is to a busy service.
+      const cost = PAUSE_MS_PER_CHAR * (this.#shown.length - this.#offset) + 3 * (performance.now() - began);
+      const rest = Math.min(MOST_PAUSE_MS, LEAST_PAUSE_MS + cost);
       await pause(this.#isFailing ? RETRY_MS : rest);
     }
     this.#isWorking = false;

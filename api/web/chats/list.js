@@ -14,8 +14,10 @@ const search = byId("search", HTMLInputElement);
 
 /** @type {Chat[]} */
 let chats = [];
-/** While there is a search: what each chat says. @type {Map<string, string> | null} */
+/** While there is a search: what each chat says. @type {Map<string, {text: string, plain: string}> | null} */
 let texts = null;
+/** @type {Promise<void> | null} */
+let loadingTexts = null;
 let current = "",
   busy = "";
 
@@ -31,8 +33,7 @@ function excerpt(chat, words) {
   const title = folded(chat.title),
     missing = words.filter((word) => !title.includes(word));
   if (!missing.length) return "";
-  const text = texts?.get(chat.id) ?? "",
-    plain = folded(text);
+  const { text = "", plain = "" } = texts?.get(chat.id) ?? {};
   if (!missing.every((word) => plain.includes(word))) return null;
   const line = text.split("\n")[plain.slice(0, plain.indexOf(missing[0])).split("\n").length - 1];
   const start = Math.max(0, folded(line).indexOf(missing[0]) - 12);
@@ -89,7 +90,8 @@ function row(chat, found) {
 }
 
 async function load() {
-  if (search.value) await loadTexts();
+  loadingTexts = search.value ? loadTexts() : null;
+  if (loadingTexts) await loadingTexts;
   else texts = null;
   chats = (await allChats()).sort((a, b) => b.updated - a.updated);
   draw();
@@ -101,7 +103,7 @@ async function loadTexts() {
     const text = message.role === "user" ? wordingOf(message) : partsOf(message).answer;
     found.set(message.chat, `${found.get(message.chat) ?? ""}\n${text}`);
   }
-  texts = found;
+  texts = new Map([...found].map(([id, text]) => [id, { text, plain: folded(text) }]));
 }
 
 /** @param {Chat} chat */
@@ -138,7 +140,7 @@ export function setUpList() {
     if (now !== busy) draw();
     busy = now;
   });
-  search.oninput = () => (texts ? draw() : load());
+  search.oninput = () => (loadingTexts ? loadingTexts.then(draw) : load());
   search.onkeydown = (event) => {
     if (event.key !== "Escape" || !search.value || isComposing(event)) return;
     event.preventDefault();

@@ -1,6 +1,7 @@
 // Every node on the page is made here, from text. Nothing is ever parsed as markup.
 
 const SVG = "http://www.w3.org/2000/svg";
+const BEAT_MS = 80;
 
 /** What each element was last drawn from. @type {WeakMap<Node, ViewElement>} */
 const drawn = new WeakMap();
@@ -99,14 +100,22 @@ function setText(node, text) {
   node.replaceData(same, old.length - same, text.slice(same));
 }
 
-/** @param {() => void} draw */
-export function oncePerFrame(draw) {
+/** @type {(schedule: (run: () => void) => unknown) => (draw: () => void) => () => void} */
+const oncePer = (schedule) => (draw) => {
   let waiting = false;
   return () => {
-    if (!waiting) requestAnimationFrame(() => ((waiting = false), draw()));
+    if (!waiting) schedule(() => ((waiting = false), draw()));
     waiting = true;
   };
-}
+};
+
+export const oncePerFrame = oncePer((run) => requestAnimationFrame(run));
+
+/** For what each token changes: a frame costs more as the page grows, and the CPU may be the model's. */
+export const oncePerBeat = oncePer((run) =>
+  // All that wait for a beat share its frame.
+  setTimeout(() => requestAnimationFrame(run), BEAT_MS - (performance.now() % BEAT_MS)),
+);
 
 /** Firefox has no `field-sizing`. @param {HTMLTextAreaElement} field */
 export function fitHeight(field) {
