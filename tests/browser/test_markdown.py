@@ -20,7 +20,7 @@ _FROM_END = "scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight"
 
 def test_markdown_is_shown_and_copied_as_it_was_written(visit, stage):
     user = visit(stage.url, permissions=["clipboard-read", "clipboard-write"])
-    text = MARKDOWN + "\n```one()``` line\n\n````md\n```c\nx\n```\n````\nafter"
+    text = MARKDOWN + "\n```one()``` line\n\n````md\n```c\nx\n```\n````\nSo: ```sh\nls```\nafter"
     stage.script = [piece for token in tokens_of(text, len(text))[:90] for piece in (token, 0.01)]
     stage.script.append(text.removeprefix("".join(stage.script[::2])))
     user.chat("Oak")
@@ -33,7 +33,7 @@ def test_markdown_is_shown_and_copied_as_it_was_written(visit, stage):
     expect(answer.get_by_role("link")).to_have_attribute("href", "http://127.0.0.1:9/guide")
     expect(answer.locator("pre .keyword").first).to_have_text("def")
     expect(answer.locator("p code")).to_have_text(["water()", "one()"])
-    assert answer.locator("pre").all_text_contents() == [CODE, "```c\nx\n```"]
+    assert answer.locator("pre").all_text_contents() == [CODE, "```c\nx\n```", "ls"]
     for label, copied in {"Copy code": CODE, "Copy reply": text}.items():
         user.button(label).first.click()
         expect(user.button(label).first).to_contain_class("copied")
