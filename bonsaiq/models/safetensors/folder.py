@@ -26,6 +26,7 @@ DESCRIPTION_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
     WEIGHTS_INDEX,
 )
 
@@ -161,6 +162,10 @@ def _card(
     if (folder / "chat_template.jinja").exists():
         with reading("chat_template.jinja"):
             template = read_text(folder / "chat_template.jinja")
+    if not template:  # some models that also see keep theirs only with the processor
+        processor = _read_json(folder / "chat_template.json", optional=True)
+        with reading("chat_template.json"):
+            template = _inline_template(processor)
 
     return ModelCard(
         name=name,

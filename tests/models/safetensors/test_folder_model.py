@@ -84,6 +84,14 @@ def test_the_card_comes_from_the_folders_files(folder):
     assert (card.chat_template, card.sampling_defaults["temperature"]) == ("one\ntwo", 0)
 
 
+def test_a_template_that_only_the_processor_has(folder):
+    (folder / "chat_template.json").write_text('{"chat_template": "the processor\'s"}')
+    edit(folder / "tokenizer_config.json", {"chat_template": "own"})
+    assert load_model(str(folder)).card.chat_template == "own"
+    edit(folder / "tokenizer_config.json", {"chat_template": ""})
+    assert load_model(str(folder)).card.chat_template == "the processor's"
+
+
 def test_a_bos_that_only_the_tokenizer_asks_for(folder):
     assert not load_model(str(folder)).card.add_bos
     bos, text = "<|endoftext|>", {"Sequence": {"id": "A", "type_id": 0}}
