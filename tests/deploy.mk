@@ -11,13 +11,16 @@ UNPACK_DEBS = rm -rf $(@D) && mkdir -p $(@D) && cd $(@D) \
 test-deploy: .venv/.dev build $(TOOLS)/kubernetes/.made $(TOOLS)/prometheus/.made $(TOOLS)/grafana/.made
 	$(BIN)/pytest tests/deploy --ignore tests/deploy/test_packages.py --ignore tests/deploy/containers $(ARGS)
 
-# The image and Compose on your Docker, which needs neither Debian nor root. Without one, test-sandboxed.
+# The image and Compose on your Docker Engine, which needs neither Debian nor root. Without one, test-sandboxed.
 test-containers: .venv/.dev build
 	if docker info >/dev/null 2>&1; then $(BIN)/pytest tests/deploy/containers $(ARGS); else $(MAKE) test-sandboxed; fi
 
 # The same and a cluster of one node, on Debian's Docker and containerd, in namespaces of their own.
+# A failure leaves its folder, which has the logs. Otherwise the node's images and volumes go, once nothing mounts them.
 test-sandboxed: .venv/.dev build $(TOOLS)/node/.made $(TOOLS)/engine/.made $(TOOLS)/kubernetes/.made
-	$(BIN)/python -m tests.deploy.containers.sandbox $(BIN)/pytest tests/deploy/containers $(ARGS)
+	folder=$$(mktemp -d) \
+	    && $(BIN)/python -m tests.deploy.containers.sandbox $(BIN)/pytest tests/deploy/containers --basetemp=$$folder $(ARGS) \
+	    && rm -rf $$folder
 
 # A wheel, an sdist, a git URL and a clone, each installed afresh.
 test-packages: .venv/.dev build $(TOOLS)/python/.made

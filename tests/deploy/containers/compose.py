@@ -8,6 +8,8 @@ from tests.deploy.containers.fleet import ENCODER, Fleet, eventually, host_of
 from tests.deploy.tools import status_of
 
 API = "http://127.0.0.1:8080"
+# The tests expect their defaults, whatever the shell has set for a fleet of its own.
+SIZES = ["WORKERS", "WORKER_CPUS", "WORKER_MEMORY", "EMBEDDERS", "EMBEDDER_CPUS", "EMBEDDER_MEMORY"]
 
 
 class Compose(Fleet):
@@ -23,6 +25,7 @@ class Compose(Fleet):
     def compose(self, *words):
         variables = os.environ | {"MODEL": self.version, "HF_ENDPOINT": self._hub.url, "HF_TOKEN": ""}
         variables |= {"EMBEDDING_MODEL": ENCODER, "COMPOSE_FILE": os.pathsep.join(map(str, self._files))}
+        variables |= dict.fromkeys(SIZES, "")
         return docker("compose", "--project-name", self._project, *words, env=variables)
 
     def logs(self):

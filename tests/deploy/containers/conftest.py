@@ -14,7 +14,7 @@ from tests.support.random_models import qwen35, write_random_gguf
 @pytest.fixture(scope="session")
 def image(checkout, tmp_path_factory):
     folder = tmp_path_factory.mktemp("engine")
-    with engine.own_engine(folder) if sandbox.IS_INSIDE else contextlib.nullcontext():
+    with engine.own_engine(folder) if sandbox.IS_INSIDE else engine.users_engine():
         engine.build_images(checkout.folder, folder)
         yield engine.IMAGE
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import subprocess
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from tests.support.service import Process
 PROGRAMS = TOOLS / "engine/usr"
 # Layers stay here between runs.
 LAYERS = ROOT / "build/containers"
-IMAGE, BASE, PAUSE = "bonsaiq:test", "debian:12-slim", "pause:test"
+# On a user's engine, a tag that is none of theirs.
+IMAGE = "bonsaiq:test" if sandbox.IS_INSIDE else f"bonsaiq:test-{secrets.token_hex(4)}"
+BASE, PAUSE = "debian:12-slim", "pause:test"
 CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
 
 
@@ -44,7 +47,17 @@ def pinned(name):
 
 def address_of_this_machine():
     """Where containers reach a server of the test's."""
-    return sandbox.ADDRESS if sandbox.IS_INSIDE else inspect("bridge")["IPAM"]["Config"][0]["Gateway"]
+    if sandbox.IS_INSIDE:
+        return sandbox.ADDRESS
+    return docker("network", "inspect", "--format={{(index .IPAM.Config 0).Gateway}}", "bridge")
+
+
+@contextlib.contextmanager
+def users_engine():
+    try:
+        yield
+    finally:
+        succeeds("docker", "rmi", IMAGE)  # it is absent if the build failed
 
 
 @contextlib.contextmanager
@@ -81,6 +94,7 @@ def own_engine(folder):
 
 
 def _remove_all_but_tagged_images():
+    assert LAYERS.samefile(docker("info", "--format={{.DockerRootDir}}")), "this engine is not the sandbox's"
     for container in docker("ps", "--all", "--quiet").split():
         docker("rm", "--force", container)
     for kind in ("volume", "network", "image"):

@@ -101,9 +101,11 @@ class Fleet(Client):
         """Keeps their replies open, however fast the machine is."""
         for worker in workers:
             self.signal(worker, "STOP")
-        yield
-        for worker in workers:
-            self.signal(worker, "CONT")
+        try:
+            yield
+        finally:
+            for worker in workers:
+                self.signal(worker, "CONT")
 
     @contextlib.contextmanager
     def under_load(self, may_refuse=False):

@@ -61,7 +61,7 @@ def _new_cgroups():
 
 def _start(command):
     if os.geteuid() or not Path("/sys/fs/cgroup/memory").is_dir():
-        sys.exit("The sandbox needs root and cgroup v1.")
+        sys.exit("The sandbox needs root and cgroup v1. With a running Docker, `make test-containers` needs neither.")
     with _new_cgroups() as folders:
 
         def join():
