@@ -12,6 +12,12 @@ from tests.support.paths import TINY_VISION
 from tests.support.pictures import as_a_camera_saves, landscape, saved, shapes
 from tests.support.service import Serve
 
+# Playwright is slow to copy a large body of text, and leaves a blob alone.
+_BODIES_AS_BLOBS = """() => {
+    const send = fetch;
+    fetch = (path, options) => send(path, {...options, body: options.body && new Blob([options.body])});
+}"""
+
 
 def test_a_text_file_is_sent_as_text_and_any_other_is_refused(visit, stage):
     user = visit(stage.url)
@@ -62,17 +68,16 @@ def test_images_reach_a_model_that_sees_and_are_kept(visit, seeing, picture):
     expect(other.page.get_by_alt_text("photo.jpg")).to_have_js_property("naturalWidth", 640)
 
 
-def test_a_chat_whose_images_outgrow_a_request_goes_on_without_the_oldest(visit, seeing):
+def test_a_chat_whose_images_outgrow_a_request_goes_on_without_the_oldest(visit, seeing, tmp_path):
     # In Base64, one of these fits a request and two do not.
-    large = saved(shapes()).ljust(MAX_BYTES_WITH_IMAGES * 3 // 8, b"\0")
+    (large := tmp_path / "large.png").write_bytes(saved(shapes()).ljust(MAX_BYTES_WITH_IMAGES * 3 // 8, b"\0"))
     user = visit(seeing.url)
+    user.page.evaluate(_BODIES_AS_BLOBS)
     user.set(max_tokens="2")
-    user.attach("first.png", large, "image/png")
-    expect(user.page.locator("#attached img")).to_be_visible()
+    user.attach_from_disk(large)
     user.chat("Oak")
     alone = _prompt_tokens(user)
-    user.attach("second.png", large, "image/png")
-    expect(user.page.locator("#attached img")).to_be_visible()
+    user.attach_from_disk(large)
     user.say("Oak")
     expect(user.notice).to_contain_text("48 MiB with a chat's images")
     user.button("Leave out the oldest messages").click()

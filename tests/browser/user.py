@@ -69,6 +69,12 @@ class User:
         expect(self.page.locator("#model")).not_to_have_value("")
         self.page.locator("#attach-file").set_input_files({"name": name, "mimeType": kind, "buffer": content})
 
+    def attach_from_disk(self, path):
+        """For a large file, which Playwright would be slow to hand to the page."""
+        expect(self.page.locator("#model")).not_to_have_value("")
+        self.page.locator("#attach-file").set_input_files(path)
+        expect(self.page.locator("#attached li")).to_be_visible()
+
     def import_chats(self, content):
         expect(self.page.locator("#model")).not_to_have_value("")
         file = {"name": "chats.json", "mimeType": "application/json", "buffer": content}
