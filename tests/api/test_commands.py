@@ -40,7 +40,7 @@ def batch_process(api, files, *options):
 
 
 def test_bad_lines_get_errors_and_the_rest_go_on(api, files):
-    bad = [b"{oops", b'{"prompt": "\xff"}', [1], {"url": "/v1/embeddings", "body": {}}, {"prompt": "a", "top_k": "b"}]
+    bad = [b"{oops", b'{"prompt": "\xff"}', [1], {"url": "/v1/moderations", "body": {}}, {"prompt": "a", "top_k": "b"}]
     write(files[0], CHAT, b"", *bad, {"prompt": "Hi", "stream": True})
     process = batch_process(api, files, "--tenant", "mixed")
     assert "2 of 7 answered (0 in earlier runs), 5 failed" in process.communicate()[1]

@@ -142,10 +142,10 @@ def test_replies_are_the_same_if_no_step_waits_at_all(loaded, alone, monkeypatch
 def test_a_job_that_overspends_sits_out_until_nobody_else_needs_the_step(loaded, monkeypatch, constraint):
     costly, spent_s, advance = generation(COUNT, 6, **WARM, constraint=constraint), threading.local(), Reply.advance
 
-    def advance_at_a_cost(reply, logits):
+    def advance_at_a_cost(reply, *arguments):
         if reply.room + reply.length == costly.max_tokens:
             spent_s.total = time.thread_time() + 1000
-        return advance(reply, logits)
+        return advance(reply, *arguments)
 
     with driving(loaded, 0) as driver:
         expected = driver.run(costly).reply
