@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
 
 from cryptography.exceptions import InvalidTag
 
@@ -55,6 +56,9 @@ class Store:
         self._probes = ThreadPoolExecutor(_PROBES, "store-probe")
         # The seconds and bytes of recent reads, and when the last one was.
         self._speed = (0.0, 0.0, -math.inf)
+        # For each entry that is being read: set once it is written again, which a slow read must then not undo.
+        self._renewed: WeakValueDictionary[str, threading.Event] = WeakValueDictionary()
+        self._renewing = threading.Lock()
         self._closed = threading.Event()
         threading.Thread(target=self._keep_up, name="store-sweep", daemon=True).start()
 
@@ -126,7 +130,8 @@ class Store:
         return Found(sure, pages_end)
 
     def _read(self, address: Address, part: str, size: int, last_part: str) -> bytes:
-        began, path = time.monotonic(), address.path(part)
+        began, path, last = time.monotonic(), address.path(part), address.path(last_part)
+        renewed = self._renewed.setdefault(last, threading.Event())
         try:
             with contextlib.suppress(InvalidTag):
                 if sealed := self._objects.get(path, size + SEAL_BYTES):
@@ -138,8 +143,9 @@ class Store:
             self.health.lose("damaged", path)
         except FileNotFoundError:
             self.health.lose("missing", path)
-        with contextlib.suppress(*STORE_ERRORS):  # a store that takes no changes is still read
-            self._objects.delete([address.path(last_part)])
+        with self._renewing, contextlib.suppress(*STORE_ERRORS):  # a store that takes no changes is still read
+            if not renewed.is_set():
+                self._objects.delete([last])
         return b""
 
     def _write(self, address: Address, parts: deque[tuple[str, bytes]]) -> bool:
@@ -147,6 +153,9 @@ class Store:
         while parts:
             part, data = parts.popleft()
             self.quota.claim(len(data))
+            if renewed := self._renewed.pop(address.path(part), None):
+                with self._renewing:
+                    renewed.set()
             self._objects.put(address.path(part), address.seal(part, data) if data else b"")
             self.health.add("written_bytes", len(data))
         self.health.add("write_s", time.perf_counter() - began)

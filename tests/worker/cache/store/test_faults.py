@@ -1,16 +1,18 @@
 """Whatever is wrong with a store, a reply is a cold run's. Each fault gives one line and a count."""
 
+import contextlib
 import errno
 import os
 import shutil
 import threading
-from collections import Counter
+from collections import Counter, deque
 
 import pytest
 
 from bonsaiq.worker.cache.store import fetch, health, objects
-from bonsaiq.worker.cache.store.addresses import Chain, root_hash
+from bonsaiq.worker.cache.store.addresses import PAGE, Chain, root_hash
 from bonsaiq.worker.cache.store.objects import Folder
+from bonsaiq.worker.cache.store.store import Store
 from tests.support.redis_server import wait_until
 from tests.worker.cache.store.workers import chat, computed, files, request, worker
 
@@ -67,6 +69,26 @@ def test_damaged_objects_are_computed_again_and_replaced(loaded, tmp_path, caplo
         assert set(driver.health.faults) == {"damaged"} and not driver.health.failing
     assert len(warnings(caplog)) == 1
     assert computed(loaded, tmp_path, prompt) <= 16
+
+
+def test_a_slow_read_of_a_damaged_object_spares_the_one_that_replaced_it(tmp_path):
+    fetched, replaced = threading.Event(), threading.Event()
+
+    class Slow(Folder):
+        def get(self, path, size):
+            data = super().get(path, size)
+            fetched.set()
+            replaced.wait(60)
+            return data
+
+    folder, address = Slow(tmp_path), Chain(root_hash("secret", "model"), "tenant", list(range(64))).address(64)
+    folder.put(address.path(PAGE), b"damaged")
+    with contextlib.closing(Store(folder, "secret", health.Health(), size=10**9, ttl_s=3600)) as store:
+        slow = store.read(address, PAGE, 4, PAGE)
+        assert fetched.wait(60) and store.write(address, deque([(PAGE, b"good")])).result()
+        replaced.set()
+        assert slow.result() == b""
+        assert store.read(address, PAGE, 4, PAGE).result() == b"good"
 
 
 def test_an_object_that_vanishes_during_a_fetch_leaves_the_entry_before_it(loaded, tmp_path, caplog):
