@@ -1,4 +1,5 @@
--- Batches. One API process at a time holds an open batch, and only that one may move it on. `action` names the function.
+-- Batches. One API process at a time holds an open batch, and only that one may move it on. `action` names the
+-- function.
 
 local shelf, store, transitions = require('lib.shelf'), require('lib.store'), require('lib.transitions')
 local call, own, count = redis.call, require('lib.keys').own, store.count
