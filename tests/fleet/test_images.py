@@ -27,6 +27,7 @@ def fleet():
         fleet.workers = {
             each.name: each for each in fleet.start_workers(2, "--split-prefill", "off", model=TINY_VISION, step_s=0.05)
         }
+        fleet.call("GET", "/v1/models")  # waits for the API, since the clients here do not
         yield fleet
         fleet.assert_clean_logs()
 

@@ -67,7 +67,8 @@ def test_by_default_a_prompt_outlives_serve(tmp_path):
 )
 def test_a_worker_that_leaves_at_80_percent_of_a_prefill_costs_little(signum, most_lost):
     with Fleet("valkey") as fleet:
-        first = start_worker(fleet, "--drain-timeout", 0, "--lease", 5, step_s=0.4)
+        # It reads alone. A prompt that is shared goes back to where its line last settled.
+        first = start_worker(fleet, "--drain-timeout", 0, "--lease", 5, "--split-prefill", "off", step_s=0.4)
         job_id = fleet.submit(body_of(LONG))
         second = start_worker(fleet)
         events, seen = fleet.events(job_id), []
