@@ -1,6 +1,6 @@
 """The first token of a long prompt from one worker and from two, each on its own core; then larger fleets, simulated.
 
-    python -m bench.split_prefill [--tokens 2048] [--runs 1] [--no-link]
+    python -m bench.split_prefill [--tokens 2048] [--runs 3] [--no-link]
 
 The link of 1 Gbit/s joins network namespaces that this makes for itself, with `unshare`, `nsenter`, `ip` and `tc`.
 """
@@ -101,7 +101,7 @@ def print_simulation(costs: Costs, tokens: int, measured: dict[str, float]) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tokens", type=int, default=2048)
-    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--no-link", action="store_true", help="leave out the run across network namespaces")
     parser.add_argument("--linked", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
