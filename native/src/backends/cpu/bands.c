@@ -3,7 +3,8 @@
 #include "backends/cpu/rows.h"
 
 // Times for a panel, in tenths of what one token takes in a full look-up. Building a band's tables takes as long as
-// looking up TABLE_PANELS panels in them.
+// looking up TABLE_PANELS panels in them. They were fitted to AVX2, and put AVX-512's break-even rightly near 20
+// tokens.
 enum { FULL_COST = 10 * BQ_LOOK_UP_TOKENS, HALF_COST = 185, DOT_TOKEN_COST = 17, TABLE_PANELS = 5 };
 
 int bq_best_bands(int panels, int tokens, int threads, int register_tokens) {
