@@ -35,7 +35,7 @@ def real_size(settings: Settings) -> Result:
         with our_server(path, **options) as full, our_server(model_files.bonsai_eighth(), **options) as eighth:
             contenders = {"full": through_http(full, lengths), "eighth": through_http(eighth, EIGHTH_LENGTHS)}
             samples = interleave(contenders, ["decode"], settings.rounds)
-            prefill = contenders["full"]("prefill")["prefill"]
+            prefill = statistics.median(contenders["full"]("prefill")["prefill"] for _ in range(settings.rounds))
             peak_bytes = worker_peak_bytes(full)
     decode, predicted = statistics.median(samples["full"]["decode"]), statistics.median(samples["eighth"]["decode"]) / 8
     return Result(
