@@ -10,9 +10,12 @@ ENGINE_TESTS := $(foreach name,parity promise limits,tests/native/test_engine_$(
 SHIM := build/cuda-shim
 SHIM_CXX := $(CXX) -std=c++20 -g1 -march=native -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno \
     -fno-strict-aliasing -Wall -Wextra -Werror -Wno-unknown-pragmas -Itests/cuda/shim -Inative/include -Inative/src
-SHIM_SANITIZERS := -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
+# The kernels are built twice: under ASan, and with hooks for tests/cuda/shim/races.cpp.
+SHIM_CHECKS_memory := -fsanitize=address,alignment,bounds -fno-sanitize-recover=all
+SHIM_CHECKS_races := -fsanitize=thread --param=tsan-instrument-func-entry-exit=0
+SHIM_OBJECTS := $(foreach name,threads runtime races,$(SHIM)/$(name).o)
 # Python is not built with ASan, so its runtime is preloaded. Fibres and ASan's fake stacks do not mix.
-UNDER_SHIM = BONSAIQ_CUDA_LIBRARY=$(CURDIR)/$(SHIM)/libbonsaiq_cuda.so \
+UNDER_SHIM = BONSAIQ_CUDA_LIBRARY=$(CURDIR)/$(SHIM)/memory.so \
     LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0
 
@@ -21,9 +24,10 @@ build-cuda: .venv/.tools
 	BONSAIQ_CUDA=ON $(INSTALL_PROJECT) --editable .
 	@touch .venv/.built
 
-# The kernels' own source on the CPU, under ASan. Needs no GPU, and compiles for one if nvcc is at hand.
-test-cuda: .venv/.dev build $(SHIM)/libbonsaiq_cuda.so $(if $(shell command -v nvcc),compile-cuda)
+# The kernels' own source on the CPU. Needs no GPU, and compiles for one if nvcc is at hand.
+test-cuda: .venv/.dev build $(SHIM)/memory.so $(SHIM)/races.so $(if $(shell command -v nvcc),compile-cuda)
 	$(UNDER_SHIM) $(BIN)/pytest tests/cuda --capture=sys
+	BONSAIQ_CUDA_LIBRARY=$(CURDIR)/$(SHIM)/races.so $(BIN)/pytest tests/cuda/test_same_bits.py --capture=sys
 	BONSAIQ_TEST_DEVICE=cuda $(UNDER_SHIM) $(BIN)/pytest $(ENGINE_TESTS) --capture=sys \
 	    -k "(sapling or pins or bad_step or their_pools) and not (thread or instruction_set or (promise and f16))"
 
@@ -37,14 +41,17 @@ compile-cuda: .venv/.tools
 gpu-check: .venv/.dev build-cuda
 	$(BIN)/python -m tests.cuda.gpu_check $(ARGS)
 
-$(SHIM)/kernels.o: $(CUDA_SOURCES) tests/cuda/shim/cuda_runtime.h native/src/backends/cuda/driver.h \
+$(SHIM)/kernels-%.o: $(CUDA_SOURCES) tests/cuda/shim/cuda_runtime.h native/src/backends/cuda/driver.h \
     $(wildcard native/include/* native/src/model/*.h)
 	@mkdir -p $(@D)
-	$(SHIM_CXX) -O2 $(SHIM_SANITIZERS) -c -x c++ $(CUDA_KERNELS)/driver.cu -o $@
+	$(SHIM_CXX) -O2 $(SHIM_CHECKS_$*) -c -x c++ $(CUDA_KERNELS)/driver.cu -o $@
 
 $(SHIM)/%.o: tests/cuda/shim/%.cpp tests/cuda/shim/cuda_runtime.h
 	@mkdir -p $(@D)
 	$(SHIM_CXX) -O3 -fcf-protection=none -c $< -o $@
 
-$(SHIM)/libbonsaiq_cuda.so: $(SHIM)/kernels.o $(SHIM)/threads.o $(SHIM)/runtime.o
-	$(CXX) -shared $(SHIM_SANITIZERS) $^ -o $@
+$(SHIM)/memory.so: $(SHIM)/kernels-memory.o $(SHIM_OBJECTS)
+	$(CXX) -shared $(SHIM_CHECKS_memory) $^ -o $@
+
+$(SHIM)/races.so: $(SHIM)/kernels-races.o $(SHIM_OBJECTS)
+	$(CXX) -shared $^ -o $@

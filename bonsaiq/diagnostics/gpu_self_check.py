@@ -75,10 +75,11 @@ class _Trial:
     width: int = 128
     vocab_size: int = _VOCABULARY
     hadamard_block: int = 0
+    ffn_width: int = 0
 
     @property
     def architecture(self) -> Architecture:
-        layer = LayerSpec(self.mixer, DenseFfn(self.width), Norm(1e-6), residual_scale=0.7)
+        layer = LayerSpec(self.mixer, DenseFfn(self.ffn_width or self.width), Norm(1e-6), residual_scale=0.7)
         head = replace(layer, mixer=_ATTENTION) if self.run is _draft_head else None
         return Architecture("trial", self.width, self.vocab_size, (layer,), layer.norm, 1.5, 0.3, head)
 
@@ -95,6 +96,7 @@ _TRIALS = [
     *(_Trial(f"the {kind} product of a large batch", _many_rows, kind, vocab_size=17_000) for kind in _INTEGER_TYPES),
     *(_K_TRIAL(f"the {kind} product", weights=kind) for kind in _K_TYPES),
     *(_K_TRIAL(f"the {kind} product of a large batch", _many_rows, kind, vocab_size=17_000) for kind in _K_TYPES),
+    _Trial("a product that is too long for shared memory", weights="PQ2_0", ffn_width=17_408),
     _Trial("the Hadamard transform", weights="PQ2_0", hadamard_block=64),
     _Trial("q8 attention", kv_type="q8"),
     _Trial("the merging of attention segments", _two_segments, "PQ2_0", "q8"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bonsaiq.models.load import load_model
@@ -17,6 +18,7 @@ from bonsaiq.native.handle import NativeError
 from bonsaiq.worker.model.loading import load
 from tests.support.bonsai_shape import write_bonsai_shape
 from tests.support.paths import ROOT
+from tests.support.service import Serve
 
 PYTEST = [sys.executable, "-m", "pytest", "--quiet", "--timeout=3600"]
 SELF_CHECK = [sys.executable, "-c", "from bonsaiq.diagnostics.gpu_self_check import check_kernels; check_kernels()"]
@@ -35,15 +37,18 @@ CHECKS = {
     **{f"compute-sanitizer: {tool}": sanitizer(tool, SELF_CHECK) for tool in ("racecheck", "synccheck")},
 }
 # Sequences, tokens of each, and the goal in tokens a second for the 27B's shape on an H100.
-WORKLOADS = {"prefill": (1, 256, 4000), "decode": (1, 1, 250), "decode, 4 streams": (4, 1, None)}
+WORKLOADS = {"decode": (1, 1, 250), "decode, 4 streams": (4, 1, None), "prefill": (1, 256, 4000)}
+REQUEST = {"prompt": list(range(512)), "n_predict": 128, "ignore_eos": True, "cache_prompt": False, "seed": 1}
 
 
-def run_check(command):
+def run_check(name):
     """Whether it passed, and its last words."""
+    command, began = CHECKS[name], time.perf_counter()
     if not shutil.which(command[0]):
         return False, f"{command[0]} is not on the PATH"
     environment = os.environ | {"BONSAIQ_TEST_DEVICE": "cuda"}
     result = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    print(f"{name}: {'FAILED' if result.returncode else 'passed'} in {time.perf_counter() - began:.0f} s", flush=True)
     return not result.returncode, "\n".join(result.stdout.decode(errors="replace").splitlines()[-30:])
 
 
@@ -64,6 +69,15 @@ def benchmark(model, steps):
             yield f"| {name} | {sequences * tokens / statistics.median(times_s[1:]):,.0f} | {goal or ''} |"
 
 
+def served(model):
+    """Table rows for a whole request, without drafts. The first is not timed."""
+    with Serve("--device", "cuda", "--ctx-size", 1024, model=model, environment={"BONSAIQ_DRAFT": "0"}) as service:
+        replies = [service.http.post("/completion", json=REQUEST).raise_for_status().json() for _ in range(4)]
+    for name, key in ("prefill", "prompt_per_second"), ("decode", "predicted_per_second"):
+        rate = statistics.median(reply["timings"][key] for reply in replies[1:])
+        yield f"| {name}, through `bonsaiq serve` | {rate:,.0f} | |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="what to time; by default a 7 GB file of the 27B's shape, with random weights")
@@ -76,9 +90,9 @@ def main():
         sys.exit(f"gpu-check: {error}")
 
     lines, failures = [f"# GPU check on {gpu.name}"], 0
-    for name, command in CHECKS.items():
-        print(f"{name}...", flush=True)
-        passed, output = run_check(command)
+    with ThreadPoolExecutor(len(CHECKS)) as pool:
+        results = list(pool.map(run_check, CHECKS))
+    for name, (passed, output) in zip(CHECKS, results, strict=True):
         failures += not passed
         lines += ["", f"## {name}: {'passed' if passed else 'FAILED'}", "", "```", output, "```"]
     options.report.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +103,9 @@ def main():
     lines += ["", f"## Speed of {options.model or 'the shape of Bonsai 2 27B'}", ""]
     lines += ["| Workload | Tokens a second | Goal for the 27B on an H100 |", "|---|---|---|"]
     with tempfile.TemporaryDirectory(dir=options.report.parent) as folder:
-        lines += benchmark(options.model or write_bonsai_shape(Path(folder) / "shape.gguf"), options.steps)
+        model = options.model or write_bonsai_shape(Path(folder) / "shape.gguf")
+        lines += benchmark(model, options.steps)
+        lines += served(model)
     options.report.write_text("\n".join(lines) + "\n")
     print(f"All checks passed; see {options.report}")
 

@@ -25,20 +25,16 @@ def launches(fault):
     return of_step
 
 
-def test_a_layer_is_five_launches(launches, tmp_path):
+def test_a_layer_is_two_launches_for_each_product_and_those_of_its_mixer(launches, tmp_path):
     """The 27B's layers and weight types. Widths change no count."""
     path = write_random_gguf(tmp_path / "m.gguf", qwen35(64), "PQ2_0", hadamard_block=64)
     with open_engine(path, device="cuda") as engine:
-        assert [len(launches(engine, rows)) for rows in (1, 1, 9, 64)] == [1 + 64 * 5 + 1] * 4
+        assert [len(launches(engine, rows)) for rows in (1, 1, 9, 64)] == [1 + 64 * 8 + 48 * 2 + 16 * 3 + 2] * 4
 
 
 def test_no_number_of_rows_leaves_a_processor_without_a_block_of_a_product(launches, tmp_path):
     with open_engine(write_bonsai_shape(tmp_path / "m.gguf", layers=1, vocab=15520), device="cuda") as engine:
         for rows in range(1, 257):
-            _embedding, *others = launches(engine, rows)
-            if rows <= 64:
-                del others[1]  # the mixer
-                assert len(others) == 5
-            else:
-                others = [others[i] for i in (1, 4, 6, 8, 10)]  # each product's input has a launch of its own
-            assert min(others) >= PROCESSORS, rows
+            blocks = launches(engine, rows)
+            assert len(blocks) == 13  # the embedding, two for the mixer, and five products that each follow their input
+            assert min(blocks[i] for i in (2, 6, 8, 10, 12)) >= PROCESSORS, rows

@@ -23,9 +23,9 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 void __syncthreads();
 void __syncwarp();
+int __shfl_xor_sync(unsigned mask, int value, int distance);
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 unsigned __reduce_max_sync(unsigned mask, unsigned value);
-int __reduce_add_sync(unsigned mask, int value);
 int __dp4a(int a, int b, int sum);
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
@@ -34,27 +34,57 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]);
 float from_f16(uint16_t half);
 uint16_t to_f16(float value);
-inline void prefetch(const void *line) { (void)*(const volatile uint8_t *)line; }
-int claim(unsigned *claimed, int items);
-inline void count_done(unsigned *done) { ++*done; }
-void wait_for_count(const unsigned *done, int items);
+[[gnu::no_sanitize_thread]] inline void prefetch(const void *line) { (void)*(const volatile uint8_t *)line; }
+uint8_t *shared_room();
+void note_copy(void *to, const void *from);
+void close_copies();
+void finish_copies(unsigned but_latest);
+template <int BUT_LATEST = 0> void wait_for_copies() { finish_copies(BUT_LATEST); }
+inline void let_next_launch_start() {}
+void wait_for_earlier_launches();
+
+// The bytes arrive only when they are waited for, and until then the target is NaN. The sanitizers check both ends
+// here.
+inline void begin_copy(void *to, const void *from) {
+    using Piece [[gnu::vector_size(16)]] = int;
+    [[maybe_unused]] const Piece read = *(const volatile Piece *)from;
+    *(Piece *)to = Piece{-1, -1, -1, -1};
+    note_copy(to, from);
+}
 
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice, cudaErrorInvalidConfiguration };
-enum { cudaStreamNonBlocking, cudaMemcpyDefault, cudaStreamCaptureModeThreadLocal, cudaDevAttrMultiProcessorCount };
+enum { cudaStreamNonBlocking, cudaMemcpyDefault, cudaStreamCaptureModeThreadLocal };
+enum { cudaFuncAttributePreferredSharedMemoryCarveout, cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum { cudaLaunchAttributeProgrammaticStreamSerialization };
 using cudaStream_t = struct Stream *;
 using cudaGraph_t = struct Graph *;
 using cudaGraphExec_t = struct Graph *;
 
 struct cudaDeviceProp {
     char name[256];
-    int major, minor;
+    int major, minor, multiProcessorCount;
+    size_t sharedMemPerMultiprocessor, sharedMemPerBlockOptin;
+};
+
+struct cudaLaunchAttribute {
+    int id;
+    struct {
+        int programmaticStreamSerializationAllowed;
+    } val;
+};
+
+struct cudaLaunchConfig_t {
+    dim3 gridDim, blockDim;
+    size_t dynamicSmemBytes;
+    cudaStream_t stream;
+    cudaLaunchAttribute *attrs;
+    unsigned numAttrs;
 };
 
 const char *cudaGetErrorString(cudaError_t error);
 cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
-cudaError_t cudaDeviceGetAttribute(int *value, int attribute, int device);
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes);
 cudaError_t cudaMalloc(void **memory, size_t bytes);
 cudaError_t cudaFree(void *memory);
@@ -73,16 +103,27 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t graph);
 
 namespace shim {
-void run_grid(dim3 blocks, unsigned threads, const std::function<void()> &kernel);
-cudaError_t enqueue_grid(cudaStream_t stream, dim3 blocks, dim3 threads, std::function<void()> kernel);
+void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &kernel);
+cudaError_t enqueue_grid(cudaLaunchConfig_t config, std::function<void()> kernel);
 // The tests make the shim misbehave through $BONSAIQ_SHIM_FAULT.
 bool has_fault(const char *name);
+// Stops the process, and names the running block.
+void require(bool sound, const char *fault);
+// Whether the running thread has called wait_for_earlier_launches().
+bool has_waited();
+
+// What races.cpp must know. Launches overlap until a copy or a clearing comes between them.
+void watch(const void *memory, size_t bytes);
+void stop_watching(const void *memory);
+void end_overlap();
+void begin_launch();
+void begin_block();
 } // namespace shim
+
+template <class Job> cudaError_t cudaFuncSetAttribute(void (*)(Job), int, int) { return cudaSuccess; }
 
 // The argument is copied now, as a real launch or capture copies it.
 template <class Job>
-cudaError_t cudaLaunchKernel(void (*kernel)(Job), dim3 blocks, dim3 threads, void **arguments, size_t,
-                             cudaStream_t stream) {
-    return shim::enqueue_grid(stream, blocks, threads,
-                              [kernel, job = *static_cast<Job *>(*arguments)] { kernel(job); });
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Job), const Job &job) {
+    return shim::enqueue_grid(*config, [kernel, job] { kernel(job); });
 }

@@ -34,6 +34,12 @@ std::deque<unsigned> launched_blocks;
 
 size_t card_bytes() { return shim::has_fault("small card") ? 64 << 20 : size_t(16) << 30; }
 
+// It has the least shared memory of any card that is served, but in a dry run it is an H100.
+cudaDeviceProp card() {
+    if (shim::has_fault("dry run")) return {"the CPU shim", 9, 0, 132, 228 << 10, 227 << 10};
+    return {"the CPU shim", shim::has_fault("old card") ? 7 : 8, 0, 4, 100 << 10, 99 << 10};
+}
+
 void protect(void *block, int access) { mprotect(block, blocks[block] / getpagesize() * getpagesize(), access); }
 
 } // namespace
@@ -43,15 +49,16 @@ bool shim::has_fault(const char *name) {
     return fault && !strcmp(fault, name);
 }
 
-cudaError_t shim::enqueue_grid(cudaStream_t stream, dim3 grid, dim3 threads, std::function<void()> kernel) {
+cudaError_t shim::enqueue_grid(cudaLaunchConfig_t config, std::function<void()> kernel) {
+    const dim3 grid = config.gridDim, threads = config.blockDim;
     if (!grid.x || !grid.y || !grid.z || grid.y > 65535 || grid.z > 65535 || !threads.x || threads.x > 1024 ||
-        has_fault("launch"))
+        config.dynamicSmemBytes > card().sharedMemPerBlockOptin || has_fault("launch"))
         return cudaErrorInvalidConfiguration;
-    if (has_fault("dry run")) return stream->add([=] { launched_blocks.push_back(grid.x * grid.y * grid.z); });
-    return stream->add([=] { run_grid(grid, threads.x, kernel); });
+    if (has_fault("dry run")) return config.stream->add([=] { launched_blocks.push_back(grid.x * grid.y * grid.z); });
+    return config.stream->add([=] { run_grid(config, kernel); });
 }
 
-// In a dry run the shim has an H100's processors, and only notes each grid. This gives the next one's blocks, or 0.
+// In a dry run the shim only notes each grid. This gives the next one's blocks, or 0.
 extern "C" [[gnu::visibility("default")]] unsigned shim_next_launch() {
     if (launched_blocks.empty()) return 0;
     const unsigned blocks = launched_blocks.front();
@@ -74,12 +81,7 @@ cudaError_t cudaGetDeviceCount(int *count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
-    *properties = {"the CPU shim", shim::has_fault("old card") ? 7 : 8, 0};
-    return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetAttribute(int *processors, int, int) {
-    *processors = shim::has_fault("dry run") ? 132 : 4;
+    *properties = card();
     return cudaSuccess;
 }
 
@@ -94,6 +96,7 @@ cudaError_t cudaMalloc(void **memory, size_t bytes) {
     if (bytes <= LARGEST_FILLED_BYTES) memset(*memory, 0xFF, bytes); // every float starts as NaN
     used_bytes += blocks[*memory] = bytes;
     protect(*memory, PROT_NONE);
+    shim::watch(*memory, bytes);
     return cudaSuccess;
 }
 
@@ -101,6 +104,7 @@ cudaError_t cudaFree(void *memory) {
     used_bytes -= blocks.at(memory);
     protect(memory, PROT_READ | PROT_WRITE);
     blocks.erase(memory);
+    shim::stop_watching(memory);
     return cudaFreeHost(memory);
 }
 
@@ -133,11 +137,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int, cudaStream_t stream) {
-    return stream->add([=] { memcpy(to, from, bytes); });
+    return stream->add([=] { memcpy(to, from, bytes), shim::end_overlap(); });
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
-    return stream->add([=] { memset(memory, value, bytes); });
+    return stream->add([=] { memset(memory, value, bytes), shim::end_overlap(); });
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {

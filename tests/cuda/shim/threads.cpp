@@ -6,8 +6,10 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <sys/mman.h>
 #include <ucontext.h>
+#include <vector>
 
 #include "core/numbers.h"
 #include "cuda_runtime.h"
@@ -22,24 +24,29 @@ struct Thread;
 using Instruction = void (*)(Thread *warp);
 enum class Waits { for_nothing, for_warp, for_block, done };
 
+struct Copy {
+    void *to;
+    const void *from;
+    unsigned batch;
+};
+
 struct Thread {
     void *context[5];
-    bool has_stack;
+    bool has_stack, has_waited;
     Waits waits;
     Instruction instruction;
     uint32_t in[6], out[4];
+    std::vector<Copy> copies;
+    unsigned closed_batches;
 };
 
 Thread threads[MOST_THREADS], *current;
 void *scheduler[5];
 const std::function<void()> *running;
-bool backwards, swaps_mma_rows, drops_dp4a_byte;
+uint8_t *room;
+bool any_waited, backwards, swaps_mma_rows, drops_dp4a_byte;
 
-void require(bool sound, const char *fault) {
-    if (sound) return;
-    fprintf(stderr, "CUDA shim: %s, in block (%u, %u, %u)\n", fault, blockIdx.x, blockIdx.y, blockIdx.z);
-    abort();
-}
+using shim::require;
 
 // The compiler's own jumps, since swapcontext() makes a system call and a test switches a hundred million times.
 // Without `noipa`, a caller would keep values in registers that it sees no instruction change.
@@ -55,7 +62,12 @@ void wait(Waits reason) {
 }
 
 void serve() {
-    for (;;) (*running)(), wait(Waits::done);
+    for (;;) {
+        current->has_waited = false;
+        (*running)();
+        require(current->copies.empty(), "a thread ends before its copies do");
+        wait(Waits::done);
+    }
 }
 
 [[gnu::noipa]] void start_fibre() {
@@ -107,18 +119,19 @@ void shuffle(Thread *warp) {
     for (int lane = 0; lane < WARP; lane++) warp[lane].out[0] = warp[(lane ^ warp[lane].in[1]) % WARP].in[0];
 }
 
-template <bool ADDS> void reduce(Thread *warp) {
+void find_largest(Thread *warp) {
     uint32_t all = 0;
-    for (int lane = 0; lane < WARP; lane++) all = ADDS ? all + warp[lane].in[0] : std::max(all, warp[lane].in[0]);
+    for (int lane = 0; lane < WARP; lane++) all = std::max(all, warp[lane].in[0]);
     for (int lane = 0; lane < WARP; lane++) warp[lane].out[0] = all;
 }
 
-// Element by element, as the PTX ISA lays out the int8 fragments of mma.m16n8k32.
+// Element by element, as the PTX ISA lays out the 8-bit fragments of mma.m16n8k32.
 void multiply_fragments(Thread *warp) {
     int16_t a[16][32], b[8][32];
     for (int lane = 0; lane < WARP; lane++) {
         const int group = lane >> 2, member = lane % 4;
-        const int8_t *ai = (const int8_t *)warp[lane].in, *bi = ai + 16;
+        const uint8_t *ai = (const uint8_t *)warp[lane].in;
+        const int8_t *bi = (const int8_t *)ai + 16;
         for (int i = 0; i < 16; i++) {
             const bool upper = i < 4 || (i >= 8 && i < 12);
             a[upper != swaps_mma_rows ? group : group + 8][4 * member + (i & 3) + (i >= 8 ? 16 : 0)] = ai[i];
@@ -136,19 +149,35 @@ void multiply_fragments(Thread *warp) {
 
 } // namespace
 
-void shim::run_grid(dim3 blocks, unsigned count, const std::function<void()> &kernel) {
+void shim::require(bool sound, const char *fault) {
+    if (sound) return;
+    fprintf(stderr, "CUDA shim: %s, in block (%u, %u, %u)\n", fault, blockIdx.x, blockIdx.y, blockIdx.z);
+    abort();
+}
+
+bool shim::has_waited() { return current->has_waited; }
+
+void shim::run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &kernel) {
+    const dim3 blocks = config.gridDim;
+    const unsigned count = config.blockDim.x;
     require(count % WARP == 0, "only whole warps are played");
     // Not a plain alternation, which would give each kernel of a repeating step the same order every time.
     static unsigned grids;
     backwards = ++grids * 0x9E3779B1u >> 31;
-    running = &kernel, blockDim = count, gridDim = blocks;
+    running = &kernel, blockDim = count, gridDim = blocks, any_waited = false;
+    begin_launch();
+    require(!posix_memalign((void **)&room, 128, config.dynamicSmemBytes), "no shared memory");
     swaps_mma_rows = has_fault("mma"), drops_dp4a_byte = has_fault("dp4a");
     for (unsigned z = 0; z < blocks.z; z++)
         for (unsigned y = 0; y < blocks.y; y++)
             for (unsigned x = 0; x < blocks.x; x++) {
                 blockIdx = {in_turn(x, blocks.x), in_turn(y, blocks.y), in_turn(z, blocks.z)};
+                memset(room, 0xFF, config.dynamicSmemBytes);
+                begin_block();
                 run_block(count / WARP);
             }
+    free(room);
+    require(any_waited, "a launch does not wait for the earlier ones");
 }
 
 void __syncthreads() { wait(Waits::for_block); }
@@ -157,13 +186,16 @@ void __syncwarp() {
     with_warp([](Thread *) {}, 0xFFFFFFFF, 0);
 }
 
-float __shfl_xor_sync(unsigned mask, float value, int distance) {
+int __shfl_xor_sync(unsigned mask, int value, int distance) {
     current->in[1] = distance;
-    return __uint_as_float(with_warp(shuffle, mask, __float_as_uint(value)));
+    return with_warp(shuffle, mask, value);
 }
 
-unsigned __reduce_max_sync(unsigned mask, unsigned value) { return with_warp(reduce<false>, mask, value); }
-int __reduce_add_sync(unsigned mask, int value) { return with_warp(reduce<true>, mask, value); }
+float __shfl_xor_sync(unsigned mask, float value, int distance) {
+    return __uint_as_float(__shfl_xor_sync(mask, (int)__float_as_uint(value), distance));
+}
+
+unsigned __reduce_max_sync(unsigned mask, unsigned value) { return with_warp(find_largest, mask, value); }
 
 void mma_16x8x32(int (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
     std::copy_n(a, 4, current->in), std::copy_n(b, 2, current->in + 4);
@@ -176,14 +208,17 @@ int __dp4a(int a, int b, int sum) {
     return sum + (drops_dp4a_byte ? 0 : term(0)) + term(8) + term(16) + term(24);
 }
 
-// The first block finds every item of a phase unclaimed. It takes them in the grid's direction.
-int claim(unsigned *claimed, int items) {
-    return (*claimed)++ < (unsigned)items ? (int)in_turn(*claimed - 1, items) : -1;
+uint8_t *shared_room() { return room; }
+void note_copy(void *to, const void *from) { current->copies.push_back({to, from, current->closed_batches}); }
+void close_copies() { current->closed_batches++; }
+
+void finish_copies(unsigned but_latest) {
+    std::erase_if(current->copies, [&](const Copy &copy) {
+        return current->closed_batches - copy.batch > but_latest && memcpy(copy.to, copy.from, 16);
+    });
 }
 
-void wait_for_count(const unsigned *done, int items) {
-    require(*done == (unsigned)items, "a phase's items are not done once each");
-}
+void wait_for_earlier_launches() { any_waited = current->has_waited = true; }
 
 float from_f16(uint16_t half) { return bq_from_f16(half); }
 uint16_t to_f16(float value) { return bq_to_f16(value); }

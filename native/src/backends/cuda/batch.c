@@ -8,8 +8,6 @@ enum {
     SPLIT_UP_TO_TOKENS = 16,
     SPLIT_TASKS = 1024,
     TABLE_ENTRIES = 1 << 20, // 256 contexts of 262,144 tokens
-    // A layer has four products and a mixer. The MTP head's share also covers its join, and one more the logits.
-    LAYER_PHASES = 4 + BQ_GPU_MIXER_PHASES,
     // Past this many rows the kernels take far longer than launching them does.
     MOST_GRAPH_ROWS = 64,
 };
@@ -18,14 +16,10 @@ static int query_blocks(const bq_attention_spec *a, int tokens) {
     return bq_ceil_div(tokens * (a->heads / a->kv_heads), BQ_GPU_BLOCK_QUERIES);
 }
 
-static size_t phase_bytes(const bq_engine *engine) {
-    return (bq_all_layers(&engine->architecture) + 1) * LAYER_PHASES * sizeof(bq_gpu_phase);
-}
-
 size_t bq_gpu_batch_bytes(const bq_engine *engine) {
     const size_t spans = engine->capacity.max_rows + 2, task_bytes = spans * sizeof(bq_gpu_tasks) + BQ_CACHE_LINE;
-    return bq_round_up(bq_batch_bytes(engine) + phase_bytes(engine) + engine->kind_count * task_bytes +
-                           TABLE_ENTRIES * sizeof(int) + spans * BQ_CACHE_LINE,
+    return bq_round_up(bq_batch_bytes(engine) + engine->kind_count * task_bytes + TABLE_ENTRIES * sizeof(int) +
+                           spans * BQ_CACHE_LINE,
                        BQ_CACHE_LINE);
 }
 
@@ -63,7 +57,6 @@ static const bq_gpu_tasks *plan_tasks(bq_engine *engine, const bq_attention_spec
 bool bq_gpu_begin(bq_engine *engine, bq_batch *batch) {
     bq_gpu *gpu = bq_gpu_of(engine);
     bq_arena *room = &engine->batch_room;
-    gpu->next_phase = on_device(engine, memset(bq_arena_take(room, phase_bytes(engine)), 0, phase_bytes(engine)));
     for (int k = 0; k < engine->kind_count; k++) {
         gpu->tasks[k] = plan_tasks(engine, engine->kinds[k].spec, batch);
         batch->angles[k] = on_device(engine, batch->angles[k]);

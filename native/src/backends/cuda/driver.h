@@ -8,12 +8,7 @@
 
 #include "model/backend.h"
 
-enum { BQ_GPU_LARGEST_HADAMARD = 4096, BQ_GPU_LARGEST_HEAD = 256, BQ_GPU_BLOCK_QUERIES = 8, BQ_GPU_MIXER_PHASES = 3 };
-
-// A part of a launch that must be complete before the rest goes on. It starts as zeros; see kernels/phases.cuh.
-typedef struct {
-    unsigned claimed, done;
-} bq_gpu_phase;
+enum { BQ_GPU_LARGEST_HADAMARD = 4096, BQ_GPU_LARGEST_HEAD = 256, BQ_GPU_BLOCK_QUERIES = 8 };
 
 typedef enum {
     BQ_GPU_F32,
@@ -31,7 +26,7 @@ typedef enum {
 typedef struct {
     int group_bits; // it has 2^this groups, and factors if that is more than one
     int bytes, scale_factors_at, minimum_factors_at, codes_at;
-    int offset; // of 4-bit codes; bytes are read as signed
+    int offset;
     bool nibbles, minima, shares_factors;
 } bq_gpu_blocks;
 
@@ -41,11 +36,12 @@ typedef struct {
     int panel_count;
     bq_gpu_layout layout;
     bq_gpu_blocks blocks;
-    const uint8_t *form; // in a product: the input that it reads, and where its results begin
-    int out_column;
+    const uint8_t *form; // in a product: the input that it reads, with its group, and where its results begin
+    int group, out_column;
 } bq_gpu_matrix;
 
-// A product's input: [rows][columns] floats if `group` is 0, or else as many int8 and then [rows][groups] headers.
+// A product's input: [rows][columns] floats if `group` is 0, or else as many int8 and then their headers, as
+// [groups][rows, rounded up to an even number].
 typedef struct {
     uint8_t *values;
     const float *signs;
@@ -58,7 +54,6 @@ typedef struct {
     int columns, hadamard_block, form_count, matrix_count;
     bq_gpu_form forms[BQ_MAX_SHARED_INPUTS];
     bq_gpu_matrix matrices[BQ_MAX_SHARED_INPUTS];
-    bq_gpu_phase *phase;
 } bq_gpu_product;
 
 typedef struct {
@@ -92,7 +87,6 @@ typedef struct {
     bq_layer layer;
     bq_batch batch;
     bq_rows projected, out;
-    bq_gpu_phase *phases;
 
     uint8_t *pool; // of KV pages
     size_t page_bytes;

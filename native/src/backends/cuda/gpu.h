@@ -27,7 +27,6 @@ typedef struct {
     // The backend's scratch is the twin of the engine's `batch_room`, and then attention's partial sums.
     float *partials;
     const bq_gpu_tasks *tasks[BQ_MAX_ATTENTION_KINDS];
-    bq_gpu_phase *next_phase;
 
     bq_gpu_graph graphs[BQ_GPU_GRAPHS];
     _Atomic uint64_t progress;

@@ -15,14 +15,13 @@ static bq_gpu_layout layout_of(const bq_matrix *matrix) {
 
 static bq_gpu_blocks blocks_of(bq_format format) {
     if (!bq_gpu_takes_blocks(format)) return (bq_gpu_blocks){0};
-    const bool nibbles = format.packing == BQ_4_BITS;
     return (bq_gpu_blocks){.bytes = (int)bq_block_bytes(format),
                            .group_bits = __builtin_ctz(bq_block_columns(format) / format.group),
                            .scale_factors_at = (int)bq_scale_factors_at(format),
                            .minimum_factors_at = (int)bq_minimum_factors_at(format),
                            .codes_at = (int)bq_codes_at(format),
-                           .offset = nibbles ? format.offset : 0,
-                           .nibbles = nibbles,
+                           .offset = format.offset,
+                           .nibbles = format.packing == BQ_4_BITS,
                            .minima = format.minima,
                            .shares_factors = bq_shares_factors(format)};
 }
@@ -32,16 +31,13 @@ static bq_gpu_matrix describe(const bq_matrix *matrix) {
                            .layout = layout_of(matrix), .blocks = blocks_of(matrix->format)};
 }
 
-static bq_gpu_phase *take_phases(bq_gpu *gpu, int count) { return (gpu->next_phase += count) - count; }
-
 void bq_gpu_multiply(bq_engine *engine, bq_input input, const bq_matrix *matrices, int count, bq_output output) {
     bq_gpu *gpu = bq_gpu_of(engine);
     bq_gpu_product job = {.input = input,
                           .output = output,
                           .columns = matrices->columns,
                           .hadamard_block = engine->architecture.hadamard_block,
-                          .matrix_count = count,
-                          .phase = take_phases(gpu, 1)};
+                          .matrix_count = count};
     for (int m = 0, column = 0; m < count; column += bq_padded_rows(matrices[m++].rows)) {
         const bq_gpu_form form = {.values = engine->buffers[BQ_FORMS + m].base,
                                   .signs = matrices[m].signs,
@@ -51,18 +47,18 @@ void bq_gpu_multiply(bq_engine *engine, bq_input input, const bq_matrix *matrice
             twin++;
         if (twin == job.form_count) job.forms[job.form_count++] = form;
         job.matrices[m] = describe(&matrices[m]);
-        job.matrices[m].form = job.forms[twin].values, job.matrices[m].out_column = column;
+        job.matrices[m].form = job.forms[twin].values, job.matrices[m].group = form.group;
+        job.matrices[m].out_column = column;
     }
     gpu->driver->multiply(gpu->stream, &job);
 }
 
-static bq_gpu_mixer mixer_job(bq_engine *engine, const bq_batch *batch, const bq_layer *layer, int phases) {
+static bq_gpu_mixer mixer_job(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
     bq_gpu *gpu = bq_gpu_of(engine);
     return (bq_gpu_mixer){.layer = *layer,
                           .batch = *batch,
                           .projected = engine->projected,
                           .out = engine->mixed,
-                          .phases = take_phases(gpu, phases),
                           .pool = engine->buffers[BQ_PAGES].base,
                           .page_bytes = engine->sizes.page_bytes,
                           .q8 = engine->capacity.kv_type == BQ_KV_Q8,
@@ -73,22 +69,22 @@ static bq_gpu_mixer mixer_job(bq_engine *engine, const bq_batch *batch, const bq
 }
 
 void bq_gpu_attend(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
-    const bq_gpu_mixer job = mixer_job(engine, batch, layer, BQ_GPU_MIXER_PHASES);
+    const bq_gpu_mixer job = mixer_job(engine, batch, layer);
     bq_gpu_of(engine)->driver->attend(bq_gpu_of(engine)->stream, &job);
 }
 
 void bq_gpu_delta_net(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
-    const bq_gpu_mixer job = mixer_job(engine, batch, layer, 1);
+    const bq_gpu_mixer job = mixer_job(engine, batch, layer);
     bq_gpu_of(engine)->driver->delta_net(bq_gpu_of(engine)->stream, &job);
 }
 
 void bq_gpu_store_keys(bq_engine *engine, const bq_batch *batch, const bq_layer *layer) {
-    const bq_gpu_mixer job = mixer_job(engine, batch, layer, 0);
+    const bq_gpu_mixer job = mixer_job(engine, batch, layer);
     bq_gpu_of(engine)->driver->store_keys(bq_gpu_of(engine)->stream, &job);
 }
 
 void bq_gpu_move_cells(bq_engine *engine, const bq_batch *batch, const bq_layer *layer, int count) {
-    const bq_gpu_mixer job = mixer_job(engine, batch, layer, 0);
+    const bq_gpu_mixer job = mixer_job(engine, batch, layer);
     bq_gpu_of(engine)->driver->move_cells(bq_gpu_of(engine)->stream, &job, count);
 }
 

@@ -14,7 +14,8 @@
 
 struct bq_gpu_stream {
     cudaStream_t stream;
-    int processors;
+    int processors, processor_shared_bytes, block_shared_bytes;
+    bool overlaps_launches;
     cudaError_t first_error;
 
     void note(cudaError_t error) {
@@ -27,12 +28,23 @@ namespace {
 constexpr int WARP = 32, LANES = BQ_LANES, PANEL_ROWS = BQ_PANEL_ROWS, LARGEST_HEAD = BQ_GPU_LARGEST_HEAD;
 constexpr unsigned WHOLE_WARP = 0xFFFFFFFF;
 
-template <class Job> void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, const Job *job) {
-    void *arguments[] = {const_cast<Job *>(job)};
-    to->note(cudaLaunchKernel(kernel, blocks, dim3(threads), arguments, 0, to->stream));
+// A kernel with `shared_bytes` has no other shared memory.
+template <class Job>
+void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, const Job *job, int shared_bytes = 0) {
+    // Kernels run side by side on a processor only if they divide its memory alike between L1 and shared memory.
+    to->note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
+    if (shared_bytes)
+        to->note(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, to->block_shared_bytes));
+    cudaLaunchAttribute overlap = {};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {blocks,     dim3(threads), (size_t)shared_bytes,
+                                       to->stream, &overlap,      to->overlaps_launches};
+    to->note(cudaLaunchKernelEx(&config, kernel, *job));
 }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 __host__ __device__ constexpr int least(int a, int b) { return a < b ? a : b; }
 __host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
 
@@ -40,6 +52,9 @@ __host__ __device__ constexpr int most(int a, int b) { return a > b ? a : b; }
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
 };
+
+using Piece = Pack<uint32_t, 4>;
+constexpr int PIECE = sizeof(Piece);
 
 template <class T, int N> __device__ Pack<T, N> load(const void *from) {
     return *static_cast<const Pack<T, N> *>(from);
@@ -49,7 +64,19 @@ __device__ int thread_id() { return threadIdx.x; }
 __device__ int thread_count() { return blockDim.x; }
 __device__ int lane_id() { return threadIdx.x % WARP; }
 __device__ int warp_id() { return threadIdx.x / WARP; }
+__device__ int warp_count() { return blockDim.x / WARP; }
 __device__ float *row_of(bq_rows rows, int index) { return rows.values + index * rows.pitch; }
+
+// These two by the whole block.
+__device__ void begin_copies(void *to, const void *from, int bytes) {
+    for (int at = thread_id() * PIECE; at < bytes; at += thread_count() * PIECE)
+        begin_copy((uint8_t *)to + at, (const uint8_t *)from + at);
+}
+
+__device__ void prefetch_all(const uint8_t *from, int bytes) {
+    constexpr int LINE = 128;
+    for (int at = thread_id() * LINE; at < bytes; at += thread_count() * LINE) prefetch(from + at);
+}
 
 // Each half of a warp plays one of the CPU's 16-lane vectors. The whole warp must call these.
 __device__ float sum_of_lanes(float x) {
@@ -64,13 +91,12 @@ __device__ float largest_of_lanes(float x) {
     return x;
 }
 
-__device__ float add_products(float sum, const float *a, const float *b, int n) {
-#pragma unroll 8
-    for (int i = thread_id() % LANES; i < n; i += LANES) sum = fmaf(a[i], b[i], sum);
+__device__ float add_squares(float sum, const float *x, int n) {
+    x += thread_id() % LANES;
+#pragma unroll 32
+    for (int i = 0; i < n; i += LANES) sum = fmaf(x[i], x[i], sum);
     return sum;
 }
-
-__device__ float dot(const float *a, const float *b, int n) { return sum_of_lanes(add_products(0, a, b, n)); }
 
 __device__ float exponential(float x) {
     const float biased_rounder = BQ_ROUNDER + 127, clamped = x > 64 ? 64 : x < -64 ? -64 : x;
@@ -89,22 +115,30 @@ __device__ float times_sigmoid(float numerator, float x) { return numerator / (1
 
 __device__ float rms_factor(float squares, int n, float epsilon) { return 1 / sqrtf(squares / (float)n + epsilon); }
 
-// The factor of an RMS norm over value(0..n). The whole block calls this: all fetch, and the first warp adds.
-template <int ROOM, class Value>
-__device__ float block_rms_factor(float (&staging)[ROOM], int n, float epsilon, Value value) {
+// The factor of an RMS norm. The whole block calls this: all fill(first, count) the staging, and the first warp adds.
+template <int ROOM, class Fill>
+__device__ float staged_rms_factor(float (&staging)[ROOM], int n, float epsilon, Fill fill) {
     __shared__ float factor;
     float sum = 0;
     for (int first = 0; first < n; first += ROOM) {
         const int count = least(ROOM, n - first);
         __syncthreads();
-        for (int i = thread_id(); i < count; i += thread_count()) staging[i] = value(first + i);
+        fill(first, count);
         __syncthreads();
-        if (!warp_id()) sum = add_products(sum, staging, staging, count);
+        if (!warp_id()) sum = add_squares(sum, staging, count);
     }
     if (!warp_id()) sum = sum_of_lanes(sum);
     if (!thread_id()) factor = rms_factor(sum, n, epsilon);
     __syncthreads();
     return factor;
+}
+
+// Over value(0..n).
+template <int ROOM, class Value>
+__device__ float block_rms_factor(float (&staging)[ROOM], int n, float epsilon, Value value) {
+    return staged_rms_factor(staging, n, epsilon, [&](int first, int count) {
+        for (int i = thread_id(); i < count; i += thread_count()) staging[i] = value(first + i);
+    });
 }
 
 // The normalised Walsh-Hadamard transform of each run of `block` values. The whole block calls this, and it has
@@ -128,10 +162,12 @@ struct Rounding {
 
     __device__ static unsigned magnitude(float x) { return __float_as_uint(x) & 0x7FFFFFFF; }
 
-    // The whole warp calls this, each lane with the largest magnitude that it has seen.
-    __device__ explicit Rounding(unsigned own) {
-        largest = __uint_as_float(most(__reduce_max_sync(WHOLE_WARP, own), magnitude(0x1p-80f)));
+    __device__ explicit Rounding(unsigned largest_magnitude) {
+        largest = __uint_as_float(most(largest_magnitude, magnitude(0x1p-80f)));
     }
+
+    // The whole warp calls this, each lane with the largest magnitude that it has seen.
+    __device__ static Rounding of_warp(unsigned own) { return Rounding(__reduce_max_sync(WHOLE_WARP, own)); }
 
     __device__ float scale() const { return largest * (1.0f / 127); }
     __device__ int8_t code(float x) const { return (int8_t)__float_as_uint(fmaf(x, 127 / largest, BQ_ROUNDER)); }

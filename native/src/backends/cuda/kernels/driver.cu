@@ -42,11 +42,16 @@ void release(void *block, bool on_host) {
 
 const char *open_stream(bq_gpu_stream **out) {
     cudaStream_t stream;
-    int processors;
-    if (const char *fault = fault_of(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, 0)))
-        return fault;
+    cudaDeviceProp card;
+    if (const char *fault = fault_of(cudaGetDeviceProperties(&card, 0))) return fault;
     if (const char *fault = fault_of(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking))) return fault;
-    if ((*out = new (std::nothrow) bq_gpu_stream{stream, processors, cudaSuccess})) return nullptr;
+    *out = new (std::nothrow) bq_gpu_stream{.stream = stream,
+                                            .processors = card.multiProcessorCount,
+                                            .processor_shared_bytes = (int)card.sharedMemPerMultiprocessor,
+                                            .block_shared_bytes = (int)card.sharedMemPerBlockOptin,
+                                            .overlaps_launches = card.major >= 9,
+                                            .first_error = cudaSuccess};
+    if (*out) return nullptr;
     cudaStreamDestroy(stream);
     return "out of memory";
 }

@@ -1,4 +1,4 @@
-// Writing the KV pool of model/kv.h. A block holds one head, a thread to each of its values. It may have more.
+// Writing the KV pool of model/kv.h. A block holds one head, a thread to each of its values.
 #pragma once
 
 #include "weights.cuh"
@@ -18,8 +18,8 @@ struct Cell {
     }
 
     __device__ int key_row() const { return slot % PANEL_ROWS; }
-    __device__ uint8_t *key_block(int group) const {
-        return keys + (slot / PANEL_ROWS * (size / Bytes::GROUP) + group) * Bytes::BLOCK_BYTES;
+    __device__ uint8_t *key_panel() const {
+        return keys + slot / PANEL_ROWS * (size / Bytes::GROUP) * Bytes::BLOCK_BYTES;
     }
     __device__ float &value_scale() const { return ((float *)values)[slot]; }
     __device__ int8_t *value_codes() const { return (int8_t *)values + PAGE * sizeof(float) + slot * size; }
@@ -55,8 +55,8 @@ __device__ void store_key(const bq_gpu_mixer &job, const Cell &cell, float x) {
         cell.half_key(thread_id()) = to_f16(x);
         return;
     }
-    const Rounding rounding(Rounding::magnitude(x));
-    uint8_t *block = cell.key_block(warp_id());
+    const Rounding rounding = Rounding::of_warp(Rounding::magnitude(x));
+    uint8_t *block = cell.key_panel() + warp_id() * Bytes::BLOCK_BYTES;
     if (!lane_id()) ((uint16_t *)block)[cell.key_row()] = to_f16(rounding.scale());
     block[BQ_PANEL_SCALE_BYTES + lane_id() / 4 * BQ_QUAD_BYTES + 4 * cell.key_row() + lane_id() % 4] =
         (uint8_t)(rounding.code(x) + BQ_Q8_OFFSET);
@@ -70,7 +70,7 @@ __device__ void store_value(const bq_gpu_mixer &job, const Cell &cell, const Hea
     }
     int magnitude = 0;
     for (int i = lane_id(); i < cell.size; i += WARP) magnitude = most(magnitude, Rounding::magnitude(head[i]));
-    const Rounding rounding(magnitude);
+    const Rounding rounding = Rounding::of_warp(magnitude);
     if (!thread_id()) cell.value_scale() = rounding.scale();
     cell.value_codes()[thread_id()] = rounding.code(x);
 }
@@ -80,33 +80,34 @@ __device__ float *query_at(const bq_gpu_mixer &job, int row, int head) {
     return row_of(job.projected, row) + head * (a.head_size << a.gated);
 }
 
-// Bias, norm and rotation. A row's heads are its keys, its values, and then its queries, which go back where they were.
-__device__ void place_head(const bq_gpu_mixer &job, int row, int number, Head &head) {
+// Bias, norm and rotation, by a block per row and head. A row's heads are its keys, its values, and then its queries,
+// which go back where they were.
+__global__ void __launch_bounds__(LARGEST_HEAD) place_heads(JOB(bq_gpu_mixer)) {
+    __shared__ Head head;
+    let_next_launch_start();
     const bq_attention_spec &a = job.layer.spec.attention;
-    const int size = a.head_size, i = thread_id(), query = number - 2 * a.kv_heads;
-    const bool is_query = query >= 0, is_key = number < a.kv_heads;
+    const int row = blockIdx.x, number = blockIdx.y, size = a.head_size, i = thread_id();
+    const int query = number - 2 * a.kv_heads;
+    const bool is_query = query >= 0, is_key = number < a.kv_heads, has_norm = a.qk_norm && (is_query || is_key);
     const int index = is_query ? query << a.gated : number % a.kv_heads;
     float *values = is_query ? query_at(job, row, query) : query_at(job, row, a.heads) + number * size;
+    const bq_batch_row &place = job.batch.rows[row];
+    const Cell cell(job, job.batch.spans[place.span].pages, place.position, is_query ? 0 : index);
+    const bq_norm &norm = is_query ? job.layer.query_norm : job.layer.key_norm;
+    const float norm_weight = has_norm ? norm.weights[i] : 1;
+    wait_for_earlier_launches();
 
-    float x = i < size ? values[i] : 0;
-    if (a.bias && i < size) {
+    float x = values[i];
+    if (a.bias) {
         const float *bias = job.layer.biases[is_query ? BQ_QUERY : is_key ? BQ_KEY : BQ_VALUE] + index * size;
         x += bias[i];
         if (is_query && a.gated) values[size + i] += bias[size + i];
     }
-    if (is_query || is_key) {
-        if (a.qk_norm) {
-            const bq_norm &norm = is_query ? job.layer.query_norm : job.layer.key_norm;
-            const float factor = block_rms_factor(head, size, norm.epsilon, [&](int) { return x; });
-            if (i < size) x = x * factor * norm.weights[i];
-        }
+    if (has_norm) x = x * block_rms_factor(head, size, norm.epsilon, [&](int) { return x; }) * norm_weight;
+    if (is_query || is_key)
         x = turn(head, x, job.batch.angles[job.layer.attention_kind] + row * a.rope.dimensions, a.rope.dimensions,
                  a.rope.adjacent);
-    }
     x = change_basis(job, head, is_query ? x * a.score_scale : x);
-    if (i >= size) return;
-    const bq_batch_row &place = job.batch.rows[row];
-    const Cell cell(job, job.batch.spans[place.span].pages, place.position, is_query ? 0 : index);
     if (is_query)
         values[i] = x;
     else if (is_key)
@@ -115,15 +116,10 @@ __device__ void place_head(const bq_gpu_mixer &job, int row, int number, Head &h
         store_value(job, cell, head, x);
 }
 
-// A block per key or value, and row.
-__global__ void __launch_bounds__(LARGEST_HEAD) place_keys(JOB(bq_gpu_mixer)) {
-    __shared__ Head head;
-    place_head(job, blockIdx.y, blockIdx.x, head);
-}
-
 // A block per position and KV head.
 __global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_mixer)) {
     __shared__ Head head;
+    wait_for_earlier_launches();
     const bq_batch_span *spans = job.batch.spans;
     const int i = thread_id();
     const Cell to(job, spans[0].pages, spans[0].position + blockIdx.x, blockIdx.y);
@@ -132,7 +128,7 @@ __global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_mixer)) {
     if (job.q8) {
         if (!i) to.value_scale() = from.value_scale();
         to.value_codes()[i] = from.value_codes()[i];
-        key = Bytes::weight(from.key_block(0), from.key_row(), i);
+        key = Bytes::weight({from.key_panel()}, from.key_row(), i);
     } else {
         to.half_values()[i] = from.half_values()[i];
         key = from_f16(from.half_key(i));
@@ -147,7 +143,7 @@ __global__ void __launch_bounds__(LARGEST_HEAD) move_heads(JOB(bq_gpu_mixer)) {
 
 void store_keys(bq_gpu_stream *stream, const bq_gpu_mixer *job) {
     const bq_attention_spec &a = job->layer.spec.attention;
-    launch(stream, place_keys, dim3(2 * a.kv_heads, job->batch.row_count), a.head_size, job);
+    launch(stream, place_heads, dim3(job->batch.row_count, 2 * a.kv_heads), a.head_size, job);
 }
 
 void move_cells(bq_gpu_stream *stream, const bq_gpu_mixer *job, int count) {

@@ -5,12 +5,12 @@
 
 namespace {
 
-constexpr int ROW_THREADS = 256, ROW_ROOM = 4096;
+constexpr int ROW_THREADS = 1024, ROW_ROOM = 4096;
 
 int threads_for(int columns) { return least(ROW_THREADS, ceil_div(columns, 4 * WARP) * WARP); }
 
 __device__ float weight_of(const bq_gpu_matrix &matrix, int row, int column) {
-    const uint8_t *panel = matrix.panels + row / PANEL_ROWS * matrix.panel_bytes;
+    const Panel panel = {matrix.panels + row / PANEL_ROWS * matrix.panel_bytes};
     return with_layout(matrix.layout, [&]<class Reader>(Reader) {
         if constexpr (requires { Reader::BLOCKS; })
             return BlockGroup(matrix.blocks, panel, column / Reader::GROUP, Reader::GROUP)
@@ -23,6 +23,7 @@ __device__ float weight_of(const bq_gpu_matrix &matrix, int row, int column) {
 // A block per row.
 __global__ void __launch_bounds__(ROW_THREADS) embed_rows(JOB(bq_gpu_embedding)) {
     __shared__ float staging[ROW_ROOM];
+    wait_for_earlier_launches();
     const bq_batch_row row = job.batch.rows[blockIdx.x];
     const int width = job.width;
     float *out = row_of(job.out, blockIdx.x);
@@ -41,6 +42,7 @@ __global__ void __launch_bounds__(ROW_THREADS) embed_rows(JOB(bq_gpu_embedding))
 // A block per row.
 __global__ void __launch_bounds__(ROW_THREADS) keep_hidden_rows(JOB(bq_gpu_hidden)) {
     __shared__ float staging[ROW_ROOM];
+    wait_for_earlier_launches();
     const int index = blockIdx.x;
     const float *x = row_of(job.residual, index);
     const float first = block_rms_factor(staging, job.width, job.final_norm.epsilon, [&](int i) { return x[i]; });
@@ -58,6 +60,7 @@ __global__ void __launch_bounds__(ROW_THREADS) keep_hidden_rows(JOB(bq_gpu_hidde
 
 // A thread per column. Rows only move up, so in this order none is overwritten before it is read.
 __global__ void __launch_bounds__(ROW_THREADS) gather_rows(JOB(bq_gpu_gathering)) {
+    wait_for_earlier_launches();
     const size_t column = blockIdx.x * ROW_THREADS + thread_id();
     for (int i = 0; column < job.rows.pitch && i < job.batch.output_count; i++)
         row_of(job.rows, i)[column] = row_of(job.rows, job.batch.outputs[i])[column];
