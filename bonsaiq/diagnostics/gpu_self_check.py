@@ -110,6 +110,7 @@ _TRIALS = [
         "a kernel of several warps", _moved_cells, "PQ2_0", "q8", _WIDE_ATTENTION, 1024,
         hadamard_block=1024,
     ),
+    _Trial("a long product of a large batch", _many_rows, "PQ2_0", width=2048, ffn_width=128, vocab_size=6200),
 ]  # fmt: skip
 
 
@@ -121,7 +122,7 @@ def check_kernels() -> None:
 
 
 def _results(trial: _Trial, device: Device) -> list[bytes]:
-    sizes = {"pages": 6, "states": 1, "weight_bytes": 2**23, "drafting_states": 1, "max_draft_rows": 2}
+    sizes = {"pages": 6, "states": 1, "weight_bytes": 2**24, "drafting_states": 1, "max_draft_rows": 2}
     capacity = Capacity(trial.kv_type, 1, len(_TOKENS), 97, device=device, **sizes)
     random = np.random.default_rng(0)
     signs = random.choice(np.array([-1, 1], np.int8), trial.width) if trial.hadamard_block else None

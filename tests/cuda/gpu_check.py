@@ -33,8 +33,10 @@ CHECKS = {
     "The start-up self-check": SELF_CHECK,
     "The CPU's bits, refusals and a served reply": [*PYTEST, "tests/cuda"],
     "Parity and invariance": [*PYTEST, *ENGINE_TESTS, "-k", "not instruction_set"],
-    "compute-sanitizer: memcheck": sanitizer("memcheck", [*PYTEST, "tests/cuda/test_same_bits.py"]),
-    **{f"compute-sanitizer: {tool}": sanitizer(tool, SELF_CHECK) for tool in ("racecheck", "synccheck")},
+    "compute-sanitizer: memcheck of every type and shape": sanitizer(
+        "memcheck", [*PYTEST, "tests/cuda/test_same_bits.py"]
+    ),
+    **{f"compute-sanitizer: {tool}": sanitizer(tool, SELF_CHECK) for tool in ("memcheck", "racecheck", "synccheck")},
 }
 # Sequences, tokens of each, and the goal in tokens a second for the 27B's shape on an H100.
 WORKLOADS = {"decode": (1, 1, 250), "decode, 4 streams": (4, 1, None), "prefill": (1, 256, 4000)}

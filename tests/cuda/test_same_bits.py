@@ -76,7 +76,7 @@ def test_each_of_saplings_files(path):
 def test_each_weight_type(tmp_path, kind):
     architecture = llama(1, width=256, ffn_width=256, head_size=64, vocab_size=777)
     with twins(write_random_gguf(tmp_path / "m.gguf", architecture, kind, tied=True)) as engine:
-        run_chunks(engine, 17, 2)  # The first is enough for whole panels.
+        run_chunks(engine, 17, 2)  # The first is enough for whole panels on the shim's four processors.
 
 
 def test_types_that_share_an_input_each_get_their_own_sums(tmp_path):

@@ -112,11 +112,10 @@ void require(bool sound, const char *fault);
 // Whether the running thread has called wait_for_earlier_launches().
 bool has_waited();
 
-// What races.cpp must know. Launches overlap until a copy or a clearing comes between them.
+// What races.cpp must know.
 void watch(const void *memory, size_t bytes);
 void stop_watching(const void *memory);
-void end_overlap();
-void begin_launch();
+void begin_launch(bool overlaps);
 void begin_block();
 } // namespace shim
 

@@ -59,8 +59,11 @@ void shim::stop_watching(const void *memory) {
     });
 }
 
-void shim::end_overlap() { first_of_overlap = block + 1; }
-void shim::begin_launch() { first_of_launch = block + 1; }
+void shim::begin_launch(bool overlaps) {
+    first_of_launch = block + 1;
+    if (!overlaps) first_of_overlap = first_of_launch;
+}
+
 void shim::begin_block() { block++; }
 
 #define HOOKS(bytes)                                                                                                   \

@@ -37,7 +37,7 @@ size_t card_bytes() { return shim::has_fault("small card") ? 64 << 20 : size_t(1
 // It has the least shared memory of any card that is served, but in a dry run it is an H100.
 cudaDeviceProp card() {
     if (shim::has_fault("dry run")) return {"the CPU shim", 9, 0, 132, 228 << 10, 227 << 10};
-    return {"the CPU shim", shim::has_fault("old card") ? 7 : 8, 0, 4, 100 << 10, 99 << 10};
+    return {"the CPU shim", shim::has_fault("old card") ? 7 : 9, 0, 4, 100 << 10, 99 << 10};
 }
 
 void protect(void *block, int access) { mprotect(block, blocks[block] / getpagesize() * getpagesize(), access); }
@@ -137,11 +137,11 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, int, cudaStream_t stream) {
-    return stream->add([=] { memcpy(to, from, bytes), shim::end_overlap(); });
+    return stream->add([=] { memcpy(to, from, bytes); });
 }
 
 cudaError_t cudaMemsetAsync(void *memory, int value, size_t bytes, cudaStream_t stream) {
-    return stream->add([=] { memset(memory, value, bytes), shim::end_overlap(); });
+    return stream->add([=] { memset(memory, value, bytes); });
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int) {

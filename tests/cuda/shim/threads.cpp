@@ -165,7 +165,7 @@ void shim::run_grid(const cudaLaunchConfig_t &config, const std::function<void()
     static unsigned grids;
     backwards = ++grids * 0x9E3779B1u >> 31;
     running = &kernel, blockDim = count, gridDim = blocks, any_waited = false;
-    begin_launch();
+    begin_launch(config.numAttrs);
     require(!posix_memalign((void **)&room, 128, config.dynamicSmemBytes), "no shared memory");
     swaps_mma_rows = has_fault("mma"), drops_dp4a_byte = has_fault("dp4a");
     for (unsigned z = 0; z < blocks.z; z++)

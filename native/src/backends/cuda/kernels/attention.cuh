@@ -91,12 +91,12 @@ template <> struct Queries<false> {
 };
 
 // A segment's scores, and then its weights.
-struct Scores {
+template <bool Q8> struct Scores {
     Pack<float, QUERIES> of[SEGMENT];
-    float value_scales[SEGMENT], largest[QUERIES], weight[QUERIES];
+    float value_scales[Q8 ? SEGMENT : 1], largest[QUERIES], weight[QUERIES];
 
     // By half a warp. Scores past `visible` become zeros.
-    template <bool Q8> __device__ void weigh(int query, int visible, int length) {
+    __device__ void weigh(int query, int visible, int length) {
         const int lane = thread_id() % LANES;
         float top = -INFINITY, sum = 0;
         for (int p = lane; p < visible; p += LANES) top = fmaxf(top, of[p].at[query]);
@@ -114,7 +114,7 @@ struct Scores {
 template <bool Q8> struct AttentionRoom {
     Piece tiles[2][VALUE_TILE_BYTES / PIECE]; // one arrives while the other is read
     Queries<Q8> queries;
-    Scores scores;
+    Scores<Q8> scores;
 };
 
 // One task of one KV head, by a block. A thread scores one position, and then sums one column of the values.
@@ -159,7 +159,7 @@ template <bool Q8> __device__ void attend_segments(const bq_gpu_mixer &job, int 
         }
         __syncthreads();
         if (const int query = own / LANES; query < QUERIES)
-            scores.template weigh<Q8>(query, query < count ? least(length, visible(query) - start) : 0, length);
+            scores.weigh(query, query < count ? least(length, visible(query) - start) : 0, length);
         __syncthreads();
 
         float sums[QUERIES] = {};

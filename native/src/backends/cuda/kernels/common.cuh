@@ -18,7 +18,11 @@ struct bq_gpu_stream {
     bool overlaps_launches;
     cudaError_t first_error;
 
+    bool follows_kernel = false; // only then may a launch overlap
+
+    // Takes the result of every call that concerns the stream.
     void note(cudaError_t error) {
+        follows_kernel = false;
         if (first_error == cudaSuccess) first_error = error;
     }
 };
@@ -31,6 +35,7 @@ constexpr unsigned WHOLE_WARP = 0xFFFFFFFF;
 // A kernel with `shared_bytes` has no other shared memory.
 template <class Job>
 void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, const Job *job, int shared_bytes = 0) {
+    const bool overlaps = to->overlaps_launches && to->follows_kernel;
     // Kernels run side by side on a processor only if they divide its memory alike between L1 and shared memory.
     to->note(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
     if (shared_bytes)
@@ -38,9 +43,9 @@ void launch(bq_gpu_stream *to, void (*kernel)(Job), dim3 blocks, int threads, co
     cudaLaunchAttribute overlap = {};
     overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     overlap.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {blocks,     dim3(threads), (size_t)shared_bytes,
-                                       to->stream, &overlap,      to->overlaps_launches};
+    const cudaLaunchConfig_t config = {blocks, dim3(threads), (size_t)shared_bytes, to->stream, &overlap, overlaps};
     to->note(cudaLaunchKernelEx(&config, kernel, *job));
+    to->follows_kernel = true;
 }
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

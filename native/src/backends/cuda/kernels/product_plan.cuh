@@ -6,7 +6,8 @@
 namespace {
 
 constexpr int MMA_TOKENS = 8, LEAST_WARPS = 4, MOST_WARPS = 8;
-// A warp with a whole panel takes this many tokens, a block this many such warps, and a processor this many blocks.
+// A warp with a whole panel takes this many tokens, a block this many such warps, and a processor up to this many
+// blocks.
 constexpr int WHOLE_TOKENS = 4 * MMA_TOKENS, WHOLE_PANELS = 4, WHOLE_BLOCKS = 3;
 // The products of one token and group, where the warps share a panel. Padded, to spread over the banks.
 constexpr int PRODUCTS_BYTES = PANEL_ROWS * sizeof(float) + PIECE;
@@ -68,7 +69,7 @@ struct ProductLaunch {
     }
 };
 
-// The largest blocks that still give each processor one. So no batch is left with an idle card.
+// The largest blocks that still give each processor one.
 ProductLaunch plan_product(const bq_gpu_stream &card, const bq_gpu_product &job) {
     if (job.input.count > MMA_TOKENS) {
         const ProductLaunch wide(card, job, true, WHOLE_PANELS, WHOLE_BLOCKS);

@@ -8,7 +8,7 @@
 
 namespace {
 
-// The warps of a block share a panel, so that even one token fills the card. They take a round's groups in turn, and
+// The warps of a block share a panel, so that even one token makes many blocks. They take a round's groups in turn, and
 // then a warp adds up the products of each token.
 template <class C> __device__ void multiply_shared_panel(const Task &task) {
     constexpr int TURNS = MMA_TOKENS / LEAST_WARPS;
