@@ -6,7 +6,7 @@ from html import escape
 from bench.speed.report import MEASURES, against_the_fastest, rate_text
 from bench.speed.results import Comparison
 
-_MARGIN, _LABELS, _COLUMN, _TRACK = 20, 190, 230, 150
+_MARGIN, _LABELS, _COLUMN, _TRACK = 20, 250, 230, 150
 _TOP, _ROW, _BAR = 104, 54, 16
 _OURS, _THEIRS, _EMPTY, _INK, _FAINT = "#2e7d4f", "#8c959f", "#eaeef2", "#1f2328", "#59636e"
 
@@ -17,9 +17,9 @@ def chart(comparisons: Sequence[Comparison], subtitle: str) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         'font-family="Helvetica, Arial, sans-serif" font-size="12" role="img">',
-        "<title>Tokens a second: bonsaiq beside llama.cpp</title>",
+        "<title>Tokens a second: bonsaiq beside the fastest peer</title>",
         _box(0, 0, width, height, "#ffffff"),
-        _text(_MARGIN, 32, "Tokens a second, beside llama.cpp", size=17, bold=True),
+        _text(_MARGIN, 32, "Tokens a second, beside the fastest peer", size=17, bold=True),
         _text(_MARGIN, 52, subtitle, _FAINT),
     ]
     lefts = {measure: _MARGIN + _LABELS + index * _COLUMN for index, measure in enumerate(MEASURES)}

@@ -62,7 +62,7 @@ def long_prompt(settings: Settings) -> Result:
 
 
 def deep_eighth(settings: Settings) -> Result:
-    return _compare_ternary(settings, Work("The eighth, 16,384 tokens", (2, 1.8), decode_steps=32, long_prompt=16384))
+    return _compare_ternary(settings, Work(f"{EIGHTH}, 16,384 tokens", (2, 1.8), decode_steps=32, long_prompt=16384))
 
 
 WORKLOADS: Mapping[str, Callable[[Settings], Result]] = {

@@ -89,7 +89,7 @@ def _headline(comparisons: Sequence[Comparison]) -> str:
     rows = [
         (model, *(cell(measures.get(measure)) for measure in MEASURES))
         for model, measures in against_the_fastest(comparisons).items()
-        if model != EIGHTH  # no user gets its rates
+        if not model.startswith(EIGHTH)  # no user gets its rates
     ]
     return _table(("Tokens a second (over the fastest peer)", *MEASURES.values()), rows)
 
