@@ -12,6 +12,7 @@ typedef struct {
     bool q8;
     int head_size, queries;
     size_t key_bytes;
+    bq_prefetch to_values; // from the keys of their tile
 } segment;
 
 static size_t query_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_tile_group_bytes(BQ_Q8_GROUP, 1); }
@@ -48,7 +49,7 @@ static void score_tiles(const segment *s, const uint8_t *keys, int column) {
                            .tokens = bq_min(BQ_TILE_TOKENS, s->queries - query),
                            .groups = s->head_size / BQ_Q8_GROUP,
                            .ahead = query ? keys : NULL,
-                           .prefetch = bq_best_reading().prefetch});
+                           .prefetch = s->to_values});
 }
 
 static void score_long_tile(const segment *s, const uint8_t *keys, int column) {
@@ -110,7 +111,8 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
                        .q8 = engine->capacity.kv_type == BQ_KV_Q8,
                        .head_size = a->head_size,
                        .queries = block->count,
-                       .key_bytes = layer->key_bytes};
+                       .key_bytes = layer->key_bytes,
+                       .to_values = {.bytes = (int)layer->key_bytes, .stops_at_l2 = true}};
     const int end = bq_visible(a, block, block->count - 1), limit = bq_min(end, start + BQ_SEGMENT_TOKENS);
     // Whole pages before the block's window would add only zeros, and leaving them out moves no term to another lane.
     start = bq_max(start, bq_first_visible(a, block, 0) / BQ_PAGE_TOKENS * BQ_PAGE_TOKENS);
@@ -129,19 +131,21 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
     for (int first = 0; first < length; first += BQ_PAGE_TOKENS) {
         const uint8_t *tile = bq_kv_tile(engine, layer, block->span, start + first, block->kv_head);
         const int later = start + first + BQ_SEGMENT_TOKENS; // whose keys the next segment will want
-        multiply_by_tile(
-            &s, (bq_float_tile){.out = out.values,
-                                .out_pitch = s.head_size,
-                                .left = buffers->scores[0] + first,
-                                .left_pitch = SCORE_PITCH,
-                                .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
-                                .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
-                                .right_pitch = s.head_size,
-                                .rows = s.queries,
-                                .columns = s.head_size,
-                                .depth = bq_min(BQ_PAGE_TOKENS, length - first),
-                                .ahead = later < end ? bq_kv_tile(engine, layer, block->span, later, block->kv_head)
-                                                     : NULL});
+        const uint8_t *ahead = later < end ? bq_kv_tile(engine, layer, block->span, later, block->kv_head) : NULL;
+        // The product prefetches as many bytes as the values have, and q8 keys have more.
+        for (size_t at = BQ_PAGE_TOKENS * s.head_size; ahead && s.q8 && at < s.key_bytes; at += BQ_CACHE_LINE)
+            __builtin_prefetch(ahead + at, 0, 2);
+        multiply_by_tile(&s, (bq_float_tile){.out = out.values,
+                                             .out_pitch = s.head_size,
+                                             .left = buffers->scores[0] + first,
+                                             .left_pitch = SCORE_PITCH,
+                                             .right = tile + s.key_bytes + (s.q8 ? BQ_PAGE_TOKENS * sizeof(float) : 0),
+                                             .right_type = s.q8 ? BQ_ELEMENT_I8 : BQ_ELEMENT_F16,
+                                             .right_pitch = s.head_size,
+                                             .rows = s.queries,
+                                             .columns = s.head_size,
+                                             .depth = bq_min(BQ_PAGE_TOKENS, length - first),
+                                             .ahead = ahead});
     }
 }
 
