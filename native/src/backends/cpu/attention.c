@@ -194,6 +194,7 @@ static void run_tasks(void *context, int begin, int end, int thread) {
         if (!is_read(job, block)) continue;
         const bool has_queries =
             next > first && next->start > block_start(a, block); // from the block's previous segment
+        if (next->partial && !has_queries) bq_segment_prefetch(engine, job->layer, block, next->start);
         for (int i = 0; !has_queries && i < block->count; i++) {
             query_place at = locate(a, block, i);
             bq_segment_set_query(engine, &own->buffers, i, block->count, query_at(job, at.row, at.head), a->head_size);

@@ -103,6 +103,14 @@ static void weigh(const segment *s, int query, int hidden, int visible, int leng
     if (visible < length) memset(scores + visible, 0, (length - visible) * sizeof *scores);
 }
 
+void bq_segment_prefetch(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start) {
+    const int limit = bq_min(start + BQ_SEGMENT_TOKENS, bq_visible(&layer->spec.attention, block, block->count - 1));
+    for (; start < limit; start += BQ_PAGE_TOKENS) {
+        const uint8_t *keys = bq_kv_tile(engine, layer, block->span, start, block->kv_head);
+        for (size_t at = 0; at < layer->key_bytes; at += BQ_CACHE_LINE) __builtin_prefetch(keys + at, 0, 2);
+    }
+}
+
 void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
                        bq_segment_buffers *buffers, bq_weighted_sum out) {
     const bq_attention_spec *a = &layer->spec.attention;

@@ -43,6 +43,9 @@ static inline int bq_first_visible(const bq_attention_spec *a, const bq_query_bl
 void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,
                           const float *query, int size);
 
+// For a segment whose keys no earlier one has prefetched.
+void bq_segment_prefetch(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start);
+
 // Covers the positions from `start` on. A query that sees none of them gets a weight of zero.
 void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
                        bq_segment_buffers *buffers, bq_weighted_sum out);
