@@ -47,7 +47,9 @@ WORKLOADS: dict[str, Callable[[Settings], Result]] = {
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m bench.speed", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"by default all: {', '.join(WORKLOADS)}")
+    parser.add_argument(
+        "workloads", nargs="*", help=f"by default all, the peer_ ones only with --llama-bench: {', '.join(WORKLOADS)}"
+    )
     parser.add_argument("--rounds", type=int, default=PUBLISHED_ROUNDS)
     parser.add_argument("--no-avx2", action="store_true", help="on an AVX-512 CPU, leave out the AVX2 kernels")
     parser.add_argument("--saved", action="store_true", help="run nothing, and use the last result of each workload")
@@ -64,6 +66,9 @@ def parse_options() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {unknown.pop()}; there are {', '.join(WORKLOADS)}")
+    for path in options.llama_bench:
+        if not path.is_file():
+            parser.error(f"--llama-bench {path} is not a file")
     if options.rounds < 1:
         parser.error("--rounds must be 1 or more")
     return options

@@ -6,7 +6,7 @@ from html import escape
 from bench.speed.report import MEASURES, against_the_fastest, rate_text
 from bench.speed.results import Comparison
 
-_MARGIN, _LABELS, _COLUMN, _TRACK = 20, 250, 230, 150
+_MARGIN, _LABELS, _COLUMN, _TRACK = 20, 250, 260, 150
 _TOP, _ROW, _BAR = 104, 54, 16
 _OURS, _THEIRS, _EMPTY, _INK, _FAINT = "#2e7d4f", "#8c959f", "#eaeef2", "#1f2328", "#59636e"
 
@@ -38,7 +38,7 @@ def chart(comparisons: Sequence[Comparison], subtitle: str) -> str:
 def _pair(left: int, top: int, comparison: Comparison) -> Iterator[str]:
     bars = (
         (comparison.ours, f"{rate_text(comparison.ours)} · {comparison.ratio:.1f}×", _OURS),
-        (comparison.theirs, rate_text(comparison.theirs), _THEIRS),
+        (comparison.theirs, f"{rate_text(comparison.theirs)} · {comparison.peer_project}", _THEIRS),
     )
     for index, (rate, label, colour) in enumerate(bars):
         y = top + index * (_BAR + 2)

@@ -23,11 +23,11 @@ def by_instruction_set(results: Iterable[Result]) -> list[list[Comparison]]:
 
 
 def against_the_fastest(comparisons: Iterable[Comparison]) -> dict[str, dict[str, Comparison]]:
-    """By model and measure. Of several peers or files, the one with the best figure is kept."""
+    """By model and measure, the one that we lead by least: only ratios compare across runs."""
     models: dict[str, dict[str, Comparison]] = {}
     for comparison in comparisons:
         measures = models.setdefault(comparison.model, {})
-        if comparison.theirs >= measures.get(comparison.measure, comparison).theirs:
+        if comparison.ratio <= measures.get(comparison.measure, comparison).ratio:
             measures[comparison.measure] = comparison
     return models
 

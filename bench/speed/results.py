@@ -22,6 +22,11 @@ class Comparison(BaseModel):
     enough_share: float = 0.85
 
     @property
+    def peer_project(self) -> str:
+        """A program peer goes by its name, and llama.cpp's library by the type that it reads."""
+        return self.peer if "llama" in self.peer else "llama.cpp"
+
+    @property
     def ours(self) -> float:
         return statistics.median(self.our_samples)
 

@@ -55,11 +55,19 @@ def test_the_headline_and_the_chart_show_the_peers_fastest_file():
     assert "| A <model> |  | 20.0 (2.5×) |  |" in texts["headline"]
     assert "| 20.0 (50%) | 5.0 (12%), slow | 40.0 | 4.00× | 2×, met |" in texts["rates"]
     labels = [element.text for element in ElementTree.fromstring(chart(comparisons, "a & b"))]
-    assert {"A <model>", "a & b", "20.0 · 2.5×", "8.0"} <= set(labels)
+    assert {"A <model>", "a & b", "20.0 · 2.5×", "8.0 · llama.cpp"} <= set(labels)
+
+
+def test_across_runs_the_strongest_peer_is_the_one_that_we_lead_by_least():
+    quiet, busy = comparison(ours=[40], theirs=[20]), comparison(ours=[18], theirs=[15], peer="ik_llama.cpp")
+    for comparisons in [quiet, busy], [busy, quiet]:
+        assert "15.0 · ik_llama.cpp" in chart(comparisons, "")
 
 
 def test_the_readme_leads_with_the_whole_27b():
-    texts = sections([Result(whole_27b={"decode": 4.26, "prefill": 10}, comparisons=[comparison(model=EIGHTH)])])
+    texts = sections(
+        [Result(whole_27b={"decode": 4.26, "prefill": 10}, comparisons=[comparison(model=f"{EIGHTH}, deep")])]
+    )
     readme = fill_in((ROOT / "README.md").read_text(), texts)
     assert "writes **4.3 tokens a second** and reads 10.0" in readme
     assert "**15 minutes**" in readme
