@@ -103,12 +103,14 @@ static void weigh(const segment *s, int query, int hidden, int visible, int leng
     if (visible < length) memset(scores + visible, 0, (length - visible) * sizeof *scores);
 }
 
+static void prefetch_keys(const uint8_t *tile, size_t from_byte, size_t key_bytes) {
+    for (size_t at = from_byte; at < key_bytes; at += BQ_CACHE_LINE) __builtin_prefetch(tile + at, 0, 2);
+}
+
 void bq_segment_prefetch(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start) {
     const int limit = bq_min(start + BQ_SEGMENT_TOKENS, bq_visible(&layer->spec.attention, block, block->count - 1));
-    for (; start < limit; start += BQ_PAGE_TOKENS) {
-        const uint8_t *keys = bq_kv_tile(engine, layer, block->span, start, block->kv_head);
-        for (size_t at = 0; at < layer->key_bytes; at += BQ_CACHE_LINE) __builtin_prefetch(keys + at, 0, 2);
-    }
+    for (; start < limit; start += BQ_PAGE_TOKENS)
+        prefetch_keys(bq_kv_tile(engine, layer, block->span, start, block->kv_head), 0, layer->key_bytes);
 }
 
 void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_query_block *block, int start,
@@ -141,8 +143,7 @@ void bq_segment_attend(const bq_engine *engine, const bq_layer *layer, const bq_
         const int later = start + first + BQ_SEGMENT_TOKENS; // whose keys the next segment will want
         const uint8_t *ahead = later < end ? bq_kv_tile(engine, layer, block->span, later, block->kv_head) : NULL;
         // The product prefetches as many bytes as the values have, and q8 keys have more.
-        for (size_t at = BQ_PAGE_TOKENS * s.head_size; ahead && s.q8 && at < s.key_bytes; at += BQ_CACHE_LINE)
-            __builtin_prefetch(ahead + at, 0, 2);
+        if (ahead && s.q8) prefetch_keys(ahead, BQ_PAGE_TOKENS * s.head_size, s.key_bytes);
         multiply_by_tile(&s, (bq_float_tile){.out = out.values,
                                              .out_pitch = s.head_size,
                                              .left = buffers->scores[0] + first,
