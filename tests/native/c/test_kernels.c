@@ -59,6 +59,42 @@ static void test_max_and_exp_sum(int n) {
     free(x), free(out);
 }
 
+// Row r sees r scores. Those past them are stale.
+static void test_weigh(bool scaled) {
+    enum { ROWS = 100, PITCH = 112 };
+    float *scores = random_floats(ROWS * (PITCH + 2), 8), *factors = random_floats(PITCH, 2);
+    int visible[ROWS];
+    for (int r = 0; r < ROWS; r++) visible[r] = r, scores[r * PITCH + r] = r % 2 ? NAN : INFINITY;
+    float *old = copy_of(scores, ROWS * PITCH * sizeof *scores), *largest = scores + ROWS * PITCH;
+    const bq_score_rows rows = {scores, PITCH, ROWS, ROWS, visible, scaled ? factors : NULL, largest, largest + ROWS};
+    ON_EVERY_SET(scores, ROWS * (PITCH + 2) * sizeof *scores, k->weigh(&rows));
+    for (int r = 0; r < ROWS; r++) {
+        float *terms = old + r * PITCH;
+        CHECK(largest[r] == bq_kernels()->max(terms, r));
+        CHECK(rows.sums[r] == bq_kernels()->exp_sum(terms, terms, r, largest[r]));
+        for (int i = 0; i < PITCH; i++)
+            CHECK(scores[r * PITCH + i] == (i < r && scaled      ? terms[i] * factors[i]
+                                            : i >= r && i < ROWS ? 0
+                                                                 : terms[i]));
+    }
+    free(scores), free(factors), free(old);
+}
+
+static void test_write_sums(int tokens, bool biased, bool adds) {
+    enum { PANELS = 2, PITCH = 4 * BQ_PANEL_ROWS };
+    const int columns[PANELS] = {3 * BQ_PANEL_ROWS, BQ_PANEL_ROWS}, floats = tokens * BQ_PANEL_ROWS;
+    float *sums = random_floats(PANELS * floats, 1), *bias = random_floats(PITCH, 1);
+    float *out = random_floats(tokens * PITCH, 1), *expected = copy_of(out, tokens * PITCH * sizeof *out);
+    const bq_panel_sums block = {sums, floats, columns, PANELS, tokens, out, PITCH, biased ? bias : NULL, 0.3f, adds};
+    ON_EVERY_SET(out, tokens * PITCH * sizeof *out, k->write_sums(&block));
+    for (int i = 0; i < PANELS * floats; i++) {
+        const int column = columns[i / floats] + i % BQ_PANEL_ROWS, at = i % floats / BQ_PANEL_ROWS * PITCH + column;
+        expected[at] = (adds ? expected[at] : 0) + (sums[i] + (biased ? bias[column] : 0)) * 0.3f;
+    }
+    CHECK(!memcmp(out, expected, tokens * PITCH * sizeof *out));
+    free(sums), free(bias), free(out), free(expected);
+}
+
 static void test_rows(int n, float magnitude) {
     const size_t bytes = n * sizeof(float);
     float *a = random_floats(n, magnitude), *b = random_floats(n, 60), *out = allocate(bytes), result = 0;
@@ -126,10 +162,11 @@ static float element(const void *x, bq_element type, size_t i) {
 static void test_every_finite_half_widens_exactly(void) {
     enum { FINITE = 2 * 0x7C00 };
     uint16_t *halves = allocate(FINITE * sizeof *halves);
-    float *out = allocate(FINITE * sizeof *out);
+    float *out = allocate(FINITE * sizeof *out), one = 1;
     for (int i = 0; i < FINITE; i++) halves[i] = (uint16_t)(i / 2 | i % 2 << 15);
     for (bq_element type = BQ_ELEMENT_F16; type <= BQ_ELEMENT_I8; type++) {
-        ON_EVERY_SET(out, FINITE * sizeof *out, k->widen(out, halves, type, FINITE));
+        const bq_float_tile tile = {out, &one, halves, type, .rows = 1, .columns = FINITE, .depth = 1, .fresh = true};
+        ON_EVERY_SET(out, FINITE * sizeof *out, k->float_tile(&tile));
         for (int i = 0; i < FINITE; i++) CHECK(out[i] == element(halves, type, i));
     }
     for (int i = 0; i < FINITE; i++) {
@@ -152,7 +189,7 @@ static void *random_elements(bq_element type, int n) {
 }
 
 // The order of this sum is part of its contract, so the check is exact.
-static void test_float_tile(bq_element type, int rows, int columns, int depth) {
+static void test_float_tile(bq_element type, int rows, int columns, int depth, bool fresh) {
     const int out_pitch = columns + 1, left_pitch = depth + 2, right_pitch = columns + BQ_LANES;
     float *left = random_floats(rows * left_pitch, 1), *out = random_floats(rows * out_pitch, 1);
     float *expected = copy_of(out, rows * out_pitch * sizeof *out);
@@ -167,13 +204,15 @@ static void test_float_tile(bq_element type, int rows, int columns, int depth) {
                                 .rows = rows,
                                 .columns = columns,
                                 .depth = depth,
-                                .ahead = rows % 2 ? right : NULL};
+                                .ahead = rows % 2 ? right : NULL,
+                                .fresh = fresh};
     ON_EVERY_SET(out, rows * out_pitch * sizeof *out, k->float_tile(&tile));
     for (int r = 0; r < rows; r++)
         for (int c = 0; c < columns; c++)
             for (int d = 0; d < depth; d++) {
                 float *sum = &expected[r * out_pitch + c];
-                *sum = fmaf(left[r * left_pitch + d], element(right, type, d * right_pitch + c), *sum);
+                *sum =
+                    fmaf(left[r * left_pitch + d], element(right, type, d * right_pitch + c), fresh && !d ? 0 : *sum);
             }
     CHECK(!memcmp(out, expected, rows * out_pitch * sizeof *out));
     free(left), free(out), free(expected), free(right);
@@ -271,16 +310,19 @@ int main(void) {
     test_exp_at_its_limits();
     test_gates_saturate();
     test_every_finite_half_widens_exactly();
-    for (int n = 1; n <= 67; n++) test_max_and_exp_sum(n);
+    for (int n = 1; n <= 83; n++) test_max_and_exp_sum(n);
+    test_weigh(false), test_weigh(true);
+    for (int i = 0; i < 12; i++) test_write_sums(1 + i, i % 2, i / 2 % 2);
     for (size_t i = 0; i < sizeof LENGTHS / sizeof *LENGTHS; i++) {
         test_rows(LENGTHS[i], 0), test_rows(LENGTHS[i], 1e-20f), test_rows(LENGTHS[i], 3), test_rows(LENGTHS[i], 1e15f);
         for (int taps = 2; taps <= 8; taps += 2) test_convolve(taps, LENGTHS[i]);
     }
     for (int block = BQ_LANES; block <= 1024; block *= 2) test_hadamard(block);
     for (bq_element type = BQ_ELEMENT_F32; type <= BQ_ELEMENT_I8; type++)
-        for (int rows = 1; rows <= 13; rows++) {
-            test_float_tile(type, rows, 16, 1);
-            test_float_tile(type, rows, 112, 7); // blocks of four, two and one vector
+        for (int rows = 1; rows <= 19; rows++) {
+            test_float_tile(type, rows, 16, 1, rows % 2);
+            test_float_tile(type, rows, 112, 7, rows % 3 == 0);                // blocks of four, two and one vector
+            if (rows >= 18) test_float_tile(type, rows, 80, 46 + rows, false); // the deepest strip, and past it
         }
     test_delta_rule(32, 1), test_delta_rule(96, 2), test_delta_rule(128, 5);
     return 0;

@@ -51,10 +51,11 @@ static void make_weights(uint8_t *panel, double *scaled, double *minima, bq_form
         }
 }
 
-// Tokens take turns to be random, all at +127, all at -127, and random with every other group at zero.
+// Tokens take turns to be random; at +127, or in every other group at either end; all at -127; and random with every
+// other group at zero.
 static float make_input(int token, int group_index) {
     switch (token % 4) {
-    case 1: return 3;
+    case 1: return group_index % 2 && random_bits() % 2 ? -3 : 3;
     case 2: return -0x1p-40f;
     default: return token % 4 == 3 && group_index % 2 == 0 ? 0 : random_float(100);
     }
@@ -127,7 +128,7 @@ static void check_tile(const uint8_t *panel, const uint8_t *unpacked, const doub
 }
 
 // Panels taken together give what each gives alone. They stand apart, as do their outputs.
-static void check_panels(bq_format format, int panels, int tokens, bool cached) {
+static void check_panels(bq_format format, int panels, int tokens, bool cached, bool fresh) {
     const int columns = 2 * bq_block_columns(format), groups = columns / format.group;
     const size_t out_floats = tokens * OUT_PITCH + 5, out_bytes = panels * out_floats * sizeof(float);
     bq_format stored = format;
@@ -151,9 +152,10 @@ static void check_panels(bq_format format, int panels, int tokens, bool cached) 
         make_weights(stored.packing == format.packing ? weights + p * pitch : packed, unused, unused, format, columns,
                      RANDOM);
         if (stored.packing != format.packing) bq_kernels()->unpack(weights + p * pitch, packed, format, 2);
+        for (int t = 0; fresh && t < tokens; t++) memset(tile.out + t * OUT_PITCH, 0, BQ_PANEL_ROWS * sizeof(float));
         bq_kernels()->int_tile(&tile);
     }
-    tile.out = together, tile.weights = weights;
+    tile.out = together, tile.weights = weights, tile.fresh = fresh;
     tile.panels = panels, tile.panel_pitch = pitch, tile.out_panel_pitch = out_floats;
     ON_EVERY_SET(together, out_bytes, k->int_tile(&tile));
     CHECK(!memcmp(together, alone, out_bytes));
@@ -198,11 +200,13 @@ static void check_long_tile(const bq_kernel_table *k, bq_format format, pattern 
     double *unused = allocate(BQ_PANEL_ROWS * columns * sizeof *unused);
     make_weights(panel, unused, unused, format, columns, kind);
     float *x = make_batch(format, columns, tokens), *out = random_floats(tokens * BQ_PANEL_ROWS, 0x1p-30f);
-    float *expected = expected_sums(tiles, panel, x, out, format, columns, tokens);
+    const bool fresh = tokens % 3 == 0;
+    float *zeros = allocate(tokens * BQ_PANEL_ROWS * sizeof *zeros);
+    float *expected = expected_sums(tiles, panel, x, fresh ? zeros : out, format, columns, tokens);
     for (int t = 0; t < tokens; t++) k->quantize_long(batch, t, x + t * columns, columns, format);
-    k->long_tile(&(bq_long_tile){out, BQ_PANEL_ROWS, panel, format, batch, tokens, groups, groups, panel, 64});
+    k->long_tile(&(bq_long_tile){out, BQ_PANEL_ROWS, panel, format, batch, tokens, groups, groups, panel, 64, fresh});
     CHECK(!memcmp(out, expected, tokens * BQ_PANEL_ROWS * sizeof *out));
-    free(panel), free(tiles), free(batch), free(unused), free(x), free(out), free(expected);
+    free(panel), free(tiles), free(batch), free(unused), free(x), free(out), free(zeros), free(expected);
 }
 
 static void check_look_up(const bq_kernel_table *k, bq_format format, pattern kind, int tokens) {
@@ -283,11 +287,11 @@ int main(void) {
         const bq_format format = bq_file_type_of(type)->format;
         for (pattern kind = RANDOM; kind < PATTERNS; kind++)
             check_format(format, kind), check_large_batches(format, kind);
-        check_panels(format, 4, 1, false), check_panels(format, 3, 7, false);
-        check_panels(format, 2, 11, true), check_panels(format, 3, 2, true);
+        check_panels(format, 4, 1, false, false), check_panels(format, 3, 7, false, true);
+        check_panels(format, 2, 11, true, true), check_panels(format, 3, 2, true, false);
     }
     for (int tokens = 1; tokens <= BQ_TILE_TOKENS; tokens++) // long groups have kernels for two panels
-        check_panels(bq_file_type_of(BQ_PQ2_0)->format, 4, tokens, true);
+        check_panels(bq_file_type_of(BQ_PQ2_0)->format, 4, tokens, true, tokens % 2);
     check_bands();
     return 0;
 }

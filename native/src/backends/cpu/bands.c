@@ -40,9 +40,10 @@ static void multiply_band(const bq_bands *job, int index, int first_token, bq_lo
         out_columns[p] = job->out_columns[m] + panel * BQ_PANEL_ROWS;
     }
     bq_kernels_of(job->engine)->look_up(&band);
-    for (int t = 0; t < bq_min(BQ_LOOK_UP_TOKENS, job->tokens - first_token); t++)
-        for (int p = 0; p < band.panel_count; p++)
-            bq_write_sums(job->output, first_token + t, out_columns[p], buffers->out[p] + t * BQ_PANEL_ROWS);
+    bq_write_sums(job->engine, job->output, first_token,
+                  (bq_panel_sums){buffers->out[0], BQ_LOOK_UP_TOKENS * BQ_PANEL_ROWS, out_columns,
+                                  .panels = band.panel_count,
+                                  .tokens = bq_min(BQ_LOOK_UP_TOKENS, job->tokens - first_token)});
 }
 
 // A band's items are neighbours, so that a thread finds its weights in the cache from the second on.

@@ -107,7 +107,6 @@ static void weigh(const run *r, int first, int count, int length) {
 }
 
 static void attend_block(const run *r, int first, int count, int length) {
-    memset(r->own->scores, 0, count * sizeof r->own->scores[0]);
     r->kernels->float_tile(&(bq_float_tile){.out = r->own->scores[0],
                                             .out_pitch = KEY_PITCH,
                                             .left = r->queries + first * r->pitch,
@@ -116,7 +115,8 @@ static void attend_block(const run *r, int first, int count, int length) {
                                             .right_pitch = KEY_PITCH,
                                             .rows = count,
                                             .columns = (int)bq_round_up(length, BQ_LANES),
-                                            .depth = r->size});
+                                            .depth = r->size,
+                                            .fresh = true});
     weigh(r, first, count, length);
     r->kernels->float_tile(&(bq_float_tile){.out = r->own->sums + first * r->padded_size,
                                             .out_pitch = r->padded_size,

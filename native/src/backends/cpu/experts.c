@@ -141,7 +141,8 @@ static void add_results(void *context, int begin, int end, int thread) {
             bq_kernels_of(job->engine)->blend(sum, 1, result, job->weights[i], width);
         }
         for (int column = 0; column < width; column += BQ_PANEL_ROWS)
-            bq_write_sums(job->output, row, column, sum + column);
+            bq_write_sums(job->engine, job->output, row,
+                          (bq_panel_sums){sum + column, .columns = &column, .panels = 1, .tokens = 1});
     }
 }
 

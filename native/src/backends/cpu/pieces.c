@@ -75,7 +75,8 @@ static void multiply_floats(const panel_set *set) {
                                                       .rows = set->tokens,
                                                       .columns = BQ_PANEL_ROWS,
                                                       .depth = bq_min(SLICE_COLUMNS, matrix->columns - column),
-                                                      .ahead = slice + 64 * column_bytes});
+                                                      .ahead = slice + 64 * column_bytes,
+                                                      .fresh = !column});
         }
 }
 
@@ -90,7 +91,8 @@ static bq_int_tile whole_set(const panel_set *set) {
                          .format = matrix->format,
                          .activations = set->form,
                          .tokens = set->tokens,
-                         .groups = matrix->columns / matrix->format.group};
+                         .groups = matrix->columns / matrix->format.group,
+                         .fresh = true};
 }
 
 // One tile of tokens: the weights stream from memory through the kernel, once.
@@ -113,7 +115,7 @@ static void multiply_slice(const panel_set *set, int panel, int column, const ui
     const bq_matrix *matrix = set->matrix;
     const int columns = bq_min(SLICE_COLUMNS, matrix->columns - column);
     bq_int_tile tile = whole_set(set);
-    tile.out = panel_sums(set, panel), tile.weights = weights_at(set, panel, column);
+    tile.out = panel_sums(set, panel), tile.weights = weights_at(set, panel, column), tile.fresh = !column;
     tile.panels = bq_min(SLICE_PANELS, set->panels - panel), tile.groups = columns / tile.format.group;
     if (tile.format.packing != BQ_BYTES) {
         for (int p = 0; p < tile.panels; p++)
@@ -148,14 +150,14 @@ static void multiply_long_slice(const panel_set *set, int panel, int column, con
                         .groups = bq_min(SLICE_COLUMNS, columns - column) / format.group,
                         .row_groups = columns / format.group,
                         .ahead = next,
-                        .ahead_bytes = columns_bytes(format, SLICE_COLUMNS)});
+                        .ahead_bytes = columns_bytes(format, SLICE_COLUMNS),
+                        .fresh = !column});
 }
 
 static void multiply_many(const panel_set *set) {
     const bool is_long = bq_takes_long_tiles(set->kernels, set->matrix->format, set->tokens);
     const int columns = set->matrix->columns, step = is_long ? 1 : SLICE_PANELS;
-    const int column_bytes = set->tokens << (is_long && bq_unpacked(set->matrix->format.packing) == BQ_BYTES);
-    const int stripe = bq_max(STRIPE_BYTES / column_bytes / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
+    const int stripe = bq_max(STRIPE_BYTES / set->tokens / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
     for (int start = 0; start < columns; start += stripe) {
         const int end = bq_min(start + stripe, columns);
         for (int panel = 0, later = step; panel < set->panels; panel = later, later += step)
@@ -187,17 +189,18 @@ static void multiply_set(const product *job, const bq_piece *piece, int first, i
                            .tokens = piece->tokens,
                            .sums = (float *)(workspace + UNPACKED_BYTES),
                            .unpacked = workspace};
-    memset(set.sums, 0, sizeof(float) * set.panels * set.tokens * BQ_PANEL_ROWS);
     if (!matrix->format.packing)
         multiply_floats(&set);
     else if (set.tokens <= BQ_TILE_TOKENS)
         multiply_few(&set);
     else
         multiply_many(&set);
-    for (int token = 0; token < set.tokens; token++)
-        for (int panel = 0; panel < panels; panel++)
-            bq_write_sums(piece->output, token, piece->out_column + (first + panel * spacing) * BQ_PANEL_ROWS,
-                          panel_sums(&set, panel) + token * BQ_PANEL_ROWS);
+    int columns[SET_PANELS];
+    for (int panel = 0; panel < panels; panel++)
+        columns[panel] = piece->out_column + (first + panel * spacing) * BQ_PANEL_ROWS;
+    bq_write_sums(
+        job->engine, piece->output, 0,
+        (bq_panel_sums){set.sums, set.tokens * BQ_PANEL_ROWS, columns, .panels = panels, .tokens = set.tokens});
 }
 
 // In a large batch an item is neighbouring panels. In a small one it is a panel from each of several stretches of the

@@ -11,18 +11,9 @@ void bq_embed(bq_engine *engine, const bq_batch *batch, bq_embedding embedding);
 void bq_keep_hidden(bq_engine *engine, const bq_batch *batch, bq_norm norm);
 void bq_gather(bq_engine *engine, const bq_batch *batch, bq_rows rows);
 
-// Stores or adds one token's results for one panel.
-static inline void bq_write_sums(bq_output output, int token, int column, const float *restrict sums) {
-    float *restrict out = bq_row(output.rows, token) + column;
-    const float *restrict bias = output.bias ? output.bias + column : NULL;
-    if (bias && output.adds)
-        for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += (sums[i] + bias[i]) * output.scale;
-    else if (bias)
-        for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] = (sums[i] + bias[i]) * output.scale;
-    else if (output.adds)
-        for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] += sums[i] * output.scale;
-    else if (output.scale != 1)
-        for (int i = 0; i < BQ_PANEL_ROWS; i++) out[i] = sums[i] * output.scale;
-    else
-        memcpy(out, sums, BQ_PANEL_ROWS * sizeof *out);
+// Sends the sums to the output's rows from `first_token` on.
+static inline void bq_write_sums(const bq_engine *engine, bq_output output, int first_token, bq_panel_sums sums) {
+    sums.out = bq_row(output.rows, first_token), sums.out_pitch = output.rows.pitch;
+    sums.bias = output.bias, sums.scale = output.scale, sums.adds = output.adds;
+    bq_kernels_of(engine)->write_sums(&sums);
 }

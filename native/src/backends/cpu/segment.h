@@ -27,7 +27,6 @@ typedef struct {
     // As activation tiles for q8 keys; as [count][head size] floats for f16 keys.
     _Alignas(BQ_CACHE_LINE) float queries[BQ_BLOCK_QUERIES * BQ_MAX_HEAD_SIZE];
     float scores[BQ_BLOCK_QUERIES][BQ_SEGMENT_TOKENS + BQ_LANES]; // padded, or the rows would share cache sets
-    float widened[BQ_PAGE_TOKENS * BQ_MAX_HEAD_SIZE];
     float value_scales[BQ_SEGMENT_TOKENS];
 } bq_segment_buffers;
 

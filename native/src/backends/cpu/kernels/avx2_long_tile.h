@@ -2,66 +2,29 @@
 // share a group's unpacking and scales among many tokens, so 16 rows are made ready once, and all tokens pass over
 // them.
 //
-// Narrow codes add up in 16 bits for as many quads as they can. On whole bytes vpmaddubsw would saturate, and every way
-// round that takes four instructions for 32 multiply-adds. In 16-bit lanes, Winograd's inner product leaves only one
-// of the four to the multipliers' ports:
-//
-//     w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1
-//
-// The last two terms belong to a row and to a token, so they are found once, and a group's sum starts from them.
+// Codes add up in 16 bits for as many quads as they can. Whole bytes go to avx2_byte_tile.h.
 #pragma once
 
-#include "backends/cpu/kernels/generic/int_block.h"
-#include "backends/cpu/kernels/generic/rows.h"
-
-enum { MOST_QUADS = BQ_Q8_GROUP / 4 };
+#include "backends/cpu/kernels/avx2_byte_tile.h"
 
 // What a kernel is compiled for. Every field is a constant.
 typedef struct {
     int group;
-    int narrow_quads; // how many add up in 16 bits; 0 for whole bytes
+    int narrow_quads; // how many add up in 16 bits
     bool minima;
 } long_shape;
 
 // One group of 16 rows.
 typedef struct {
     vec scale, excess, minimum;
-    words start[WORDS_PER_VEC];
-    // Whole bytes take two entries a quad: its even columns in 16-bit lanes, and its odd ones.
     words codes[][WORDS_PER_VEC];
 } ready_group;
 
-BQ_INLINE size_t ready_bytes(long_shape shape) {
-    return sizeof(ready_group) + shape.group / (shape.narrow_quads ? 4 : 2) * sizeof(vec);
-}
-
-// One group of activations for whole bytes, as pairs of 16-bit numbers.
-typedef struct {
-    int32_t even[BQ_LONG_TOKENS][MOST_QUADS], odd[BQ_LONG_TOKENS][MOST_QUADS];
-    bq_group_header headers[BQ_LONG_TOKENS];
-} wide_inputs;
+BQ_INLINE size_t ready_bytes(long_shape shape) { return sizeof(ready_group) + shape.group / 4 * sizeof(vec); }
 
 BQ_INLINE words pair_products(words a, words b) { return (words)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
 BQ_INLINE words pair_sums(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 BQ_INLINE words words_set(uint32_t x) { return (words)_mm256_set1_epi32((int32_t)x); }
-
-BQ_INLINE void quantize_wide(wide_inputs *out, int place, const float *x) {
-    struct {
-        uint8_t codes[BQ_Q8_GROUP];
-        bq_group_header header;
-    } narrow;
-    quantize_group((uint8_t *)&narrow, 0, 1, x, BQ_Q8_GROUP, BQ_Q8_OFFSET);
-    const __m256i codes = _mm256_set_m128i(_mm_loadu_si128((const void *)(narrow.codes + BQ_CHUNK_COLUMNS)),
-                                           _mm_loadu_si128((const void *)narrow.codes));
-    const __m256i even = _mm256_srai_epi16(_mm256_slli_epi16(codes, 8), 8), odd = _mm256_srai_epi16(codes, 8);
-    _mm256_storeu_si256((void *)out->even[place], even);
-    _mm256_storeu_si256((void *)out->odd[place], odd);
-    const __m256i products = _mm256_madd_epi16(even, odd);
-    __m128i sum = _mm_add_epi32(_mm256_castsi256_si128(products), _mm256_extracti128_si256(products, 1));
-    sum = _mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0x4E));
-    narrow.header.start -= _mm_cvtsi128_si32(_mm_add_epi32(sum, _mm_shuffle_epi32(sum, 0xB1)));
-    out->headers[place] = narrow.header;
-}
 
 static void quantize_long(uint8_t *batch, int token, const float *x, int n, bq_format format) {
     const int place = token % BQ_LONG_TOKENS, groups = n / format.group;
@@ -69,24 +32,16 @@ static void quantize_long(uint8_t *batch, int token, const float *x, int n, bq_f
     if (bq_unpacked(format.packing) != BQ_BYTES)
         quantize(tile, place, BQ_LONG_TOKENS, x, n, format.group, format.offset);
     else
-        for (int g = 0; g < groups; g++) quantize_wide((wide_inputs *)tile + g, place, x + g * BQ_Q8_GROUP);
+        for (int g = 0; g < groups; g++)
+            quantize_flipped((flipped_inputs *)tile + g * BQ_LONG_TOKENS + place, x + g * BQ_Q8_GROUP);
 }
 
 BQ_INLINE void ready_codes(ready_group *out, const uint8_t *lanes, int row, int w, bq_packing packing,
                            long_shape shape) {
     const int run_quads = bq_run_columns(packing) / 4, run_bytes = bq_run_bytes(packing);
-    words start = {0};
     BQ_UNROLL for (int quad = 0; quad < shape.group / 4; quad++) {
-        const words codes = quad_codes(lanes + quad / run_quads * run_bytes, row, packing, quad % run_quads);
-        if (shape.narrow_quads) {
-            out->codes[quad][w] = codes;
-            continue;
-        }
-        const words even = codes & 0x00FF00FF, odd = (words)_mm256_srli_epi16((__m256i)codes, 8);
-        out->codes[2 * quad][w] = even, out->codes[2 * quad + 1][w] = odd;
-        start -= pair_products(even, odd);
+        out->codes[quad][w] = quad_codes(lanes + quad / run_quads * run_bytes, row, packing, quad % run_quads);
     }
-    if (!shape.narrow_quads) out->start[w] = start;
 }
 
 BQ_INLINE void make_ready(uint8_t *ready, const bq_long_tile *tile, int row, bq_packing packing, long_shape shape) {
@@ -108,21 +63,6 @@ typedef words long_sums[BQ_LONG_TOKENS][WORDS_PER_VEC];
 
 #define EACH_LONG_TOKEN(t) BQ_UNROLL for (int t = 0; t < BQ_LONG_TOKENS; t++)
 #define EACH_WORD(w) BQ_UNROLL for (int w = 0; w < WORDS_PER_VEC; w++)
-
-BQ_INLINE void sum_wide(long_sums sums, const ready_group *weights, const wide_inputs *inputs) {
-    EACH_LONG_TOKEN (t)
-        EACH_WORD (w) sums[t][w] = weights->start[w] + (uint32_t)inputs->headers[t].start;
-    BQ_UNROLL for (int quad = 0; quad < MOST_QUADS; quad++) {
-        EACH_LONG_TOKEN (t) {
-            const words even = words_set(inputs->even[t][quad]), odd = words_set(inputs->odd[t][quad]);
-            EACH_WORD (w) {
-                sums[t][w] += pair_products(pair_sums(weights->codes[2 * quad][w], odd),
-                                            pair_sums(weights->codes[2 * quad + 1][w], even));
-                BQ_KEEP("+x", sums[t][w]);
-            }
-        }
-    }
-}
 
 // Adds the products of `quads` quads from `first` on.
 BQ_INLINE void add_narrow(long_sums sums, const ready_group *weights, const uint8_t *inputs, int first, int quads) {
@@ -151,18 +91,12 @@ BQ_INLINE void add_narrow(long_sums sums, const ready_group *weights, const uint
 }
 
 BQ_INLINE void add_long_group(vec *out, const ready_group *weights, const uint8_t *inputs, long_shape shape) {
-    const bq_group_header *headers;
+    const bq_group_header *headers = (const bq_group_header *)(inputs + BQ_LONG_TOKENS * shape.group);
     long_sums sums;
-    if (shape.narrow_quads) {
-        headers = (const bq_group_header *)(inputs + BQ_LONG_TOKENS * shape.group);
-        EACH_LONG_TOKEN (t)
-            EACH_WORD (w) sums[t][w] = words_set(shape.minima ? 0 : headers[t].start);
-        BQ_UNROLL for (int quad = 0; quad < shape.group / 4; quad += shape.narrow_quads) {
-            add_narrow(sums, weights, inputs, quad, shape.narrow_quads);
-        }
-    } else {
-        headers = ((const wide_inputs *)inputs)->headers;
-        sum_wide(sums, weights, (const wide_inputs *)inputs);
+    EACH_LONG_TOKEN (t)
+        EACH_WORD (w) sums[t][w] = words_set(shape.minima ? 0 : headers[t].start);
+    BQ_UNROLL for (int quad = 0; quad < shape.group / 4; quad += shape.narrow_quads) {
+        add_narrow(sums, weights, inputs, quad, shape.narrow_quads);
     }
     EACH_LONG_TOKEN (t) {
         vec product;
@@ -178,7 +112,7 @@ BQ_INLINE void add_long_group(vec *out, const ready_group *weights, const uint8_
 
 BQ_INLINE void long_tile_as(const bq_long_tile *tile, bq_packing packing, long_shape shape) {
     _Alignas(BQ_CACHE_LINE)
-        uint8_t ready[BQ_LARGEST_BLOCK / BQ_Q8_GROUP * (sizeof(ready_group) + 2 * MOST_QUADS * sizeof(vec))];
+        uint8_t ready[BQ_LARGEST_BLOCK / BQ_CHUNK_COLUMNS * sizeof(ready_group) + BQ_LARGEST_BLOCK / 4 * sizeof(vec)];
     const size_t input_bytes = bq_long_group_bytes((bq_format){.packing = packing, .group = shape.group});
     const int blocks = PANEL_VECS * bq_ceil_div(tile->tokens, BQ_LONG_TOKENS);
     const size_t step = (uint32_t)tile->ahead_bytes / (blocks * tile->groups);
@@ -189,7 +123,8 @@ BQ_INLINE void long_tile_as(const bq_long_tile *tile, bq_packing packing, long_s
             const uint8_t *inputs = tile->activations + first / BQ_LONG_TOKENS * tile->row_groups * input_bytes;
             float *stored = tile->out + first * tile->out_pitch + row;
             vec out[BQ_LONG_TOKENS];
-            EACH_LONG_TOKEN (t) out[t] = first + t < tile->tokens ? vec_load(stored + t * tile->out_pitch) : vec_set(0);
+            EACH_LONG_TOKEN (t)
+                out[t] = !tile->fresh && first + t < tile->tokens ? vec_load(stored + t * tile->out_pitch) : vec_set(0);
             for (const uint8_t *group = ready; group < end; group += ready_bytes(shape), inputs += input_bytes) {
                 __builtin_prefetch(ahead, 0, 2), ahead += step;
                 add_long_group(out, (const ready_group *)group, inputs, shape);
@@ -213,8 +148,6 @@ LONG_KERNEL(long_4_bits_minima, BQ_4_BITS, 32, 8, true)
 LONG_KERNEL(long_5_bits, BQ_5_BITS, 32, 4, false)
 LONG_KERNEL(long_5_bits_minima, BQ_5_BITS, 32, 4, true)
 LONG_KERNEL(long_6_bits, BQ_6_BITS, 16, 2, false)
-LONG_KERNEL(long_levels, BQ_LEVELS, 32, 0, false)
-LONG_KERNEL(long_bytes, BQ_BYTES, 32, 0, false)
 
 static void long_tile(const bq_long_tile *tile) {
     switch (tile->format.packing) {

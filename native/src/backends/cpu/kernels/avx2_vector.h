@@ -64,6 +64,12 @@ BQ_INLINE vec vec_abs(vec b) {
     BOTH_HALVES(_mm256_andnot_ps);
 }
 
+BQ_INLINE vec vec_in_turn(vec a) {
+    BQ_KEEP("+x", a.low);
+    BQ_KEEP("+x", a.high);
+    return a;
+}
+
 BQ_INLINE vec vec_zero_if_less(vec value, vec a, vec b) {
     return (vec){_mm256_andnot_ps(_mm256_cmp_ps(a.low, b.low, _CMP_LT_OQ), value.low),
                  _mm256_andnot_ps(_mm256_cmp_ps(a.high, b.high, _CMP_LT_OQ), value.high)};

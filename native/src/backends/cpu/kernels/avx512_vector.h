@@ -34,6 +34,11 @@ BQ_INLINE vec vec_abs(vec a) { return _mm512_abs_ps(a); }
 BQ_INLINE vec vec_max(vec a, vec b) { return _mm512_max_ps(a, b); }
 BQ_INLINE vec vec_min(vec a, vec b) { return _mm512_min_ps(a, b); }
 
+BQ_INLINE vec vec_in_turn(vec a) {
+    BQ_KEEP("+v", a);
+    return a;
+}
+
 BQ_INLINE vec vec_zero_if_less(vec value, vec a, vec b) {
     return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(a, b, _CMP_NLT_UQ), value);
 }

@@ -38,6 +38,7 @@ typedef struct {
     const uint8_t *ahead;
     size_t ahead_bytes;
     bq_prefetch prefetch; // of weights that come from memory
+    bool fresh;           // the sums start from 0, whatever `out` holds
 } bq_int_tile;
 
 enum {
@@ -64,11 +65,12 @@ typedef struct {
 } bq_look_up_band;
 
 // The activations of a long tile lie in tiles of this many tokens, of which the last is padded. For weights of whole
-// bytes, each has room for 16 bits.
+// bytes, each quad has room for a byte more.
 enum { BQ_LONG_TOKENS = 4 };
 
 static inline size_t bq_long_group_bytes(bq_format format) {
-    return bq_tile_group_bytes(format.group << (bq_unpacked(format.packing) == BQ_BYTES), BQ_LONG_TOKENS);
+    const int spare = bq_unpacked(format.packing) == BQ_BYTES ? format.group * 5 / 4 : 0;
+    return bq_tile_group_bytes(format.group + spare, BQ_LONG_TOKENS);
 }
 
 // Up to BQ_LARGEST_BLOCK columns of one panel, in groups of up to the set's `longest_group`, times any number of
@@ -82,6 +84,7 @@ typedef struct {
     int tokens, groups, row_groups; // the last are those of a whole row of activations
     const uint8_t *ahead;           // prefetches are spread over `ahead_bytes` from here
     size_t ahead_bytes;
+    bool fresh; // the sums start from 0, whatever `out` holds
 } bq_long_tile;
 
 // out[r][c] = fma(left[r][d], right[d][c], out[r][c]) for d ascending. Pitches count elements.
@@ -93,7 +96,32 @@ typedef struct {
     size_t out_pitch, left_pitch, right_pitch;
     int rows, columns, depth; // any number of rows, any depth
     const uint8_t *ahead;     // as many bytes as `right` has are prefetched from here, unless NULL
+    bool fresh;               // the sums start from 0, whatever `out` holds
 } bq_float_tile;
+
+// Attention's scores, which become weights. A row's first `visible` become exp(score - largest), times a column's
+// factor if there are any. The rest of its `length` become 0, whatever they were.
+typedef struct {
+    float *scores;
+    size_t pitch;
+    int count, length;
+    const int *visible;
+    const float *factors;  // padded to whole vectors
+    float *largest, *sums; // each row's, without the factors
+} bq_score_rows;
+
+// The finished sums of some panels. Each goes to its column of its token's row, as (sum + bias) * scale.
+typedef struct {
+    const float *sums; // [panels][tokens][BQ_PANEL_ROWS]
+    size_t panel_pitch;
+    const int *columns; // [panels]
+    int panels, tokens;
+    float *out;
+    size_t out_pitch;
+    const float *bias; // by column; may be NULL
+    float scale;
+    bool adds;
+} bq_panel_sums;
 
 // One value head of the gated delta rule, over a run of tokens. Pitches count floats.
 typedef struct {
@@ -133,7 +161,7 @@ typedef struct {
     void (*quantize_long)(uint8_t *batch, int token, const float *x, int n, bq_format format);
 
     void (*float_tile)(const bq_float_tile *tile);
-    void (*widen)(float *out, const void *x, bq_element type, int n);
+    void (*write_sums)(const bq_panel_sums *sums);
 
     float (*dot)(const float *a, const float *b, int n);
     void (*multiply)(float *out, const float *a, const float *b, int n);
@@ -152,6 +180,7 @@ typedef struct {
     float (*max)(const float *x, size_t n);
     // Any n. Returns the sum of exp(x[i] - shift) and stores the terms unless `out` is NULL. A term below e^-64 is 0.
     float (*exp_sum)(float *out, const float *x, size_t n, float shift);
+    void (*weigh)(const bq_score_rows *rows);
 
     // x = silu(causal convolution), for one token. `history` is [taps - 1][pitch] and moves on; weights [taps][pitch].
     void (*convolve)(float *x, float *history, const float *weights, size_t pitch, int taps, int n);

@@ -74,7 +74,8 @@ BQ_INLINE void add_long_group(const bq_long_tile *tile, float *out, int tokens, 
         vec product = vec_mul(n, ready->scales[g]);
         if (tile->format.minima) product = vec_fma(ready->minima[g], vec_set(headers[t].sum), product);
         float *stored = out + t * tile->out_pitch;
-        vec_store(stored, vec_fma(product, vec_set(headers[t].scale), vec_load(stored)));
+        vec_store(stored,
+                  vec_fma(product, vec_set(headers[t].scale), tile->fresh && !g ? vec_set(0) : vec_load(stored)));
     }
 }
 

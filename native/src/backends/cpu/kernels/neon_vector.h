@@ -51,6 +51,8 @@ BQ_INLINE vec vec_abs(vec a) { PARTWISE(vabsq_f32(a.part[i])); }
 BQ_INLINE vec vec_max(vec a, vec b) { PARTWISE(vbslq_f32(vcgtq_f32(a.part[i], b.part[i]), a.part[i], b.part[i])); }
 BQ_INLINE vec vec_min(vec a, vec b) { PARTWISE(vbslq_f32(vcltq_f32(a.part[i], b.part[i]), a.part[i], b.part[i])); }
 
+BQ_INLINE vec vec_in_turn(vec a) { return a; }
+
 BQ_INLINE vec vec_zero_if_less(vec value, vec a, vec b) {
     PARTWISE(vbicq_u32((uint32x4_t)value.part[i], vcltq_f32(a.part[i], b.part[i])));
 }

@@ -27,6 +27,8 @@ static void add_group(const bq_int_tile *tile, float *out, const bq_block_row *r
 static void add_panel(const bq_int_tile *tile, float *out, const uint8_t *block) {
     const int block_groups = bq_block_columns(tile->format) / tile->format.group;
     const size_t input_bytes = bq_tile_group_bytes(tile->format.group, tile->tokens);
+    for (int t = 0; tile->fresh && t < tile->tokens; t++)
+        memset(out + t * tile->out_pitch, 0, BQ_PANEL_ROWS * sizeof *out);
     for (int first = 0; first < tile->groups; first += block_groups, block += bq_block_bytes(tile->format))
         for (int r = 0; r < BQ_PANEL_ROWS; r++) {
             bq_block_row row;

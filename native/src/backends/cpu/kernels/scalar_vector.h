@@ -42,6 +42,9 @@ static inline vec vec_abs(vec a) { LANEWISE(fabsf(a.lane[i])); }
 static inline vec vec_max(vec a, vec b) { LANEWISE(a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]); }
 static inline vec vec_min(vec a, vec b) { LANEWISE(a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]); }
 
+// Where the compiler would put off computing a value, this has it done here.
+static inline vec vec_in_turn(vec a) { return a; }
+
 static inline vec vec_zero_if_less(vec value, vec a, vec b) { LANEWISE(a.lane[i] < b.lane[i] ? 0 : value.lane[i]); }
 
 // Moves each lane's low bits into the exponent field.

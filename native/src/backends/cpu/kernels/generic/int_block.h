@@ -10,6 +10,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/generic/codes.h"
+#include "backends/cpu/kernels/generic/math.h"
 #include "core/numbers.h"
 
 enum { PANEL_VECS = BQ_PANEL_ROWS / BQ_LANES, MOST_VECS = 2 * BLOCK_VECS, MOST_WAYS = 2 };
@@ -221,6 +222,14 @@ BQ_INLINE void streamed_block(const bq_int_tile *tile, int first_token, int_shap
     }
 }
 
+BQ_INLINE void store_outputs(const int_cursor *at, float *token_out, const block_outputs *kept, int_shape shape) {
+    EACH_OF (t, shape.tokens) {
+        OPAQUE(token_out);
+        EACH_OF (v, shape.vecs) vec_store(output_at(at, token_out, v), kept->of[t][v]);
+        token_out += at->out_pitch;
+    }
+}
+
 // Weights in cache: one block of rows, through all its groups.
 BQ_INLINE void cached_block(const bq_int_tile *tile, int first_token, int panel, int row, const uint8_t **shared_ahead,
                             size_t step, int_shape shape) {
@@ -229,16 +238,19 @@ BQ_INLINE void cached_block(const bq_int_tile *tile, int first_token, int panel,
     float *const out = tile->out + panel * at.out_panel_pitch + first_token * at.out_pitch + row;
     const uint8_t *ahead = *shared_ahead;
     block_outputs kept;
-    const int kept_count = shape.keeps_outputs ? shape.tokens * shape.vecs : 0;
-    BQ_UNROLL for (int i = 0; i < kept_count; i++) {
-        kept.of[i / shape.vecs][i % shape.vecs] =
-            vec_load(output_at(&at, out + i / shape.vecs * at.out_pitch, i % shape.vecs));
+    float *token_out = out;
+    EACH_OF (t, shape.tokens) {
+        OPAQUE(token_out);
+        EACH_OF (v, shape.vecs) {
+            if (shape.keeps_outputs)
+                kept.of[t][v] = tile->fresh ? vec_set(0) : vec_load(output_at(&at, token_out, v));
+            else if (tile->fresh)
+                vec_store(output_at(&at, token_out, v), vec_set(0));
+        }
+        token_out += at.out_pitch;
     }
     for (int groups = tile->groups; groups; groups--, next_group(&at))
         add_group(&kept, out, &at, 0, row, &ahead, step, shape);
-    BQ_UNROLL for (int i = 0; i < kept_count; i++) {
-        vec_store(output_at(&at, out + i / shape.vecs * at.out_pitch, i % shape.vecs),
-                  kept.of[i / shape.vecs][i % shape.vecs]);
-    }
+    if (shape.keeps_outputs) store_outputs(&at, out, &kept, shape);
     *shared_ahead = ahead;
 }

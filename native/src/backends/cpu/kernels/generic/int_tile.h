@@ -61,6 +61,10 @@ BQ_INLINE int pass_tokens(int tokens, int most) {
 static void streamed_tile(const bq_int_tile *tile) {
     streamed_kernel *const *kernels = streamed_kernels(tile->format);
     const int share = pass_tokens(tile->tokens, streamed_tokens(tile->format.packing, tile->format.minima));
+    for (int p = 0; tile->fresh && p < bq_max(tile->panels, 1); p++)
+        for (int t = 0; t < tile->tokens; t++)
+            EACH_OF (v, PANEL_VECS)
+                vec_store(tile->out + p * tile->out_panel_pitch + t * tile->out_pitch + v * BQ_LANES, vec_set(0));
     if (tile->tokens <= share) {
         kernels[tile->tokens](tile, 0);
         return;

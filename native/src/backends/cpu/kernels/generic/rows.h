@@ -27,8 +27,23 @@ static void blend(float *out, float out_factor, const float *x, float x_factor, 
     }
 }
 
-static void widen(float *out, const void *x, bq_element type, int n) {
-    EACH_VECTOR (i, n) vec_store(out + i, vec_load_element((const uint8_t *)x + i * bq_element_bytes(type), type));
+// The outputs are far apart, and often in another core's cache, so they are asked for well before they are written.
+static void write_sums(const bq_panel_sums *block) {
+    enum { LINES_AHEAD = 32, PANEL_VECTORS = BQ_PANEL_ROWS / BQ_LANES };
+    const bq_panel_sums b = *block;
+    const int tokens_ahead = bq_ceil_div(LINES_AHEAD, b.panels * PANEL_VECTORS);
+    for (int t = 0; t < b.tokens; t++)
+        for (int p = 0; p < b.panels; p++) {
+            float *out = b.out + t * b.out_pitch + b.columns[p];
+            const float *sums = b.sums + p * b.panel_pitch + t * BQ_PANEL_ROWS;
+            EACH_VECTOR (i, BQ_PANEL_ROWS) {
+                if (t + tokens_ahead < b.tokens) __builtin_prefetch(out + tokens_ahead * b.out_pitch + i, 1);
+                vec value = vec_load(sums + i);
+                if (b.bias) value = vec_add(value, vec_load(b.bias + b.columns[p] + i));
+                value = vec_mul(value, vec_set(b.scale));
+                vec_store(out + i, b.adds ? vec_add(vec_load(out + i), value) : value);
+            }
+        }
 }
 
 static void rms_norm(float *out, const float *x, const float *weights, float epsilon, int n) {

@@ -6,9 +6,10 @@
 #include "backends/cpu/kernels/generic/delta_net.h"
 #include "backends/cpu/kernels/generic/math.h"
 #include "backends/cpu/kernels/generic/rows.h"
+#include "backends/cpu/kernels/generic/softmax.h"
 
 #define GENERIC_KERNELS                                                                                                \
-    .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .widen = widen, .dot = dot, .multiply = multiply,    \
-    .scale = scale, .blend = blend, .rms_norm = rms_norm, .layer_norm = layer_norm, .activate = activate,              \
-    .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum, .convolve = convolve,          \
-    .delta_rule = delta_rule
+    .int_tile = int_tile, .unpack = unpack, .quantize = quantize, .write_sums = write_sums, .dot = dot,                \
+    .multiply = multiply, .scale = scale, .blend = blend, .rms_norm = rms_norm, .layer_norm = layer_norm,              \
+    .activate = activate, .sigmoid_gate = sigmoid_gate, .hadamard = hadamard, .max = max, .exp_sum = exp_sum,          \
+    .convolve = convolve, .delta_rule = delta_rule, .weigh = weigh
