@@ -1,45 +1,41 @@
 // Linked in place of the pool by projection.py. One thread does every claim that the pool's threads would make, and
-// books its CPU time to the one that would have been free first.
+// books its time to the one that would have been free first.
 #include <stddef.h>
-#include <time.h>
 
 #include "backends/cpu/pool.h"
+#include "backends/cpu/shares.h"
 #include "core/numbers.h"
 
-enum { MOST_THREADS = 1024 };
+enum { MOST_THREADS = 1024, MOST_RUNS = 1024 };
 
-__attribute__((visibility("default"))) struct {
-    double work_s, longest_s, runs; // sums over the runs: of all threads, and of the one that ends last
-} bq_trace;
+// A row for each run: the serial time before it, the time of all its threads, that of the one that ends last, and its
+// items.
+__attribute__((visibility("default"))) double bq_trace[MOST_RUNS][4], bq_trace_clock;
+__attribute__((visibility("default"))) int bq_trace_runs;
 
-static int threads;
-
-bq_pool *__real_bq_pool_new(int count);
-
-bq_pool *__wrap_bq_pool_new(int count) {
-    threads = count;
-    return __real_bq_pool_new(1);
-}
-
-static double cpu_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
-}
+// A pool is only its number of threads.
+bq_pool *__wrap_bq_pool_new(int threads) { return (bq_pool *)(intptr_t)threads; }
+void __wrap_bq_pool_free(bq_pool *pool) { (void)pool; }
 
 void __wrap_bq_pool_run(bq_pool *pool, bq_task *task, void *context, int items) {
-    (void)pool;
-    static double busy_s[MOST_THREADS];
-    for (int i = 0; i < threads; i++) busy_s[i] = 0;
-    double longest_s = 0, began = cpu_seconds();
-    for (int begin = 0, claim; begin < items; begin += claim) {
+    const int threads = (int)(intptr_t)pool;
+    double *row = bq_trace[bq_trace_runs++ % MOST_RUNS];
+    row[0] = bq_seconds() - bq_trace_clock, row[1] = row[2] = 0, row[3] = items;
+    const int count = bq_min(threads, items);
+    bq_items shares[MOST_THREADS];
+    double busy_s[MOST_THREADS];
+    for (int i = 0; i < count; i++) shares[i] = bq_share(items, count, i), busy_s[i] = 0;
+    while (items) {
         int idlest = 0;
-        for (int i = 1; i < threads; i++) idlest = busy_s[i] < busy_s[idlest] ? i : idlest;
-        claim = threads == 1 ? items : bq_ceil_div(items - begin, 2 * threads);
-        task(context, begin, begin + claim, 0);
-        const double ended = cpu_seconds();
-        busy_s[idlest] += ended - began, bq_trace.work_s += ended - began, began = ended;
-        longest_s = busy_s[idlest] > longest_s ? busy_s[idlest] : longest_s;
+        for (int i = 1; i < count; i++) idlest = busy_s[i] < busy_s[idlest] ? i : idlest;
+        int owner = idlest;
+        while (shares[owner].begin == shares[owner].end) owner = (owner + 1) % count;
+        const bq_items claim = count == 1 ? shares[0] : bq_claim(&shares[owner], owner == idlest);
+        const double began = bq_seconds();
+        task(context, claim.begin, claim.end, 0);
+        const double took_s = bq_seconds() - began;
+        busy_s[idlest] += took_s, row[1] += took_s, items -= claim.end - claim.begin;
+        row[2] = busy_s[idlest] > row[2] ? busy_s[idlest] : row[2];
     }
-    bq_trace.longest_s += longest_s, bq_trace.runs += items > 1 && threads > 1;
+    bq_trace_clock = bq_seconds();
 }

@@ -203,7 +203,9 @@ static void check_long_tile(const bq_kernel_table *k, bq_format format, pattern 
     const bool fresh = tokens % 3 == 0;
     float *zeros = allocate(tokens * BQ_PANEL_ROWS * sizeof *zeros);
     float *expected = expected_sums(tiles, panel, x, fresh ? zeros : out, format, columns, tokens);
-    for (int t = 0; t < tokens; t++) k->quantize_long(batch, t, x + t * columns, columns, format);
+    for (int t = 0; t < tokens; t++)
+        k->quantize_long(batch + t / BQ_LONG_TOKENS * groups * bq_long_group_bytes(format), t % BQ_LONG_TOKENS,
+                         x + t * columns, columns, format);
     k->long_tile(&(bq_long_tile){out, BQ_PANEL_ROWS, panel, format, batch, tokens, groups, groups, panel, 64, fresh});
     CHECK(!memcmp(out, expected, tokens * BQ_PANEL_ROWS * sizeof *out));
     free(panel), free(tiles), free(batch), free(unused), free(x), free(out), free(zeros), free(expected);

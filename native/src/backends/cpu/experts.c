@@ -90,14 +90,15 @@ static void prepare_inputs(void *context, int begin, int end, int thread) {
     const mixture *job = context;
     const bq_ffn *all = &job->layer->experts.all;
     const int width = job->engine->architecture.width, used = job->spec->used;
+    const bq_columns whole = {0, width};
     float *spare = bq_workspace(job->engine, thread);
     for (int row = begin; row < end; row++) {
-        const float *x = bq_input_row(job->engine, &job->input, row, width, spare);
+        const float *x = bq_input_row(job->engine, &job->input, row, width, whole, spare);
         for (int i = row * used; i < (row + 1) * used; i++) {
             const int id = job->ids[i], token = job->slots[i] - job->first_slots[id];
             for (int m = 0; m < BQ_FFN_INPUTS - shares_form(all); m++)
-                bq_write_form(job->engine, &all->in[m], form_of(job, m ? job->forms : job->results, id), token,
-                              tokens_of(job, id), x, spare + width);
+                bq_write_form(job->engine, &all->in[m], form_of(job, m ? job->forms : job->results, id),
+                              (bq_form_part){token, tokens_of(job, id), whole, x}, spare + width);
         }
     }
 }
@@ -106,6 +107,7 @@ static void activate_slots(void *context, int begin, int end, int thread) {
     const mixture *job = context;
     const bq_ffn *all = &job->layer->experts.all;
     const int width = job->spec->width;
+    const bq_columns whole = {0, width};
     float *spare = bq_workspace(job->engine, thread);
     for (int slot = begin; slot < end; slot++) {
         const int id = job->slot_experts[slot];
@@ -114,8 +116,10 @@ static void activate_slots(void *context, int begin, int end, int thread) {
                                 .activation = job->spec->activation,
                                 .bias = bias_of(all->in_biases[BQ_FFN_UP], width, id),
                                 .gate_bias = bias_of(all->in_biases[BQ_FFN_GATE], width, id)};
-        bq_write_form(job->engine, &all->out, form_of(job, job->forms, id), slot - job->first_slots[id],
-                      tokens_of(job, id), bq_input_row(job->engine, &gated, slot, width, spare), spare + width);
+        bq_write_form(job->engine, &all->out, form_of(job, job->forms, id),
+                      (bq_form_part){slot - job->first_slots[id], tokens_of(job, id), whole,
+                                     bq_input_row(job->engine, &gated, slot, width, whole, spare)},
+                      spare + width);
     }
 }
 

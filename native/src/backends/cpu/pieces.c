@@ -1,7 +1,5 @@
 #include "backends/cpu/pieces.h"
 
-#include "backends/cpu/rows.h"
-
 enum {
     // Items shrink, down to one panel, until there are this many for each thread.
     ITEMS_PER_THREAD = 3,
@@ -23,23 +21,29 @@ static size_t form_row_bytes(const bq_matrix *matrix) {
     return matrix->columns / matrix->format.group * bq_tile_group_bytes(matrix->format.group, 1);
 }
 
-void bq_write_form(const bq_engine *engine, const bq_matrix *matrix, uint8_t *form, int token, int tokens,
-                   const float *row, float *spare) {
+void bq_write_form(const bq_engine *engine, const bq_matrix *matrix, uint8_t *form, bq_form_part part, float *spare) {
     const bq_kernel_table *kernels = bq_kernels_of(engine);
-    const int columns = matrix->columns;
+    const bq_format format = matrix->format;
+    const int first = part.columns.first, count = part.columns.count;
+    const float *x = part.values + first;
     if (matrix->signs) {
-        kernels->multiply(spare, row, matrix->signs, columns);
-        kernels->hadamard(spare, engine->architecture.hadamard_block, columns);
-        row = spare;
+        kernels->multiply(spare, x, matrix->signs + first, count);
+        kernels->hadamard(spare, engine->architecture.hadamard_block, count);
+        x = spare;
     }
-    if (bq_takes_long_tiles(kernels, matrix->format, tokens)) {
-        kernels->quantize_long(form, token, row, columns, matrix->format);
-    } else if (matrix->format.packing) {
-        const int first = token - token % BQ_TILE_TOKENS;
-        kernels->quantize(form + first * form_row_bytes(matrix), token - first, bq_min(BQ_TILE_TOKENS, tokens - first),
-                          row, columns, matrix->format.group, matrix->format.offset);
+    if (!format.packing) {
+        memcpy(form + part.token * form_row_bytes(matrix) + first * sizeof *x, x, count * sizeof *x);
+    } else if (bq_takes_long_tiles(kernels, format, part.tokens)) {
+        const size_t groups =
+            (size_t)part.token / BQ_LONG_TOKENS * matrix->columns / format.group + first / format.group;
+        kernels->quantize_long(form + groups * bq_long_group_bytes(format), part.token % BQ_LONG_TOKENS, x, count,
+                               format);
     } else {
-        memcpy(form + token * form_row_bytes(matrix), row, form_row_bytes(matrix));
+        const int place = part.token % BQ_TILE_TOKENS,
+                  tokens = bq_min(BQ_TILE_TOKENS, part.tokens - part.token + place);
+        uint8_t *tile = form + (part.token - place) * form_row_bytes(matrix);
+        kernels->quantize(tile + first / format.group * bq_tile_group_bytes(format.group, tokens), place, tokens, x,
+                          count, format.group, format.offset);
     }
 }
 
@@ -203,15 +207,30 @@ static void multiply_set(const product *job, const bq_piece *piece, int first, i
         (bq_panel_sums){set.sums, set.tokens * BQ_PANEL_ROWS, columns, .panels = panels, .tokens = set.tokens});
 }
 
+// The tokens of items [begin, end) out of `items`.
+static bq_piece float_part(const bq_piece *piece, int begin, int end, int items) {
+    const int tiles = bq_ceil_div(piece->tokens, BQ_TILE_TOKENS);
+    const int first = bq_min(bq_ceil_div(begin * tiles, items) * BQ_TILE_TOKENS, piece->tokens);
+    bq_piece part = *piece;
+    part.tokens = bq_min(bq_ceil_div(end * tiles, items) * BQ_TILE_TOKENS, piece->tokens) - first;
+    part.form += first * form_row_bytes(&piece->matrix);
+    part.output.rows.values = bq_row(piece->output.rows, first);
+    return part;
+}
+
 // In a large batch an item is neighbouring panels. In a small one it is a panel from each of several stretches of the
 // matrix, so that a run of items reads several long streams: one alone does not keep the memory busy. A panel of floats
-// is the first of several items, so that a thread's share of items is also its share of the time.
+// is several items, so that a thread's share of items is also its share of the time, and they divide its tiles of
+// tokens.
 static void multiply_piece(const product *job, const bq_piece *piece, int begin, int end, int thread) {
     const int panels = bq_panel_count(piece->matrix.rows);
     if (!piece->matrix.format.packing) {
         const int cost = piece->items / panels;
-        for (int panel = bq_ceil_div(begin, cost); panel * cost < end; panel++)
-            multiply_set(job, piece, panel, 1, 1, thread);
+        for (int panel = begin / cost; panel * cost < end; panel++) {
+            const bq_piece part =
+                float_part(piece, bq_max(begin - panel * cost, 0), bq_min(end - panel * cost, cost), cost);
+            if (part.tokens) multiply_set(job, &part, panel, 1, 1, thread);
+        }
     } else if (piece->tokens <= BQ_TILE_TOKENS) {
         for (int item = begin; item < end; item++)
             multiply_set(job, piece, item, bq_ceil_div(panels - item, piece->items), piece->items, thread);
@@ -234,13 +253,14 @@ void bq_multiply_pieces(bq_engine *engine, bq_piece *pieces, int count) {
     int panels = 0, items = 0;
     for (int i = 0; i < count; i++) panels += bq_panel_count(pieces[i].matrix.rows);
     const int finest = bq_max(1, panels / (ITEMS_PER_THREAD * engine->capacity.threads));
-    // The last piece goes first. It is the one with floats, if any is, and a long item must not be the last to start.
+    // The last piece goes first. It is the one with floats, if any is, and a long item must not end a share.
     for (int i = count - 1; i >= 0; i--) {
         bq_piece *piece = &pieces[i];
         const int own = bq_panel_count(piece->matrix.rows);
         piece->item_panels = bq_min(finest, piece->tokens <= BQ_TILE_TOKENS ? bq_best_reading().streams : SLICE_PANELS);
         piece->items = piece->matrix.format.packing ? bq_ceil_div(own, piece->item_panels)
-                                                    : own * (FLOAT_PANEL_COST / piece->item_panels);
+                                                    : own * bq_max(FLOAT_PANEL_COST / piece->item_panels,
+                                                                   bq_ceil_div(piece->tokens, BQ_TILE_TOKENS));
         piece->first_item = items, items += piece->items;
     }
     bq_run(engine, BQ_STAGE_PRODUCTS, multiply_items, &(product){engine, pieces, count}, items);

@@ -2,16 +2,24 @@
 
 #include "core/portable_math.h"
 
-const float *bq_input_row(const bq_engine *engine, const bq_input *input, int row, int columns, float *spare) {
+static const float *from_column(const float *row, int column) { return row ? row + column : NULL; }
+
+const float *bq_input_row(const bq_engine *engine, const bq_input *input, int row, int width, bq_columns wanted,
+                          float *spare) {
     const bq_kernel_table *kernels = bq_kernels_of(engine);
+    const int at = wanted.first;
     const float *x = bq_row(input->rows, row);
-    if (input->norm.weights) bq_normalise(engine, spare, x, input->norm, columns), x = spare;
+    if (input->norm.weights) bq_normalise(engine, spare, x, input->norm, width), x = spare;
     if (input->gates || input->activation || input->bias) {
-        const bq_biased gate = {input->gates ? input->gates + row * input->rows.pitch : NULL, input->gate_bias};
-        kernels->activate(spare, (bq_biased){x, input->bias}, gate, input->activation, columns), x = spare;
+        const bq_biased gate = {input->gates ? input->gates + row * input->rows.pitch + at : NULL,
+                                from_column(input->gate_bias, at)};
+        kernels->activate(spare + at, (bq_biased){x + at, from_column(input->bias, at)}, gate, input->activation,
+                          wanted.count),
+            x = spare;
     }
     if (input->row_gates.values)
-        kernels->scale(spare, x, (float)(1 / (1 + bq_exp(-*bq_row(input->row_gates, row)))), columns), x = spare;
+        kernels->scale(spare + at, x + at, (float)(1 / (1 + bq_exp(-*bq_row(input->row_gates, row)))), wanted.count),
+            x = spare;
     return x;
 }
 
@@ -28,7 +36,7 @@ static void adjust_rows(void *context, int begin, int end, int thread) {
     const bq_kernel_table *kernels = bq_kernels_of(job->engine);
     for (int row = begin; row < end; row++) {
         float *out = bq_row(job->output.rows, row);
-        const float *x = bq_input_row(job->engine, &job->input, row, job->columns,
+        const float *x = bq_input_row(job->engine, &job->input, row, job->columns, (bq_columns){0, job->columns},
                                       job->output.adds ? bq_workspace(job->engine, thread) : out);
         if (job->output.adds)
             kernels->blend(out, 1, x, job->output.scale, job->columns);

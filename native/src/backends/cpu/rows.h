@@ -3,8 +3,14 @@
 
 #include "backends/cpu/cpu.h"
 
-// A row of a product's input, with its norm or activation applied: in `spare`, if there is one to apply.
-const float *bq_input_row(const bq_engine *engine, const bq_input *input, int row, int columns, float *spare);
+typedef struct {
+    int first, count;
+} bq_columns;
+
+// A row of a product's input, `width` long, with its norm or activation applied to the wanted columns: in `spare`, if
+// there is one to apply.
+const float *bq_input_row(const bq_engine *engine, const bq_input *input, int row, int width, bq_columns wanted,
+                          float *spare);
 
 void bq_adjust(bq_engine *engine, bq_input input, int columns, bq_output output);
 void bq_embed(bq_engine *engine, const bq_batch *batch, bq_embedding embedding);

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "backends/cpu/pieces.h"
+
 enum { PAGE_PANELS = BQ_PAGE_TOKENS / BQ_PANEL_ROWS };
 enum { SCORE_PITCH = sizeof((bq_segment_buffers *)0)->scores[0] / sizeof(float) };
 
@@ -17,14 +19,9 @@ static size_t query_bytes(int head_size) { return head_size / BQ_Q8_GROUP * bq_t
 
 void bq_segment_set_query(const bq_engine *engine, bq_segment_buffers *buffers, int index, int count,
                           const float *query, int size) {
-    const int first = index - index % BQ_TILE_TOKENS;
-    if (engine->capacity.kv_type == BQ_KV_F16)
-        memcpy(buffers->queries + index * size, query, size * sizeof *query);
-    else if (bq_takes_long_tiles(bq_kernels_of(engine), BQ_Q8_FORMAT, count))
-        bq_kernels_of(engine)->quantize_long((uint8_t *)buffers->queries, index, query, size, BQ_Q8_FORMAT);
-    else
-        bq_kernels_of(engine)->quantize((uint8_t *)buffers->queries + first * query_bytes(size), index - first,
-                                        bq_min(BQ_TILE_TOKENS, count - first), query, size, BQ_Q8_GROUP, BQ_Q8_OFFSET);
+    const bq_matrix keys = {.columns = size,
+                            .format = engine->capacity.kv_type == BQ_KV_Q8 ? BQ_Q8_FORMAT : (bq_format){0}};
+    bq_write_form(engine, &keys, (uint8_t *)buffers->queries, (bq_form_part){index, count, {0, size}, query}, NULL);
 }
 
 // Each of these two takes panels of q8 keys, to the scores from `column` on.

@@ -26,13 +26,11 @@ BQ_INLINE words pair_products(words a, words b) { return (words)_mm256_madd_epi1
 BQ_INLINE words pair_sums(words a, words b) { return (words)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 BQ_INLINE words words_set(uint32_t x) { return (words)_mm256_set1_epi32((int32_t)x); }
 
-static void quantize_long(uint8_t *batch, int token, const float *x, int n, bq_format format) {
-    const int place = token % BQ_LONG_TOKENS, groups = n / format.group;
-    uint8_t *tile = batch + token / BQ_LONG_TOKENS * groups * bq_long_group_bytes(format);
+static void quantize_long(uint8_t *tile, int place, const float *x, int n, bq_format format) {
     if (bq_unpacked(format.packing) != BQ_BYTES)
         quantize(tile, place, BQ_LONG_TOKENS, x, n, format.group, format.offset);
     else
-        for (int g = 0; g < groups; g++)
+        for (int g = 0; g < n / BQ_Q8_GROUP; g++)
             quantize_flipped((flipped_inputs *)tile + g * BQ_LONG_TOKENS + place, x + g * BQ_Q8_GROUP);
 }
 

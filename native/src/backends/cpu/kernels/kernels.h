@@ -157,8 +157,8 @@ typedef struct {
     int register_tokens; // that one register of look_up() holds
     void (*long_tile)(const bq_long_tile *tile);
     int longest_group; // that long_tile() takes, or 0
-    // Writes row `token` of a batch's activations for long_tile().
-    void (*quantize_long)(uint8_t *batch, int token, const float *x, int n, bq_format format);
+    // Writes row `place` of a tile of BQ_LONG_TOKENS rows, for long_tile().
+    void (*quantize_long)(uint8_t *tile, int place, const float *x, int n, bq_format format);
 
     void (*float_tile)(const bq_float_tile *tile);
     void (*write_sums)(const bq_panel_sums *sums);

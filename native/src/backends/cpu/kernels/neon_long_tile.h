@@ -20,10 +20,8 @@ BQ_INLINE int32x4_t add_matrix_product(int32x4_t sums, int8x16_t tokens, int8x16
 }
 
 // A group is [columns / DEPTH][BQ_LONG_TOKENS][DEPTH] int8, and then the headers, which hold sums.
-static void quantize_long(uint8_t *batch, int token, const float *x, int n, bq_format format) {
-    const int place = token % BQ_LONG_TOKENS, groups = n / format.group;
-    uint8_t *out = batch + token / BQ_LONG_TOKENS * groups * bq_long_group_bytes(format);
-    for (int g = 0; g < groups; g++, x += format.group, out += bq_long_group_bytes(format)) {
+static void quantize_long(uint8_t *out, int place, const float *x, int n, bq_format format) {
+    for (const float *end = x + n; x < end; x += format.group, out += bq_long_group_bytes(format)) {
         _Alignas(bq_group_header) uint8_t alone[BQ_LARGEST_GROUP + sizeof(bq_group_header)];
         quantize_group(alone, 0, 1, x, format.group, 0);
         _Static_assert(sizeof(bq_group_header) == DEPTH, "the header moves like eight more columns");

@@ -55,28 +55,47 @@ static void sigmoid_gate(float *out, const float *x, const float *gate, int n) {
     EACH_VECTOR (i, n) vec_store(out + i, vec_times_sigmoid(vec_load(x + i), vec_load(gate + i)));
 }
 
-static void hadamard(float *x, int block, int n) {
+// The four levels of the transform that lie inside a vector.
+BQ_INLINE vec hadamard_of_lanes(vec a) {
     // A lane takes the sum of its pair if it is the lower one, else the difference.
     static const float signs[4][BQ_LANES] = {{1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1, 1, -1},
                                              {1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1, 1, 1, -1, -1},
                                              {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
                                              {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1}};
-    vec factor = vec_set(1 / sqrtf((float)block));
-    for (float *end = x + n; x < end; x += block) {
-        EACH_VECTOR (i, block) {
-            vec a = vec_mul(vec_load(x + i), factor);
-            BQ_UNROLL for (int level = 0; level < 4; level++) {
-                a = vec_fma(a, vec_load(signs[level]), vec_swap(a, 1 << level));
-            }
-            vec_store(x + i, a);
-        }
-        for (int distance = BQ_LANES; distance < block; distance *= 2)
-            for (float *low = x; low < x + block; low += 2 * distance)
-                EACH_VECTOR (i, distance) {
-                    vec a = vec_load(low + i), b = vec_load(low + distance + i);
-                    vec_store(low + i, vec_add(a, b));
-                    vec_store(low + distance + i, vec_sub(a, b));
+    EACH_OF (level, 4) a = vec_fma(a, vec_load(signs[level]), vec_swap(a, 1 << level));
+    return a;
+}
+
+// Takes a block through `levels` levels from `distance` on, in registers. The first pass, at one vector's distance,
+// also scales and does the lanes' levels.
+BQ_INLINE void hadamard_pass(float *x, int block, int distance, vec factor, bool first, int levels) {
+    for (float *run = x; run < x + block; run += distance << levels)
+        EACH_VECTOR (i, distance) {
+            vec held[4];
+            EACH_OF (v, 1 << levels) held[v] = vec_load(run + v * distance + i);
+            EACH_OF (v, first << levels) held[v] = hadamard_of_lanes(vec_mul(held[v], factor));
+            EACH_OF (level, levels)
+                EACH_OF (low, 1 << levels) {
+                    const int high = low | 1 << level;
+                    if (high == low) continue;
+                    const vec sum = vec_add(held[low], held[high]);
+                    held[high] = vec_sub(held[low], held[high]), held[low] = sum;
                 }
+            EACH_OF (v, 1 << levels) vec_store(run + v * distance + i, held[v]);
+        }
+}
+
+static void hadamard(float *x, int block, int n) {
+    const vec factor = vec_set(1 / sqrtf((float)block));
+    for (float *end = x + n; x < end; x += block) {
+        const int first_levels = block == BQ_LANES ? 0 : 2 - __builtin_ctz(block) % 2; // which leaves an even number
+        switch (first_levels) {
+            BQ_CASE(0, hadamard_pass, x, block, BQ_LANES, factor, true)
+            BQ_CASE(1, hadamard_pass, x, block, BQ_LANES, factor, true)
+            BQ_CASE(2, hadamard_pass, x, block, BQ_LANES, factor, true)
+        }
+        for (int distance = BQ_LANES << first_levels; distance < block; distance *= 4)
+            hadamard_pass(x, block, distance, factor, false, 2);
     }
 }
 
