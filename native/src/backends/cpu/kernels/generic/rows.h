@@ -99,10 +99,13 @@ static void hadamard(float *x, int block, int n) {
     }
 }
 
-BQ_INLINE void quantize_group(uint8_t *tile, int token, int tokens, const float *x, int group, int offset) {
+BQ_INLINE float largest_magnitude(const float *x, int group) {
     vec magnitude = vec_set(0x1p-80f); // a floor, so that a group of zeros needs no special case
     EACH_VECTOR (i, group) magnitude = vec_max(magnitude, vec_abs(vec_load(x + i)));
-    float largest = vec_largest(magnitude);
+    return vec_largest(magnitude);
+}
+
+BQ_INLINE void round_group(uint8_t *tile, int token, int tokens, const float *x, int group, int offset, float largest) {
     vec factor = vec_set(127 / largest), sum = vec_set(0);
     EACH_VECTOR (i, group) {
         vec rounded = vec_fma(vec_load(x + i), factor, vec_set(BQ_ROUNDER));
@@ -115,7 +118,30 @@ BQ_INLINE void quantize_group(uint8_t *tile, int token, int tokens, const float 
     if (offset) header->start = (int32_t)bq_float_bits(BQ_ROUNDER - (float)offset * header->sum);
 }
 
+BQ_INLINE void quantize_group(uint8_t *tile, int token, int tokens, const float *x, int group, int offset) {
+    round_group(tile, token, tokens, x, group, offset, largest_magnitude(x, group));
+}
+
+// A run of groups finds its magnitudes first, so that their long chains of steps overlap. Meanwhile it asks for the
+// lines that it will write, which other cores have last read.
+BQ_INLINE void quantize_as(uint8_t *tile, int token, int tokens, const float *x, int n, int offset, int group) {
+    enum { RUN_GROUPS = 16 };
+    const size_t pitch = bq_tile_group_bytes(group, tokens);
+    for (int left = n / group, count; (count = bq_min(left, RUN_GROUPS)); left -= count) {
+        float largest[RUN_GROUPS];
+        for (int g = 0; g < count; g++) {
+            EACH_VECTOR (i, group) __builtin_prefetch(tile + g * pitch + i * tokens + token * BQ_CHUNK_COLUMNS, 1);
+            __builtin_prefetch(tile + g * pitch + group * tokens + token * sizeof(bq_group_header), 1);
+            largest[g] = largest_magnitude(x + g * group, group);
+        }
+        for (int g = 0; g < count; g++, x += group, tile += pitch)
+            round_group(tile, token, tokens, x, group, offset, largest[g]);
+    }
+}
+
 static void quantize(uint8_t *tile, int token, int tokens, const float *x, int n, int group, int offset) {
-    for (const float *end = x + n; x < end; x += group, tile += bq_tile_group_bytes(group, tokens))
-        quantize_group(tile, token, tokens, x, group, offset);
+    switch (group) {
+        BQ_CASE(BQ_Q8_GROUP, quantize_as, tile, token, tokens, x, n, offset)
+    default: quantize_as(tile, token, tokens, x, n, offset, group);
+    }
 }
