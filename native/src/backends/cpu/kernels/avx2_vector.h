@@ -107,6 +107,14 @@ BQ_INLINE words words_first_trits(words fractions) {
 
 // ---- For x86_look_up.h ----
 
+// Three instructions for each dot product would cost more than the loads that they save.
+enum { DOT_BYTES = 0 };
+
+// Adds the products of four codes below 128 and four signed inputs, in each lane.
+BQ_INLINE words dot_quads(words sums, words codes, words inputs) {
+    return sums + (words)_mm256_madd_epi16(_mm256_maddubs_epi16((__m256i)codes, (__m256i)inputs), _mm256_set1_epi16(1));
+}
+
 typedef uint16_t shorts __attribute__((vector_size(32), may_alias));
 
 BQ_INLINE shorts shorts_from_bytes(__m128i first, __m128i last BQ_UNUSED) {

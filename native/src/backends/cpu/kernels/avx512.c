@@ -9,14 +9,7 @@ BQ_INLINE words dot_begin(int32_t start, bq_packing range BQ_UNUSED) { return (w
 BQ_INLINE words dot_end(words sums, int32_t start BQ_UNUSED, bq_packing range BQ_UNUSED) { return sums; }
 
 BQ_INLINE words dot_add(words sums, words codes, const uint8_t *chunk, int quad, bq_packing range BQ_UNUSED) {
-    __m512i four = _mm512_set1_epi32((int32_t)bq_read32(chunk + 4 * quad));
-#ifdef BQ_SIMDE
-    return (words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, four);
-#else
-    // With the intrinsic, GCC copies each accumulator to another register and back around every instruction.
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(four));
-    return sums;
-#endif
+    return dot_quads(sums, codes, (words)_mm512_set1_epi32((int32_t)bq_read32(chunk + 4 * quad)));
 }
 
 #include "backends/cpu/kernels/generic/float_tile.h"

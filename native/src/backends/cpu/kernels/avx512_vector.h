@@ -74,6 +74,19 @@ BQ_INLINE words words_first_trits(words fractions) {
 
 // ---- For x86_look_up.h ----
 
+enum { DOT_BYTES = 4 };
+
+// Adds the products of four unsigned codes and four signed inputs, in each lane.
+BQ_INLINE words dot_quads(words sums, words codes, words inputs) {
+#ifdef BQ_SIMDE
+    return (words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)inputs);
+#else
+    // With the intrinsic, GCC copies each accumulator to another register and back around every instruction.
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(inputs));
+    return sums;
+#endif
+}
+
 typedef uint16_t shorts __attribute__((vector_size(64), may_alias));
 
 BQ_INLINE shorts shorts_from_bytes(__m128i first, __m128i last) {

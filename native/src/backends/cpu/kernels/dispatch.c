@@ -52,7 +52,8 @@ static void detect(void) {
 #elif defined(__x86_64__)
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) { // every such CPU has F16C too
         if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
-            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni"))
+            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni") &&
+            __builtin_cpu_supports("bmi2"))
             *next++ = &bq_kernels_avx512;
         if (has_avx_vnni()) *next++ = &bq_kernels_avx_vnni;
         *next++ = &bq_kernels_avx2;
