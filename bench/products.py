@@ -10,6 +10,7 @@ import statistics
 
 import numpy as np
 
+from bonsaiq.models.architecture import Architecture
 from bonsaiq.models.description import TensorType
 from bonsaiq.models.roles import split_name, tensor_shapes
 from bonsaiq.native.engine import Capacity, Engine, Span, TensorLayout, instruction_sets
@@ -22,20 +23,22 @@ MATRICES = {name: shape for name, shape in tensor_shapes(SHAPE).items() if len(s
 MULTIPLIED_WEIGHTS = sum(math.prod(shape) for name, shape in MATRICES.items() if name != "token_embd.weight")
 
 
-def random_engine(kind: TensorType, instruction_set: str, threads: int) -> Engine:
+def random_engine(
+    kind: TensorType, instruction_set: str, threads: int, architecture: Architecture = SHAPE, pages: int = 3
+) -> Engine:
     layouts = {
-        name: TensorLayout(kind.name, shape[1], shape[0]) if name in MATRICES else TensorLayout("F32", 1, shape[0])
-        for name, shape in tensor_shapes(SHAPE).items()
+        name: TensorLayout(kind.name, shape[1], shape[0]) if len(shape) == 2 else TensorLayout("F32", 1, shape[0])
+        for name, shape in tensor_shapes(architecture).items()
     }
     weight_bytes = sum(layout.loaded_bytes for layout in layouts.values())
-    capacity = Capacity("q8", threads, MANY_ROWS, MANY_ROWS, pages=3, weight_bytes=weight_bytes)
-    engine = Engine(geometry_of(SHAPE), capacity, instruction_set)
+    capacity = Capacity("q8", threads, MANY_ROWS, MANY_ROWS, pages=pages, weight_bytes=weight_bytes)
+    engine = Engine(geometry_of(architecture), capacity, instruction_set)
     # Any two bytes make a small f16, so scales are finite wherever the type keeps them.
-    largest = kind.size_bytes(max(map(math.prod, MATRICES.values())))
+    largest = kind.size_bytes(max(layout.rows * layout.columns for layout in layouts.values()))
     noise = (np.random.default_rng(0).integers(0, 1 << 16, largest // 2, np.uint16) & 0x8FFF).view(np.uint8)
     for name, layout in layouts.items():
         ones = np.ones(layout.columns, np.float32).view(np.uint8)
-        data = noise[: kind.size_bytes(layout.rows * layout.columns)] if name in MATRICES else ones
+        data = noise[: kind.size_bytes(layout.rows * layout.columns)] if layout.rows > 1 else ones
         engine.load(*split_name(name), layout, data)
     engine.seal()
     return engine

@@ -1,7 +1,7 @@
 """Projects how far 16 and 64 threads could speed up a step of the eighth of the 27B, from one core.
 
 The engine cuts its work as for that many threads, and traced_pool.c times each piece. A step takes its serial work,
-each parallel run's longest thread, and a barrier for each run. Memory is taken to keep up, which in decode it will not.
+each parallel run's longest thread, and a barrier for each run. The last column is how fast memory must be to keep up.
 """
 
 import argparse
@@ -59,6 +59,7 @@ def main() -> None:
     lists_runs = parser.parse_args().runs
     library = load_traced_engine()
     from bench import model_files
+    from bonsaiq.diagnostics.limits import StepShape, step_cost
     from bonsaiq.models.load import load_model
     from bonsaiq.native.engine import PAGE_TOKENS, Span
     from bonsaiq.worker.model.loading import build_engine
@@ -73,7 +74,11 @@ def main() -> None:
             engine.step([Span(list(range(PAGE_TOKENS)), 0, [0], 0, 1)])
             for page in range(1, plan.pages):
                 engine.copy_page(page, 0)
-        print("| Step | Threads | Barriers | Serial | Threads idle | In barriers | Speed-up |\n" + "|---" * 7 + "|")
+        print(
+            "| Step | Threads | Barriers | Serial | Threads idle | In barriers | Speed-up | GB/s needed |\n"
+            + "|---" * 8
+            + "|"
+        )
         for name, (rows, depth, repeats) in STEPS.items():
             spans = [Span(list(range(rows)), depth, list(range(plan.pages)), 0, 1)]
             samples: dict[int, list[NDArray[np.float64]]] = {threads: [] for threads in engines}
@@ -85,20 +90,24 @@ def main() -> None:
             best = {threads: np.min(found, axis=0) for threads, found in samples.items()}
             alone_s = best.pop(1)[:, :2].sum()
             for threads, runs in best.items():
-                print(table_row(name, threads, runs, alone_s))
+                print(
+                    table_row(
+                        name, threads, runs, alone_s, step_cost(model, "q8", StepShape(1, rows, depth)).read_bytes
+                    )
+                )
                 for before_s, work_s, longest_s, items in runs if lists_runs else ():
                     times = f"{before_s * 1e6:.1f} before, {work_s / threads * 1e6:.1f} mean, {longest_s * 1e6:.1f}"
                     print(f"    {items:5.0f} items; µs: {times} longest")
 
 
-def table_row(name: str, threads: int, runs: NDArray[np.float64], alone_s: float) -> str:
+def table_row(name: str, threads: int, runs: NDArray[np.float64], alone_s: float, read_bytes: int) -> str:
     before_s, work_s, longest_s, items = runs.T
     shared = items > 1
     serial_s, barriers_s = before_s.sum() + work_s[~shared].sum(), np.minimum(items[shared], threads).sum() * BARRIER_S
     step_s = serial_s + longest_s[shared].sum() + barriers_s
     idle_s = (longest_s - work_s / threads)[shared].sum()
     shares = " | ".join(f"{part_s / step_s:.0%}" for part_s in (serial_s, idle_s, barriers_s))
-    return f"| {name} | {threads} | {shared.sum()} | {shares} | {alone_s / step_s:.1f}× |"
+    return f"| {name} | {threads} | {shared.sum()} | {shares} | {alone_s / step_s:.1f}× | {read_bytes / step_s / 1e9:.0f} |"
 
 
 if __name__ == "__main__":

@@ -15,3 +15,6 @@ class Probe(Handle):
 
     def multiply_adds_per_s(self, *, large_batch: bool) -> float:
         return float(lib.bq_probe_product_rate(self.pointer, large_batch))
+
+    def float_multiply_adds_per_s(self) -> float:
+        return float(lib.bq_probe_float_rate(self.pointer))

@@ -16,3 +16,6 @@ double bq_probe_read_rate(bq_probe *probe, bool interleaved);
 // Multiply-adds a second of the fastest product, with its operands in each core's caches. That is the int8 product,
 // unless the instruction set has a faster way for a `large_batch`, of more than 12 rows.
 double bq_probe_product_rate(bq_probe *probe, bool large_batch);
+
+// The same of the float product, which is the CPU's peak rate of FMAs.
+double bq_probe_float_rate(bq_probe *probe);

@@ -45,6 +45,22 @@ def test_any_thread_count(opened, threads, chunk):
         assert same_bits(all_logits(engine, TOKENS, chunk), expected)
 
 
+@pytest.mark.parametrize(
+    ("kind", "width", "ffn_width", "hadamard_block"),
+    [("Q8_0", 2080, 3104, None), ("Q4_K", 256, 2304, None), ("F16", 96, 2080, None), ("PQ2_0", 2048, 6144, 2048)],
+)
+def test_wide_rows_that_threads_prepare_in_parts(tmp_path, kind, width, ffn_width, hadamard_block):
+    architecture = llama(1, width=width, ffn_width=ffn_width, heads=8, head_size=256)
+    path = write_random_gguf(tmp_path / "m.gguf", architecture, kind, hadamard_block=hadamard_block)
+    tokens = TOKENS[:37]
+    with open_engine(path, threads=1) as engine:
+        expected = all_logits(engine, tokens)
+    for instruction_set in instruction_sets()[:-1]:
+        with open_engine(path, threads=24, instruction_set=instruction_set) as engine:
+            for chunk in (1, 7, 30):
+                assert same_bits(all_logits(engine, tokens, chunk), expected), (instruction_set, chunk)
+
+
 def test_threads_that_are_not_in_use_stay_asleep(opened):
     open_it, expected = opened
     others = set(Path("/proc/self/task").iterdir())

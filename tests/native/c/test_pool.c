@@ -1,6 +1,8 @@
+#include <stdatomic.h>
 #include <time.h>
 
 #include "backends/cpu/pool.h"
+#include "backends/cpu/shares.h"
 #include "check.h"
 
 enum { MOST_ITEMS = 300, THREADS = 5 };
@@ -27,7 +29,46 @@ static void visit_and_resize(void *context, int begin, int end, int thread) {
     visit(counts, begin, end, thread);
 }
 
+typedef struct {
+    _Atomic int done;
+    _Atomic bool held;
+    int stalling_thread;
+} stall;
+
+// One thread stays in its first claim until the others have done every item that it has not claimed.
+static void hold_one_claim(void *context, int begin, int end, int thread) {
+    stall *run = context;
+    if (thread == run->stalling_thread && !atomic_exchange(&run->held, true))
+        while (run->done < MOST_ITEMS - (end - begin)) pause_for_a_millisecond();
+    while (!run->held) pause_for_a_millisecond();
+    run->done += end - begin;
+}
+
+static void test_a_stalled_thread_holds_back_only_its_claim(void) {
+    bq_pool *pool = bq_pool_new(THREADS);
+    for (int thread = 0; thread < THREADS; thread++) {
+        stall run = {.stalling_thread = thread};
+        bq_pool_run(pool, hold_one_claim, &run, MOST_ITEMS);
+        CHECK(run.done == MOST_ITEMS);
+    }
+    bq_pool_free(pool);
+}
+
+static void test_shares_are_even_and_leave_no_gap(int items, int shares) {
+    int next = 0;
+    for (int i = 0; i < shares; i++) {
+        bq_items share = bq_share(items, shares, i);
+        CHECK(share.begin == next && (share.end - next == items / shares || share.end - next == items / shares + 1));
+        CHECK(bq_claim(&share, true).begin == next);
+        next = share.end;
+        CHECK(bq_claim(&share, false).end == next);
+    }
+    CHECK(next == items);
+}
+
 int main(void) {
+    test_shares_are_even_and_leave_no_gap(160, 64), test_shares_are_even_and_leave_no_gap(1 << 30, 1000);
+    test_a_stalled_thread_holds_back_only_its_claim();
     bq_pool *pool = bq_pool_new(THREADS);
     int by_helpers = 0;
     for (int run = 0; run < 3000; run++) {

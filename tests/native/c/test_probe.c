@@ -9,7 +9,8 @@ int main(void) {
         bq_probe *probe = bq_probe_new(2, (3 << 20) + 5, bq_instruction_set(i));
         CHECK(probe);
         const double rates[] = {bq_probe_read_rate(probe, false), bq_probe_read_rate(probe, true),
-                                bq_probe_product_rate(probe, false), bq_probe_product_rate(probe, true)};
+                                bq_probe_product_rate(probe, false), bq_probe_product_rate(probe, true),
+                                bq_probe_float_rate(probe)};
         for (size_t r = 0; r < sizeof rates / sizeof *rates; r++) CHECK(isfinite(rates[r]) && rates[r] > 0);
         bq_probe_free(probe);
     }

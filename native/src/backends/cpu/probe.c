@@ -1,4 +1,4 @@
-// Two rates that bound a step: how fast the pool's threads read memory, and how fast they multiply.
+// The rates that bound a step: how fast the pool's threads read memory, and how fast they multiply.
 #include "backends/cpu/kernels/kernels.h"
 #include "backends/cpu/pool.h"
 #include "bonsaiq.h"
@@ -17,6 +17,7 @@ enum {
     PRODUCTS_PER_ITEM = 64,
     ITEMS_PER_THREAD = 64,
     LOOK_UP_COLUMNS = 8192,
+    FLOAT_COLUMNS = 64,
 };
 
 static const bq_format TERNARY = {.packing = BQ_SMALL_BYTES, .offset = 1, .group = BQ_LARGEST_GROUP};
@@ -79,6 +80,21 @@ static void multiply(void *context, int begin, int end, int thread) {
                               .groups = COLUMNS / BQ_LARGEST_GROUP,
                               .ahead = probe->panel};
     for (int i = 0; i < (end - begin) * PRODUCTS_PER_ITEM; i++) probe->kernels->int_tile(&tile);
+}
+
+static void multiply_floats(void *context, int begin, int end, int thread) {
+    (void)thread;
+    const bq_probe *probe = context;
+    _Alignas(BQ_CACHE_LINE) float sums[BQ_TILE_TOKENS * FLOAT_COLUMNS] = {0};
+    // Every row of each side is the same one.
+    const bq_float_tile tile = {.out = sums,
+                                .out_pitch = FLOAT_COLUMNS,
+                                .left = (const float *)probe->zeros,
+                                .right = probe->zeros,
+                                .rows = BQ_TILE_TOKENS,
+                                .columns = FLOAT_COLUMNS,
+                                .depth = COLUMNS};
+    for (int i = begin; i < end; i++) probe->kernels->float_tile(&tile);
 }
 
 // A whole band, in which every panel is the same one.
@@ -181,4 +197,9 @@ double bq_probe_product_rate(bq_probe *probe, bool large_batch) {
                BQ_LOOK_UP_TOKENS * LOOK_UP_COLUMNS;
     return items_per_second(probe, multiply, probe->threads * ITEMS_PER_THREAD) * PRODUCTS_PER_ITEM * BQ_TILE_TOKENS *
            BQ_PANEL_ROWS * COLUMNS;
+}
+
+double bq_probe_float_rate(bq_probe *probe) {
+    return items_per_second(probe, multiply_floats, probe->threads * ITEMS_PER_THREAD) * BQ_TILE_TOKENS *
+           FLOAT_COLUMNS * COLUMNS;
 }
