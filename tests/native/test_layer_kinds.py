@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from bonsaiq.models.architecture import Experts
+from bonsaiq.models.architecture import DenseFfn, Experts
 from bonsaiq.native.engine import Capacity, Cells, Span, instruction_sets, measure
 from bonsaiq.native.handle import NativeError
 from bonsaiq.worker.model.geometry import geometry_of
@@ -47,6 +47,14 @@ def follow_choices(reference, engine):
     """Rounding may swap a row's last expert, which is no fault. So the float model takes the engine's."""
     layers = enumerate(reference.architecture.layers)
     reference.forced_experts = {n: engine.chosen_experts(n) for n, layer in layers if isinstance(layer.ffn, Experts)}
+
+
+def test_threads_that_share_a_wide_row_take_their_own_part_of_its_biases(tmp_path):
+    a = llama(1)
+    a = replace(a, layers=(replace(a.layers[0], ffn=DenseFfn(3104, bias=True)),))
+    model = random_model(tmp_path, a)
+    with open_engine(model, threads=1) as alone, open_engine(model, threads=3) as several:
+        assert same_bits(all_logits(several, TOKENS[:6], 2), all_logits(alone, TOKENS[:6], 2))
 
 
 def sliding(window, layers=1):

@@ -161,7 +161,9 @@ static void multiply_long_slice(const panel_set *set, int panel, int column, con
 static void multiply_many(const panel_set *set) {
     const bool is_long = bq_takes_long_tiles(set->kernels, set->matrix->format, set->tokens);
     const int columns = set->matrix->columns, step = is_long ? 1 : SLICE_PANELS;
-    const int stripe = bq_max(STRIPE_BYTES / set->tokens / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
+    const bq_format format = set->matrix->format;
+    const int column_bytes = is_long ? set->tokens * (int)bq_long_group_bytes(format) / (BQ_LONG_TOKENS * format.group) : set->tokens;
+    const int stripe = bq_max(STRIPE_BYTES / column_bytes / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
     for (int start = 0; start < columns; start += stripe) {
         const int end = bq_min(start + stripe, columns);
         for (int panel = 0, later = step; panel < set->panels; panel = later, later += step)

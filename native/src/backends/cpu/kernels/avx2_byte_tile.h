@@ -105,6 +105,9 @@ BQ_INLINE void byte_tile_as(const bq_long_tile *tile, bq_packing packing) {
                 tile->fresh && !first ? vec_set(0) : vec_load(kept + v * BQ_LANES);
             for (const flipped_group *group = ready; group < end; group++, inputs += BQ_LONG_TOKENS) {
                 __builtin_prefetch(ahead, 0, 2), ahead += step;
+                // The next tile of tokens lies too far on for the CPU to guess.
+                const uint8_t *later = (const uint8_t *)(inputs + tile->row_groups * BQ_LONG_TOKENS);
+                __builtin_prefetch(later), __builtin_prefetch(later + BQ_CACHE_LINE);
                 add_flipped_group(out, group, inputs);
             }
             BQ_UNROLL for (int v = 0; v < PANEL_VECS; v++) vec_store(kept + v * BQ_LANES, out[v]);
