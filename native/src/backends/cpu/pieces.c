@@ -162,7 +162,8 @@ static void multiply_many(const panel_set *set) {
     const bool is_long = bq_takes_long_tiles(set->kernels, set->matrix->format, set->tokens);
     const int columns = set->matrix->columns, step = is_long ? 1 : SLICE_PANELS;
     const bq_format format = set->matrix->format;
-    const int column_bytes = is_long ? set->tokens * (int)bq_long_group_bytes(format) / (BQ_LONG_TOKENS * format.group) : set->tokens;
+    const int column_bytes =
+        is_long ? set->tokens * (int)bq_long_group_bytes(format) / (BQ_LONG_TOKENS * format.group) : set->tokens;
     const int stripe = bq_max(STRIPE_BYTES / column_bytes / SLICE_COLUMNS, 1) * SLICE_COLUMNS;
     for (int start = 0; start < columns; start += stripe) {
         const int end = bq_min(start + stripe, columns);
@@ -222,8 +223,7 @@ static bq_piece float_part(const bq_piece *piece, int begin, int end, int items)
 
 // In a large batch an item is neighbouring panels. In a small one it is a panel from each of several stretches of the
 // matrix, so that a run of items reads several long streams: one alone does not keep the memory busy. A panel of floats
-// is several items, so that a thread's share of items is also its share of the time, and they divide its tiles of
-// tokens.
+// is several items, which divide its tiles of tokens, so that a thread's share of items is also its share of the time.
 static void multiply_piece(const product *job, const bq_piece *piece, int begin, int end, int thread) {
     const int panels = bq_panel_count(piece->matrix.rows);
     if (!piece->matrix.format.packing) {

@@ -33,15 +33,15 @@ typedef struct {
 } member;
 
 struct bq_pool {
-    counter dealt;  // runs; only for helpers to sleep on, since one that spins watches its share
+    int threads, started;
+    _Atomic bool stopping;
     counter in_use; // threads with a lower number work, and the others sleep
+    counter dealt;  // runs; only for helpers to sleep on, since one that spins watches its share
     // Read only by a thread that holds items, which keeps the run from ending.
     bq_task *task;
     void *context;
-    _Atomic int shares; // fewer than the threads if the items are, and the others are then left alone
+    _Atomic int shares; // fewer than the threads if the items are
 
-    int threads, started;
-    _Atomic bool stopping;
     _Atomic uint64_t runs;
     char padding[2 * BQ_CACHE_LINE];
     member members[]; // the caller, then the helpers
@@ -83,13 +83,15 @@ static bool has_items(const member *owner) {
     return left.begin < left.end;
 }
 
+// Runs that are too small to reach this thread still keep it awake for the next.
 static void wait_for_items(bq_pool *pool, const member *self) {
-    double deadline = 0;
-    int turns = 0;
-    while (!has_items(self) && spin(&turns, &deadline)) continue;
-    if (has_items(self)) return;
     const uint32_t dealt = pool->dealt.value;
-    if (!has_items(self) && !pool->stopping) sleep_while_equal(&pool->dealt, dealt);
+    double deadline = 0;
+    for (int turns = 0; !has_items(self) && !pool->stopping;)
+        if (!spin(&turns, &deadline)) {
+            sleep_while_equal(&pool->dealt, dealt);
+            return;
+        }
 }
 
 static void wake(counter *count) {

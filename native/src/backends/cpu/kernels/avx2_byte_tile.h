@@ -27,6 +27,9 @@ typedef struct {
     uint8_t signs[BQ_Q8_GROUP]; // of each pair's first, in 16 bits
 } flipped_inputs;
 
+_Static_assert(sizeof(flipped_inputs) == BQ_Q8_GROUP + BQ_LONG_SPARE_BYTES + sizeof(bq_group_header),
+               "as bq_long_group_bytes()");
+
 BQ_INLINE void quantize_flipped(flipped_inputs *out, const float *x) {
     quantize_group((uint8_t *)out, 0, 1, x, BQ_Q8_GROUP, 0);
     const __m256i codes = _mm256_set_m128i(_mm_loadu_si128((const void *)(out->magnitudes + BQ_CHUNK_COLUMNS)),

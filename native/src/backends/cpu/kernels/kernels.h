@@ -65,11 +65,11 @@ typedef struct {
 } bq_look_up_band;
 
 // The activations of a long tile lie in tiles of this many tokens, of which the last is padded. For weights of whole
-// bytes, each quad has room for a byte more.
-enum { BQ_LONG_TOKENS = 4 };
+// bytes, each token has more room in each group.
+enum { BQ_LONG_TOKENS = 4, BQ_LONG_SPARE_BYTES = 40 };
 
 static inline size_t bq_long_group_bytes(bq_format format) {
-    const int spare = bq_unpacked(format.packing) == BQ_BYTES ? format.group * 5 / 4 : 0;
+    const int spare = bq_unpacked(format.packing) == BQ_BYTES ? BQ_LONG_SPARE_BYTES : 0;
     return bq_tile_group_bytes(format.group + spare, BQ_LONG_TOKENS);
 }
 
