@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "build/projection"
 THREADS = (1, 16, 64)
-# Assumed, for each thread that a run deals a share to: its cache line goes there and back, as if one at a time.
+# Assumed for each share of a run: its cache line goes to its thread and back, as if one at a time.
 BARRIER_S = 125e-9
 # Rows, the tokens before them, and repeats.
 STEPS = {"Decode": (1, 64, 60), "Decode, 8,192 deep": (1, 8192, 60), "Prefill of 256": (256, 0, 4)}
@@ -107,7 +107,8 @@ def table_row(name: str, threads: int, runs: NDArray[np.float64], alone_s: float
     step_s = serial_s + longest_s[shared].sum() + barriers_s
     idle_s = (longest_s - work_s / threads)[shared].sum()
     shares = " | ".join(f"{part_s / step_s:.0%}" for part_s in (serial_s, idle_s, barriers_s))
-    return f"| {name} | {threads} | {shared.sum()} | {shares} | {alone_s / step_s:.1f}× | {read_bytes / step_s / 1e9:.0f} |"
+    ends = f"{alone_s / step_s:.1f}× | {read_bytes / step_s / 1e9:.0f}"
+    return f"| {name} | {threads} | {shared.sum()} | {shares} | {ends} |"
 
 
 if __name__ == "__main__":
