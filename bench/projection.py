@@ -30,7 +30,8 @@ STEPS = {"Decode": (1, 64, 60), "Decode, 8,192 deep": (1, 8192, 60), "Prefill of
 
 def load_traced_engine() -> ctypes.CDLL:
     """Builds the extension with the traced pool, and imports it in place of the real one."""
-    wrap = f"-Wl,--wrap=bq_pool_new,--wrap=bq_pool_free,--wrap=bq_pool_run -O2 -I{ROOT}/native/src {ROOT}/bench/traced_pool.c"
+    names = ",".join(f"--wrap=bq_pool_{name}" for name in ("new", "free", "run"))
+    wrap = f"-Wl,{names} -O2 -I{ROOT}/native/src {ROOT}/bench/traced_pool.c"
     settings = ["-DCMAKE_BUILD_TYPE=Release", f"-DPython_EXECUTABLE={sys.executable}"]
     tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for words in (
