@@ -12,7 +12,7 @@ SHARED_STEP_RATIO = 2
 # After this many shared steps in a row, one step only decodes, to measure again what that takes.
 REMEASURE_EVERY = 16
 # With nobody decoding, a step ends in about this time, so that a cancel or a newcomer is noticed.
-# Less would slow the 27B, which reads about 12 tokens a second on two cores and needs 32 rows to do so.
+# Less would slow the 27B, which reads 12 to 15 tokens a second on two cores and needs 32 rows to do so.
 PREFILL_STEP_S = 4.0
 
 
